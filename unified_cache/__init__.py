@@ -1,0 +1,1 @@
+"""A prefix cache for hybrid models that plugs into stock SGLang."""
