@@ -1,0 +1,105 @@
+"""Choose test files by their register_cpu_ci or register_cuda_ci call, and run them in one pytest.
+
+Options after -- go to pytest. This needs SGLang installed; scripts/test.py sets that up.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from bootstrap import ROOT
+
+SUITES = ("unit", "server", "nightly")
+
+
+def split_pytest_options(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The arguments before and after the first --."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:end], arguments[end + 1 :]
+
+
+def load_ci_register() -> ModuleType:
+    """SGLang's reader of registrations, without the seconds that importing SGLang takes."""
+    sglang = importlib.util.find_spec("sglang")
+    if sglang is None or sglang.origin is None:
+        raise ValueError("SGLang is not installed here. Run scripts/test.py, which sets it up.")
+    path = Path(sglang.origin).parent / "test" / "ci" / "ci_register.py"
+    spec = importlib.util.spec_from_file_location("ci_register", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def choose_files(options: argparse.Namespace) -> list[str]:
+    """The files of this partition, quick suites first. A bad registration is a ValueError."""
+    if not 0 <= options.auto_partition_id < options.auto_partition_size:
+        raise ValueError("--auto-partition-id must be at least 0 and below --auto-partition-size")
+    ci_register = load_ci_register()
+    found = sorted(str(path) for path in options.root.resolve().rglob("test_*.py"))
+    try:
+        registered = ci_register.collect_tests(found)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}\nEach test file calls register_cpu_ci(est_time=SECONDS, suite=SUITE) at its"
+            " top level and can run by itself."
+        ) from error
+    for test in registered:
+        if test.effective_suite not in SUITES:
+            raise ValueError(
+                f"{test.filename} is in the unknown suite {test.effective_suite!r}."
+                f" Use one of: {', '.join(SUITES)}."
+            )
+    named = {str(path.resolve()) for path in options.files}
+    if unknown := named.difference(found):
+        raise ValueError(f"{min(unknown)} is not a test file under {options.root}")
+
+    chosen = {}
+    for test in registered:
+        asked_for = test.effective_suite in options.suite or test.filename in named
+        if asked_for and test.backend.name.lower() == options.hw:
+            if test.disabled is None:
+                chosen[test.filename] = test
+            else:
+                print(f"{test.filename} is disabled: {test.disabled}", file=sys.stderr)
+    if not chosen:
+        raise ValueError(f"no {options.hw} test matches. Give --suite, or name test files.")
+    partition = ci_register.auto_partition(
+        list(chosen.values()), options.auto_partition_id, options.auto_partition_size
+    )
+    partition.sort(key=lambda test: (SUITES.index(test.effective_suite), test.filename))
+    return [os.path.relpath(test.filename) for test in partition]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, help="test files to run besides the suites")
+    add("--suite", action="append", default=[], choices=SUITES, help="may be repeated")
+    add("--hw", choices=("cpu", "cuda"), default="cpu", help="the hardware (default: cpu)")
+    add("--auto-partition-size", type=int, default=1, metavar="N", help="split by estimated time")
+    add("--auto-partition-id", type=int, default=0, metavar="I", help="run part I, from 0")
+    add("--root", type=Path, default=ROOT / "test" / "registered", help="the folder of tests")
+    add("--list", action="store_true", help="print the chosen files and stop")
+    own_options, pytest_options = split_pytest_options(sys.argv[1:])
+    options = parser.parse_args(own_options)
+    try:
+        files = choose_files(options)
+    except (ValueError, SyntaxError) as error:
+        sys.exit(f"error: {error}")
+    if options.list:
+        print(*files, sep="\n")
+    elif files:
+        os.execv(sys.executable, [sys.executable, "-m", "pytest", *files, *pytest_options])
+    else:
+        print("This partition is empty: there are more partitions than files.")
+
+
+if __name__ == "__main__":
+    main()
