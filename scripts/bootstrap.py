@@ -45,6 +45,7 @@ def prepare(sglang: str) -> dict[str, str]:
     env = dict(os.environ, VIRTUAL_ENV=str(VENV))
     env["PATH"] = os.pathsep.join([str(VENV / "bin"), env.get("PATH", os.defpath)])
     env.pop("PYTHONPATH", None)  # it could hold another SGLang
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every server process compiles torch anew
     try:
         with _one_at_a_time():
             _ensure_venv(env)
@@ -119,8 +120,8 @@ def _ensure_venv(env: Mapping[str, str]) -> None:
     _say(f"Installing SGLang {TESTED_SGLANG[0]} and this package (10 GB the first time)")
     _uv_install([f"sglang=={TESTED_SGLANG[0]}", "--editable", ".[test]"], env)
     site_packages = next(VENV.glob("lib/python*/site-packages"))
-    # Lets a test file that is run by itself import test/support and the scripts.
-    (site_packages / "unified_cache_tests.pth").write_text(f"{ROOT}/test\n{ROOT}/scripts\n")
+    # Lets a test file that is run by itself import test/support.
+    (site_packages / "unified_cache_tests.pth").write_text(f"{ROOT}/test\n")
     _byte_compile(site_packages, env)
     STATE.write_text(json.dumps(wanted))
 
