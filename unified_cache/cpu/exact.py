@@ -1,0 +1,79 @@
+"""The built-in exact model and its cache-free oracle. Imports neither SGLang nor torch."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+
+from unified_cache.cpu import arithmetic
+
+MODEL_TYPE = "unified_cache_exact"
+ARCHITECTURE = "UnifiedCacheExactForCausalLM"
+
+
+@dataclass(frozen=True)
+class ExactModel:
+    """A hybrid model that computes with integers, so that its right answer is known.
+
+    `pattern` has one letter a layer: F for full attention, S for a sliding window, M for mamba.
+    A prefill can snapshot the mamba state every `mamba_chunk_size` tokens.
+    """
+
+    pattern: str = "MSFMSF"
+    window: int = 32
+    vocab_size: int = 512
+    context_length: int = 131_072
+    mamba_chunk_size: int = 16
+
+    def __post_init__(self) -> None:
+        if set(self.pattern) - set("FSM") or not set(self.pattern) & set("FS"):
+            raise ValueError(
+                f"Bad pattern {self.pattern!r}: write one letter a layer, F (full attention), "
+                "S (sliding window) or M (mamba), with at least one F or S, as in 'MSFMSF'."
+            )
+        for name in ("window", "vocab_size", "context_length", "mamba_chunk_size"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write a model folder that CPU mode can serve. The weights are computed, not stored."""
+        config = {
+            "model_type": MODEL_TYPE,
+            "architectures": [ARCHITECTURE],
+            "pattern": self.pattern,
+            "sliding_window": self.window if "S" in self.pattern else None,
+            "vocab_size": self.vocab_size,
+            "max_position_embeddings": self.context_length,
+            "mamba_chunk_size": self.mamba_chunk_size,
+            "hidden_size": arithmetic.WIDTH,
+            "head_dim": arithmetic.WIDTH,
+            "num_attention_heads": 1,
+            "num_key_value_heads": 1,
+            "dtype": "float32",
+            "eos_token_id": 0,
+        }
+        path = Path(folder)
+        path.mkdir(parents=True, exist_ok=True)
+        (path / "config.json").write_text(json.dumps(config, indent=2))
+        return path
+
+    def logits(self, ids: Sequence[int]) -> arithmetic.Floats:
+        """Return the logits after each token, computed from the tokens alone."""
+        if len(ids) == 0 or min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise ValueError(f"Give one or more token ids from 0 to {self.vocab_size - 1}.")
+        embedding, head = arithmetic.token_tables(self.vocab_size)
+        x = embedding[np.asarray(ids)]
+        for kind in self.pattern:
+            if kind == "M":
+                blank = np.zeros((arithmetic.CONV_HISTORY, arithmetic.WIDTH), np.int64)
+                mixed, _ = arithmetic.recur(x, history=blank, state=blank[0])
+            else:
+                keys, values = arithmetic.keys_and_values(x, np.arange(len(ids)))
+                window = self.window if kind == "S" else None
+                mixed = arithmetic.attend(keys, values, 0, len(ids), window)
+            x = arithmetic.scramble(x + mixed)
+        return arithmetic.head_input(x) @ head.T

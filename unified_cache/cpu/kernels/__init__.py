@@ -1,0 +1,1 @@
+"""Plain torch kernels whose results do not depend on the shape of the batch."""

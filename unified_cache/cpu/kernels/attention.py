@@ -1,0 +1,84 @@
+"""Reference attention.
+
+SGLang's `torch_native` back end reads the SWA pool with FULL slot numbers, which goes wrong once
+slots are recycled, and its rounding depends on the batch. This one keeps its KV writes and
+replaces the read.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from torch import Tensor
+
+from unified_cache.cpu import versions
+
+
+def softmax_attention(
+    layer: Any, queries: Tensor, keys: Tensor, values: Tensor, window: int | None
+) -> Tensor:
+    """Attend one query at a time, over exactly the keys it sees, as a decode step would."""
+    grouped = (queries.double() * layer.scaling).unflatten(1, (keys.shape[1], -1))
+    keys, values = keys.double().permute(1, 2, 0), values.double().transpose(0, 1)
+    cap = layer.logit_cap
+    rows = []
+    for end, query in enumerate(grouped, start=values.shape[1] - len(queries) + 1):
+        first = 0 if window is None else max(0, end - 1 - window)
+        scores = torch.bmm(query, keys[:, :, first:end])
+        if cap:
+            scores = cap * torch.tanh(scores / cap)
+        rows.append(torch.bmm(scores.softmax(-1), values[:, first:end]))
+    return torch.stack(rows).flatten(1, 2)
+
+
+class ReferenceAttention(TorchNativeAttnBackend):
+    def forward_extend(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
+    ) -> Tensor:
+        self._layer, self._query_counts = layer, batch.extend_seq_lens.tolist()
+        return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache)
+
+    def forward_decode(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
+    ) -> Tensor:
+        self._layer, self._query_counts = layer, [1] * batch.batch_size
+        return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache)
+
+    def _attend_batch(
+        self,
+        queries: Tensor,
+        output: Tensor,
+        key_pool: Tensor,
+        value_pool: Tensor,
+        req_to_token: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
+        *_: Any,
+        sliding_window_size: int | None,
+        **__: Any,
+    ) -> None:
+        layer, counts, window = self._layer, self._query_counts, sliding_window_size
+        requests = zip(
+            rows.tolist(),
+            lengths.tolist(),
+            queries.split(counts),
+            output.split(counts),
+            strict=True,
+        )
+        for row, length, query, result in requests:
+            start = 0 if window is None else max(0, length - len(query) - window)
+            slots = req_to_token[row, start:length].long()
+            if window is not None and self.use_sliding_window_kv_pool:
+                slots = versions.window_slots(self, slots)
+            keys, values = key_pool[slots], value_pool[slots]
+            if hasattr(layer, "attend"):
+                result.copy_(layer.attend(query, keys, values, start, window))
+            else:
+                result.copy_(softmax_attention(layer, query, keys, values, window))
+
+    _run_sdpa_forward_extend = _run_sdpa_forward_decode = _attend_batch
+
+
+def install() -> None:
+    register_attention_backend("torch_native")(ReferenceAttention)

@@ -1,0 +1,1 @@
+"""Models that SGLang imports through SGLANG_EXTERNAL_MODEL_PACKAGE."""

@@ -1,0 +1,111 @@
+"""The exact model as SGLang serves it, with all of its past in SGLang's own pools."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from torch import Tensor
+
+from unified_cache.cpu import arithmetic, versions
+from unified_cache.cpu.arithmetic import WIDTH, Integers
+from unified_cache.cpu.exact_config import ExactConfig
+
+
+def _integers(tensor: Tensor) -> Integers:
+    return tensor.long().numpy()
+
+
+class ExactAttention(RadixAttention):
+    def __init__(self, layer_id: int, window: int) -> None:
+        super().__init__(1, WIDTH, 1.0, 1, layer_id, sliding_window_size=window)
+
+    def run(self, x: Integers, positions: Tensor, batch: Any) -> Integers:
+        pair = arithmetic.keys_and_values(x, _integers(positions))
+        keys, values = (torch.from_numpy(part).float() for part in pair)
+        return _integers(self(keys, keys, values, batch))
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, start: int, window: int | None
+    ) -> Tensor:
+        """Stand in for softmax attention in the reference back end."""
+        past = _integers(keys[:, 0]), _integers(values[:, 0])
+        return torch.from_numpy(arithmetic.attend(*past, start, len(queries), window))[:, None]
+
+
+class ExactMambaBackend(MambaAttnBackendBase):
+    """SGLang's metadata chooses the slots and snapshot positions; only the arithmetic is ours."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner)
+        self.conv_states_shape = self.req_to_token_pool.mamba_pool.mamba_cache.conv[0].shape
+
+    def run(self, layer_id: int, x: Integers, batch: Any) -> Integers:
+        metadata = self.forward_metadata
+        cache = versions.mamba_layer_cache(self, layer_id)
+        conv, states, slots = cache.conv[0], cache.temporal, metadata.mamba_cache_indices
+        output = torch.empty(x.shape, dtype=states.dtype)
+        chunk_start_states = []
+        spans = pairwise(metadata.query_start_loc.tolist())
+        for slot, (start, end) in zip(slots.tolist(), spans, strict=True):
+            initial = states[slot].flatten()
+            after, history = arithmetic.recur(
+                x[start:end], _integers(conv[slot].T), _integers(initial)
+            )
+            output[start:end] = torch.from_numpy(after)
+            before = torch.cat([initial[None], output[start : end - 1]])
+            chunk_start_states.append(before[:: self.mamba_chunk_size])
+            conv[slot] = torch.from_numpy(history).T
+            states[slot] = output[end - 1].view(-1, 1, 1)
+
+        if metadata.has_mamba_track_mask:
+            tracked = batch.mamba_track_mask
+            snapshots = metadata.mamba_track_indices[tracked]
+            if batch.forward_mode.is_decode():
+                conv[snapshots], states[snapshots] = conv[slots[tracked]], states[slots[tracked]]
+            else:
+                histories = torch.from_numpy(x)[metadata.track_conv_indices]
+                conv[snapshots] = histories.transpose(1, 2).to(conv.dtype)
+                chunks = torch.cat(chunk_start_states)[None, :, :, None, None]
+                self._track_mamba_state_extend(batch, chunks, states, metadata)
+        return _integers(output)
+
+
+class UnifiedCacheExactForCausalLM(torch.nn.Module):
+    def __init__(self, config: ExactConfig, quant_config: Any = None, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config
+        self.embedding, head = arithmetic.token_tables(config.vocab_size)
+        self.lm_head = torch.nn.Module()
+        # Not a Parameter, which the dummy loader would fill with noise.
+        self.lm_head.weight = torch.from_numpy(head)
+        self.logits_processor = LogitsProcessor(config)
+        self.attention = {
+            layer: ExactAttention(layer, config.sliding_window if kind == "S" else -1)
+            for layer, kind in enumerate(config.pattern)
+            if kind != "M"
+        }
+
+    def get_attention_sliding_window_size(self) -> int | None:
+        return self.config.sliding_window
+
+    @torch.no_grad()
+    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, **_: Any) -> Any:
+        x = self.embedding[input_ids.numpy()]
+        for layer, kind in enumerate(self.config.pattern):
+            if kind == "M":
+                mixed = get_attn_backend().linear_attn_backend.run(layer, x, forward_batch)
+            else:
+                mixed = self.attention[layer].run(x, positions, forward_batch)
+            x = arithmetic.scramble(x + mixed)
+        hidden = torch.from_numpy(arithmetic.head_input(x))
+        return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
+
+    def load_weights(self, weights: Any) -> None:
+        """The weights are computed, so there is nothing to load."""
+
+
+EntryClass = UnifiedCacheExactForCausalLM
