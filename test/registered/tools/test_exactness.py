@@ -1,0 +1,65 @@
+"""The demo's checks accept a right reply and notice a wrong one."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from unified_cache.cpu.exact import ExactModel
+from unified_cache.tools.client import ClientError, Generation
+from unified_cache.tools.conversations import PlayedTurn
+from unified_cache.tools.exactness import matches_cold_run, matches_oracle
+
+register_cpu_ci(est_time=1, suite="unit")
+
+MODEL = ExactModel()
+PROMPT = list(range(1, 80))
+
+
+@pytest.fixture(scope="module")
+def reply():
+    tokens, logprobs = [], []
+    for _ in range(6):
+        best = torch.tensor(MODEL.logits(PROMPT + tokens)[-1]).log_softmax(0).max(0)
+        tokens.append(best.indices.item())
+        logprobs.append(best.values.item())
+    return Generation(tokens, logprobs, 0)
+
+
+def nudged(reply):
+    return replace(reply, logprobs=[*reply.logprobs[:-1], reply.logprobs[-1] - 0.01])
+
+
+def scoring(cold):
+    return SimpleNamespace(url="server", score=lambda *_, cache_salt: cold)
+
+
+def test_the_oracle_accepts_greedy_decoding(reply):
+    assert matches_oracle(MODEL, PlayedTurn(PROMPT, reply))
+    assert matches_oracle(MODEL, PlayedTurn(PROMPT, replace(reply, logprobs=[])))
+
+
+def test_the_oracle_notices_a_token_a_logprob_or_a_stale_prefix(reply):
+    other_tokens = [*reply.output_ids[:-1], reply.output_ids[-1] ^ 1]
+    assert not matches_oracle(MODEL, PlayedTurn(PROMPT, replace(reply, output_ids=other_tokens)))
+    assert not matches_oracle(MODEL, PlayedTurn(PROMPT, nudged(reply)))
+    assert not matches_oracle(MODEL, PlayedTurn([99, *PROMPT[1:]], reply))
+
+
+def test_a_cold_run_must_give_the_same_logprobs(reply):
+    assert matches_cold_run(scoring(reply), PlayedTurn(PROMPT, reply))
+    assert not matches_cold_run(scoring(nudged(reply)), PlayedTurn(PROMPT, reply))
+
+
+def test_a_comparison_that_would_prove_nothing_is_refused(reply):
+    with pytest.raises(ClientError, match="cache salts"):
+        matches_cold_run(scoring(replace(reply, cached_tokens=16)), PlayedTurn(PROMPT, reply))
+    with pytest.raises(ValueError, match="no logprobs"):
+        matches_cold_run(scoring(reply), PlayedTurn(PROMPT, replace(reply, logprobs=[])))
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,1 @@
+"""Tools that drive an SGLang server from outside."""
