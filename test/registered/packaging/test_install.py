@@ -1,0 +1,80 @@
+"""Installed outside the checkout, the demo runs.
+
+Each new environment sees this one's packages, so it stands for a machine that already has SGLang.
+"""
+
+import json
+import shutil
+import site
+import sys
+import venv
+from importlib.metadata import distributions
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.commands import ROOT, output_of
+
+register_cpu_ci(est_time=240, suite="nightly")
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A repository of the working tree, so that uncommitted changes are tested too."""
+    copy = tmp_path / "repository"
+    listed = output_of("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT)
+    for name in listed.split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    output_of(*git, "init")
+    output_of(*git, "add", ".")
+    output_of(*git, "commit", "--no-gpg-sign", "--no-verify", "-m", "Test")
+    return copy
+
+
+def wheel(repository):
+    output_of(sys.executable, "-m", "build", repository)  # by way of the source distribution
+    return next(repository.glob("dist/*.whl"))
+
+
+def git_url(repository):
+    return f"git+{repository.as_uri()}"
+
+
+def create_environment(folder):
+    """Link in everything that is installed here, except this project and pip."""
+    venv.create(folder, with_pip=True)
+    packages = next(folder.glob("lib/python*/site-packages"))
+    borrowed = folder / "borrowed"
+    borrowed.mkdir()
+    for distribution in distributions(path=site.getsitepackages()):
+        if distribution.name not in ("sglang-unified-cache", "pip"):
+            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+                if not (borrowed / name).is_symlink():
+                    (borrowed / name).symlink_to(distribution.locate_file(name))
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_it_installs_beside_sglang_and_runs(source, repository, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = tmp_path / "environment"
+    create_environment(environment)
+    python = environment / "bin/python"
+
+    output_of(python, "-m", "pip", "install", "--report", "report.json", source(repository))
+    installed = json.loads((tmp_path / "report.json").read_text())["install"]
+    assert [entry["metadata"]["name"] for entry in installed] == ["sglang-unified-cache"]
+
+    shutil.rmtree(repository)
+    location = output_of(python, "-c", "import unified_cache; print(unified_cache.__file__)")
+    assert location.startswith(str(environment / "lib"))
+    report = output_of(environment / "bin/unified-cache", "demo", "--turns", "40")
+    assert "registered('unified-cache')" in report
+    assert "PASS, 40 of 40" in report
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,49 @@
+"""pyproject.toml agrees with the source."""
+
+import ast
+import sys
+import tomllib
+from importlib.metadata import packages_distributions, version
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.commands import ROOT
+
+register_cpu_ci(est_time=3, suite="unit")
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+REQUIRED = {canonicalize_name(r.name): r for r in map(Requirement, PROJECT["dependencies"])}
+
+
+def imported_modules():
+    for path in (ROOT / "unified_cache").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.level == 0:
+                yield node.module
+
+
+def test_the_dependencies_are_what_the_source_imports():
+    packages = {module.partition(".")[0] for module in imported_modules()}
+    packages -= {*sys.stdlib_module_names, "unified_cache"}
+    providers = packages_distributions()
+    imported = {canonicalize_name(providers.get(name, [name])[0]) for name in packages}
+    assert imported == set(REQUIRED)
+
+
+def test_installing_would_move_nothing_in_the_tested_environment():
+    for name, requirement in REQUIRED.items():
+        assert requirement.specifier.contains(version(name), prereleases=True), requirement
+
+
+def test_no_platform_is_declared():
+    """With one, SGLang would skip our plugin for whoever selects another platform."""
+    assert list(PROJECT["entry-points"]) == ["sglang.srt.plugins"]
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
