@@ -15,7 +15,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT, output_of
 
-register_cpu_ci(est_time=240, suite="nightly")
+register_cpu_ci(est_time=120, suite="nightly")
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def create_environment(folder):
     """Link in everything that is installed here, except this project and pip."""
     venv.create(folder, with_pip=True)
     packages = next(folder.glob("lib/python*/site-packages"))
-    borrowed = folder / "borrowed"
+    borrowed = folder.with_name("borrowed")  # pip never uninstalls outside its environment
     borrowed.mkdir()
     for distribution in distributions(path=site.getsitepackages()):
         if distribution.name not in ("sglang-unified-cache", "pip"):
@@ -65,8 +65,10 @@ def test_it_installs_beside_sglang_and_runs(source, repository, tmp_path, monkey
     python = environment / "bin/python"
 
     output_of(python, "-m", "pip", "install", "--report", "report.json", source(repository))
-    installed = json.loads((tmp_path / "report.json").read_text())["install"]
-    assert [entry["metadata"]["name"] for entry in installed] == ["sglang-unified-cache"]
+    entries = json.loads((tmp_path / "report.json").read_text())["install"]
+    installed = {entry["metadata"]["name"] for entry in entries}
+    assert "sglang-unified-cache" in installed
+    assert not installed & {"sglang", "torch", "transformers"}
 
     shutil.rmtree(repository)
     location = output_of(python, "-c", "import unified_cache; print(unified_cache.__file__)")

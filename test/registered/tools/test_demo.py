@@ -13,7 +13,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.commands import UNIFIED_CACHE, job
 from unified_cache.tools.client import Client
 
-register_cpu_ci(est_time=60, suite="server")
+register_cpu_ci(est_time=30, suite="server")
 
 
 @pytest.fixture
