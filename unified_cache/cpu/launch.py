@@ -4,21 +4,34 @@ import gc
 import importlib
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 from unified_cache.cpu.exact import ARCHITECTURE
 
-# Modules whose `install()` adapts SGLang to the CPU. They load only when the model needs them.
-INSTALLERS = ["unified_cache.cpu.kernels.attention"]
+# Each module's `install()` adapts SGLang to the CPU for the architectures that match its pattern.
+_INSTALLERS = {
+    "unified_cache.cpu.kernels.attention": ".*",
+    "unified_cache.cpu.exact_config": ARCHITECTURE,
+    "unified_cache.cpu.kernels.dense": f"(?!{ARCHITECTURE}).*",
+    "unified_cache.cpu.kernels.gated_delta": "Qwen3_5.*",
+}
 
 
-def _installers(architecture: str) -> list[str]:
-    if architecture == ARCHITECTURE:
-        return [*INSTALLERS, "unified_cache.cpu.exact_config"]
-    return INSTALLERS
+def _register_model(architecture: str) -> None:
+    """Import this one model. Failing that, SGLang imports all of its hundreds to find it."""
+    from sglang.srt.models import registry
+
+    declaration = re.compile(rf"^EntryClass = .*\b{re.escape(architecture)}\b", re.M | re.S)
+    for path in sorted(Path(registry.__file__).parent.glob("*.py")):
+        if declaration.search(path.read_text(encoding="utf-8")):
+            entry = importlib.import_module(f"sglang.srt.models.{path.stem}").EntryClass
+            for model in entry if isinstance(entry, list) else [entry]:
+                registry.ModelRegistry.models[model.__name__] = model
 
 
 def _end_with_owner() -> None:
@@ -43,8 +56,10 @@ def main(architecture: str, *flags: str) -> None:
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
-    for module in _installers(architecture):
-        importlib.import_module(module).install()
+    for module, pattern in _INSTALLERS.items():
+        if re.fullmatch(pattern, architecture):
+            importlib.import_module(module).install()
+    _register_model(architecture)
     load_plugins()
     server_args = prepare_server_args(list(flags))
     importlib.import_module("sglang.srt.entrypoints.http_server")

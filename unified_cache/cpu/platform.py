@@ -18,4 +18,4 @@ class PlainCpuPlatform(CpuSRTPlatform):
 
     def init_backend(self) -> None:
         # The extra-buffer strategies pin memory without asking the platform, which needs a GPU.
-        torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
+        torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor

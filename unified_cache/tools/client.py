@@ -1,9 +1,11 @@
 """A small client for the native HTTP API of any SGLang server."""
 
+import copy
 import ipaddress
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import httpx
@@ -34,6 +36,7 @@ class Client:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"Bad server URL {url!r}: write it like http://127.0.0.1:30000.")
         self.url = url.rstrip("/")
+        self._cache_salt: str | None = None
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=timeout,
@@ -41,6 +44,12 @@ class Client:
             # With no idle connection there is none to close, and none for the server to drop.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
+
+    def isolated(self) -> Self:
+        """Return a client with a fresh cache salt: it starts cold, and flushes nobody's cache."""
+        client = copy.copy(self)
+        client._cache_salt = uuid.uuid4().hex
+        return client
 
     def generate(
         self,
@@ -82,8 +91,8 @@ class Client:
     ) -> Any:
         sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, "ignore_eos": True}
         body = {"input_ids": list(map(int, input_ids)), "sampling_params": sampling, **options}
-        if cache_salt is not None:
-            body["cache_salt"] = cache_salt
+        if salt := cache_salt or self._cache_salt:
+            body["cache_salt"] = salt
         reply = self._post("/generate", json=body).json()
         finish = reply["meta_info"]["finish_reason"]
         if finish["type"] == "abort":
