@@ -1,1 +1,14 @@
 """A prefix cache for hybrid models that plugs into stock SGLang."""
+
+from typing import Any
+
+__all__ = ["UnifiedRadixCache"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: every SGLang process imports this package, whether it selects us or not.
+    if name == "UnifiedRadixCache":
+        from unified_cache.adapter.versions import cache_class
+
+        return cache_class()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,147 @@
+"""Decides where a request leaves resume points, and leaves them.
+
+The work is in proportion to what is new since the request's last checkpoint.
+"""
+
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.base_prefix_cache import TreeLock
+
+from unified_cache.adapter.adoption import adopt
+from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.snapshots import Snapshots
+from unified_cache.core.key import Key
+from unified_cache.core.node import Kind, Node, Slots
+from unified_cache.core.usage import Usage
+from unified_cache.core.visit import Visit
+
+
+class Checkpoints:
+    def __init__(self, usage: Usage, pools: Pools, snapshots: Snapshots) -> None:
+        self.skipped = 0
+        """Checkpoints that were due, but had no room or no whole window."""
+        self._usage = usage
+        self._tier = usage.tier
+        self._pools = pools
+        self._snapshots = snapshots
+        self._page = pools.shape.page
+        self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
+        self._locks_states = not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
+
+    def take(self, req: Any, visit: Visit, up_to: int) -> None:
+        key, finished = self._pools.request_key(req, up_to), req.finished()
+        if self._tier.shape.has_state:
+            self._take_with_state(req, visit, key, finished)
+        else:
+            self._take_without_state(req, visit, key, finished)
+        if not finished:
+            self.retire_windows(req, key.length)
+
+    def retire_windows(self, req: Any, key_length: int) -> None:
+        """Free the window slots that a prefill has left behind."""
+        if self._frees_early:
+            # The same prompt, sent again, resumes one position short of its key.
+            depth = self._floor(key_length - 1)
+            for number, window in enumerate(self._tier.windows):
+                self._pools.retire_window(req, number, window.first(depth))
+
+    def _take_without_state(self, req: Any, visit: Visit, key: Key, finished: bool) -> None:
+        """Any position is possible, as long as the request still has the window before it."""
+        prompt = len(req.origin_input_ids) - self._pools.bigram
+        end = self._floor(key.length)
+        stops = {
+            end: Kind.OUTPUT_END if finished else Kind.CHUNK_END,
+            self._floor(visit.fork): Kind.FORK,
+        }
+        if key.length >= prompt:
+            stops[self._floor(prompt)] = Kind.PROMPT_END
+        for depth, kind in sorted(stops.items()):
+            if req.kv.cache_protected_len < depth <= end:
+                resent = self._floor(prompt - 1) if kind == Kind.PROMPT_END else depth
+                # A client may send back only part of the output.
+                firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
+                if firsts is not None:
+                    self._store(req, visit, key, depth, kind, firsts, None)
+        if req.swa_branching_seqlen is not None and req.swa_branching_seqlen <= end:
+            req.swa_branching_seqlen = None
+
+    def _take_with_state(self, req: Any, visit: Visit, key: Key, finished: bool) -> None:
+        """Only the position that the scheduler has tracked is possible."""
+        snapshot = self._snapshots.latest(req, key.length, finished)
+        if snapshot is not None and snapshot.depth > req.kv.cache_protected_len:
+            depth, prompt = snapshot.depth, len(req.origin_input_ids)
+            if depth == req.mamba_branching_seqlen:
+                kind = Kind.FORK
+            elif depth > prompt:
+                kind = Kind.OUTPUT_END if finished else Kind.CHUNK_END
+            else:
+                kind = Kind.PROMPT_END if key.length >= prompt else Kind.CHUNK_END
+            firsts = self._windows_to_keep(req, depth, depth, keep_all=False)
+            if firsts is not None:
+                if self._has_point(req.last_node, key, depth):
+                    self._store(req, visit, key, depth, kind, firsts, None)
+                else:
+                    if req.lock is not None:
+                        # Its copy has been issued, so the old state may pay for the new one.
+                        self._tier.release_state(req.lock.receipt)
+                    state = self._snapshots.take(req, snapshot, finished)
+                    if state is None:
+                        self.skipped += 1
+                    else:
+                        self._store(req, visit, key, depth, kind, firsts, state)
+        self._snapshots.forget(req)
+
+    def _has_point(self, anchor: Node, key: Key, depth: int) -> bool:
+        node, shared = self._tier.tree.descend(anchor, key, depth)
+        return node.resumable and node.end == shared == depth
+
+    def _windows_to_keep(
+        self, req: Any, depth: int, earliest: int, keep_all: bool
+    ) -> list[int] | None:
+        """Where each window begins for resuming from `earliest` to `depth`, or None if too late."""
+        firsts = []
+        for number, window in enumerate(self._tier.windows):
+            first = window.first(depth)
+            if self._tier.shape.needs_windows:
+                own, wanted = self._pools.window_start(req, number), window.first(earliest)
+                if keep_all or not self._frees_early:
+                    wanted = min(wanted, own)
+                if own == req.kv.cache_protected_len:
+                    own = window.live_from(req.last_node, wanted)
+                if own > first:
+                    self.skipped += 1
+                    return None
+                first = max(own, wanted)
+            firsts.append(first)
+        return firsts
+
+    def _store(
+        self,
+        req: Any,
+        visit: Visit,
+        key: Key,
+        depth: int,
+        kind: Kind,
+        firsts: list[int],
+        state: Slots | None,
+    ) -> None:
+        tier, pools = self._tier, self._pools
+        starts = []
+        for number, first in enumerate(firsts):
+            pools.retire_window(req, number, first)
+            starts.append(pools.window_start(req, number))
+        node = adopt(tier, pools, req.last_node, key, depth, pools.row(req), starts)
+        self._usage.stamp(visit, key, node, kind)
+        if state is not None:
+            tier.states.slots[node] = state
+        before, req.lock = req.lock, TreeLock(node, tier.lock(node, self._locks_states))
+        tier.mark(node, firsts)
+        if before is not None:
+            tier.unlock(before.receipt)
+        pools.free(tier)
+        pools.protect(req, depth)
+        req.last_node = node
+
+    def _floor(self, length: int) -> int:
+        return length - length % self._page

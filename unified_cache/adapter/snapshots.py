@@ -1,0 +1,71 @@
+"""Moves mamba states between requests and the tree."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from unified_cache.adapter.pools import Pools
+
+
+class Snapshot(NamedTuple):
+    depth: int
+    tracking_slot: int | None
+    """Which tracking slot holds it, or None for the working slot."""
+
+
+class Snapshots:
+    def __init__(self, pools: Pools, extra_buffer: bool, make_room: Callable[[], object]) -> None:
+        self._pools = pools
+        self._extra_buffer = extra_buffer
+        self._make_room = make_room
+
+    def new_slot(self) -> Tensor | None:
+        slot = self._pools.take_state()
+        if slot is None:
+            self._make_room()
+            slot = self._pools.take_state()
+        return slot
+
+    def latest(self, req: Any, up_to: int, finished: bool) -> Snapshot | None:
+        """The request's deepest state within `up_to` tokens, if a key can end exactly there."""
+        kv, rows = req.kv, self._pools.rows
+        if not self._extra_buffer:
+            depth = req.extend_end
+            if finished:
+                depth = kv.kv_committed_len - self._pools.settle_replay(req)
+            return Snapshot(depth, None) if depth <= up_to else None
+
+        depth, slot = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
+        if depth is not None and depth > up_to:
+            # Speculation ran past the end. The state before it may survive in the other slot.
+            if not finished or rows.mamba_ping_pong_track_buffer_size != 2:
+                return None
+            depth, slot = kv.mamba_prev_track_seqlen, rows.get_mamba_ping_pong_other_idx(slot)
+        # In a mixed batch a chunk may start, and so be tracked, off the page grid.
+        if depth is None or depth > up_to or depth % self._pools.shape.page:
+            return None
+        return None if kv.mamba_ping_pong_empty[slot] else Snapshot(depth, slot)
+
+    def take(self, req: Any, snapshot: Snapshot, finished: bool) -> Tensor | None:
+        """Get the state for the tree to own. None if a running request has no slot to spare."""
+        kv, pools = req.kv, self._pools
+        if finished:
+            if snapshot.tracking_slot is None:
+                state, kv.mamba_pool_idx = kv.mamba_pool_idx.unsqueeze(0).clone(), None
+            else:
+                at = snapshot.tracking_slot
+                state = kv.mamba_ping_pong_track_buffer[at : at + 1].clone()
+                pools.release_states(req, keep=at)
+            return state
+        slot = self.new_slot()
+        if slot is None:
+            return None
+        if self._extra_buffer:
+            return pools.rows.donate_mamba_ping_pong_slot(req, slot)
+        pools.copy_state(kv.mamba_pool_idx.unsqueeze(0), slot)
+        return slot.clone()  # as a view it would keep the allocator's whole free list
+
+    @staticmethod
+    def forget(req: Any) -> None:
+        req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None

@@ -1,0 +1,69 @@
+"""Recomputes everything that a tier maintains, and compares."""
+
+from unified_cache.core.key import TOKEN_BYTES
+from unified_cache.core.node import Node
+from unified_cache.core.tier import Tier
+from unified_cache.core.window import Window
+
+
+class IntegrityError(AssertionError):
+    """The cache's own books do not add up."""
+
+
+def check_integrity(tier: Tier) -> None:
+    """Takes time in proportion to the tree, and reads no slot."""
+    tree = tier.tree
+    nodes = list(tree.nodes())
+    for node in nodes:
+        _check_node(tier, node)
+    _expect(tree.size == sum(node.end - node.start for node in nodes), "FULL size is wrong")
+    locked = sum(node.end - node.start for node in nodes if node.locks)
+    _expect(tree.locked == locked, "locked FULL size is wrong")
+
+    points = {node for node in nodes if node.resumable}
+    with_state = points if tier.shape.has_state else set()
+    _expect(tier.states.slots.keys() == with_state, "states and resume points differ")
+    _expect(tier.states.locks.keys() <= with_state, "a locked state is gone")
+    for window in tier.windows:
+        _check_window(window, nodes, points if tier.shape.needs_windows else set())
+    for pool, queue in tier.queues.items():
+        _expect(queue.entries.keys() <= points, f"pool {pool} queues what is no resume point")
+        _expect(len(queue.heap) <= 2 * len(queue.entries), f"pool {pool}'s heap is not compacted")
+        for node in nodes:
+            _expect(node in queue.entries or not queue.evictable(node), "is not queued", node)
+
+
+def _check_node(tier: Tier, node: Node) -> None:
+    length, parent = node.end - node.start, node.parent
+    _expect(length > 0 and node.end % tier.shape.page == 0, "is not whole pages", node)
+    _expect(parent.end == node.start and parent.children[node.edge] is node, "is mislinked", node)
+    _expect(len(node.kv) == length == len(node.tokens) // TOKEN_BYTES, "has a wrong length", node)
+    locked_children = sum(child.locks > 0 for child in node.children.values())
+    _expect(node.locks >= locked_children, "is unlocked above a lock", node)
+    _expect(bool(node.resumable or node.children or node.locks), "is a dead tail", node)
+
+
+def _check_window(window: Window, nodes: list[Node], points: set[Node]) -> None:
+    _expect(window.claimed_from.keys() == points, "window claims and resume points differ")
+    claims: dict[Node, dict[int, int]] = {node: {} for node in nodes}
+    for point, first in window.claimed_from.items():
+        _expect(first <= window.first(point.end), "claims less than a window", point)
+        _expect(window.live_from(point, first) == first, "has a hole in its window", point)
+        node = point
+        while node.end > first:
+            claims[node][first] = claims[node].get(first, 0) + 1
+            node = node.parent
+    size = locked = 0
+    for node, span in window.spans.items():
+        _expect(span.claims == claims.get(node), "has wrong window claims", node)
+        needed = min([*span.claims, *span.pins], default=node.end)
+        _expect(max(needed, node.start) <= span.start and needed < node.end, "wastes SWA", node)
+        _expect(not span.pins or node.locks > 0, "is pinned but not locked", node)
+        size += node.end - span.start
+        locked += node.end - max(span.start, min(span.pins, default=node.end))
+    _expect((window.size, window.locked) == (size, locked), "SWA sizes are wrong")
+
+
+def _expect(holds: bool, fault: str, node: Node | None = None) -> None:
+    if not holds:
+        raise IntegrityError(f"{node} {fault}" if node else fault)

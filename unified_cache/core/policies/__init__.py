@@ -1,0 +1,23 @@
+"""The eviction policies, by name."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.policies.frequency import Frequency
+from unified_cache.core.policies.lru import Lru
+
+POLICIES: dict[str, type[Policy]] = {"lru": Lru, "frequency": Frequency}
+
+
+def make_policy(name: str, options: Mapping[str, Any]) -> Policy:
+    """Raises ValueError, naming the choices, for an unknown name or option."""
+    if name not in POLICIES:
+        raise ValueError(f"unknown eviction policy {name!r}. Use one of: {', '.join(POLICIES)}.")
+    known = list(inspect.signature(POLICIES[name]).parameters)
+    for option in options:
+        if option not in known:
+            advice = f"Its options are: {', '.join(known)}." if known else "It takes none."
+            raise ValueError(f"the {name} policy has no option {option!r}. {advice}")
+    return POLICIES[name](**options)

@@ -1,0 +1,9 @@
+"""Least recently used first."""
+
+from unified_cache.core.node import Node
+from unified_cache.core.policies.base import Policy, last_use
+
+
+class Lru(Policy):
+    def rank(self, pool: int, node: Node) -> int:
+        return last_use(pool, node)

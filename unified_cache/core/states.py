@@ -1,0 +1,33 @@
+"""The mamba component: the recurrent state at the end of each resume point."""
+
+from unified_cache.core.node import Node, Slots
+
+
+class States:
+    def __init__(self) -> None:
+        self.slots: dict[Node, Slots] = {}
+        self.locks: dict[Node, int] = {}
+        self.freed: list[Slots] = []
+
+    @property
+    def size(self) -> int:
+        return len(self.slots)
+
+    @property
+    def locked(self) -> int:
+        return len(self.locks)
+
+    def lock(self, node: Node) -> None:
+        self.locks[node] = self.locks.get(node, 0) + 1
+
+    def unlock(self, node: Node) -> None:
+        if self.locks[node] == 1:
+            del self.locks[node]
+        else:
+            self.locks[node] -= 1
+
+    def can_free(self, node: Node) -> bool:
+        return node in self.slots and node not in self.locks
+
+    def free(self, node: Node) -> None:
+        self.freed.append(self.slots.pop(node))

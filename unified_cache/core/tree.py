@@ -1,0 +1,163 @@
+"""The radix tree of FULL KV: its shape, its locks and its size."""
+
+from collections.abc import Hashable, Iterator
+from itertools import count
+
+from unified_cache.core.key import TOKEN_BYTES, Key, Namespace
+from unified_cache.core.node import Join, Node, Slots
+
+
+class TreeObserver:
+    """Keeps data of its own for nodes. A node's end never moves, so handles stay valid."""
+
+    def appended(self, leaf: Node) -> None:
+        """A leaf has joined the tree."""
+
+    def split(self, upper: Node, lower: Node) -> None:
+        """The head of `lower` has become the new node `upper`."""
+
+    def merging(self, upper: Node, lower: Node) -> None:
+        """`upper` is about to become the head of `lower`."""
+
+    def removing(self, leaf: Node) -> None:
+        """A leaf is about to go."""
+
+
+class Tree:
+    """Every boundary is a multiple of `page`."""
+
+    def __init__(self, page: int, join: Join) -> None:
+        self.page = page
+        self.join = join
+        self.observers: list[TreeObserver] = []
+        self.size = 0
+        self.locked = 0
+        self._numbers = count()
+        self.root = Node(next(self._numbers), None, (), 0, 0, b"", None)
+        self.root.resumable = True
+
+    def descend(self, node: Node, key: Key, limit: int) -> tuple[Node, int]:
+        """Follow the key from `node`. Return the last node entered and the depth matched."""
+        data, page_bytes = key.data, self.page * TOKEN_BYTES
+        limit -= limit % self.page
+        while node.end < limit and node.children:
+            at = node.end * TOKEN_BYTES
+            first_page = data[at : at + page_bytes].tobytes()
+            child = node.children.get(first_page if at else (key.namespace, first_page))
+            if child is None:
+                break
+            if child.end > limit or not child.tokens.startswith(data[at : child.end * TOKEN_BYTES]):
+                return child, self._shared_depth(child, key, min(child.end, limit))
+            node = child
+        return node, node.end
+
+    def _shared_depth(self, node: Node, key: Key, limit: int) -> int:
+        """Bisect with memory comparisons, which together read the node at most twice."""
+        page, equal, unsure = self.page, node.start + self.page, limit
+        while equal < unsure:
+            middle = unsure - (unsure - equal) // page // 2 * page
+            if node.tokens.startswith(key.span(equal, middle), (equal - node.start) * TOKEN_BYTES):
+                equal = middle
+            else:
+                unsure = middle - page
+        return equal
+
+    def append(self, parent: Node, key: Key, end: int, kv: Slots) -> Node:
+        tokens = key.span(parent.end, end).tobytes()
+        leaf = Node(next(self._numbers), parent, key.namespace, parent.end, end, tokens, kv)
+        self._link(leaf, self._edge(leaf.namespace, leaf.start, tokens))
+        self.size += end - leaf.start
+        for observer in self.observers:
+            observer.appended(leaf)
+        return leaf
+
+    def cut(self, node: Node, depth: int) -> Node:
+        """Return the node that ends at `depth`, splitting `node` if it reaches further."""
+        if depth == node.end:
+            return node
+        at = depth - node.start
+        head, tail = node.tokens[: at * TOKEN_BYTES], node.tokens[at * TOKEN_BYTES :]
+        # The head outlives the tail, so as a view it would keep the tail's memory.
+        kv = self.join([node.kv[:at]])
+        upper = Node(next(self._numbers), node.parent, node.namespace, node.start, depth, head, kv)
+        upper.locks = min(node.locks, 1)
+        upper.accessed, upper.used, upper.priority = node.accessed, node.used, node.priority
+        self._link(upper, node.edge)
+        node.parent, node.start, node.tokens, node.kv = upper, depth, tail, node.kv[at:]
+        self._link(node, self._edge(node.namespace, depth, tail))
+        for observer in self.observers:
+            observer.split(upper, node)
+        return upper
+
+    def merge(self, upper: Node, lower: Node) -> None:
+        """Fold a node that holds no lock of its own into its only child."""
+        for observer in self.observers:
+            observer.merging(upper, lower)
+        lower.parent, lower.start = upper.parent, upper.start
+        lower.tokens, lower.kv = upper.tokens + lower.tokens, self.join([upper.kv, lower.kv])
+        self._link(lower, upper.edge)
+        self._retire(upper)
+
+    def remove(self, leaf: Node) -> Slots:
+        """Unlink an unlocked leaf and return its KV."""
+        for observer in self.observers:
+            observer.removing(leaf)
+        kv = leaf.kv
+        del leaf.parent.children[leaf.edge]
+        self.size -= leaf.end - leaf.start
+        self._retire(leaf)
+        return kv
+
+    def lock(self, node: Node) -> None:
+        while node.end:
+            node.locks += 1
+            if node.locks > 1:
+                return
+            self.locked += node.end - node.start
+            node = node.parent
+
+    def unlock(self, node: Node) -> None:
+        while node.end:
+            node.locks -= 1
+            if node.locks:
+                return
+            self.locked -= node.end - node.start
+            node = node.parent
+
+    def pieces(self, node: Node, start: int = 0) -> list[Slots]:
+        """The KV from `start` to the node's end, in order."""
+        pieces = []
+        while node.end > start:
+            pieces.append(node.kv if node.start >= start else node.kv[start - node.start :])
+            node = node.parent
+        pieces.reverse()
+        return pieces
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node but the root, parents first."""
+        stack = list(self.root.children.values())
+        while stack:
+            node = stack.pop()
+            yield node
+            stack.extend(node.children.values())
+
+    def _edge(self, namespace: Namespace, start: int, tokens: bytes) -> Hashable:
+        first_page = tokens[: self.page * TOKEN_BYTES]
+        return first_page if start else (namespace, first_page)
+
+    @staticmethod
+    def _link(node: Node, edge: Hashable) -> None:
+        node.edge = edge
+        node.parent.children[edge] = node
+
+    @staticmethod
+    def _retire(node: Node) -> None:
+        parent = node.parent
+        parent.hits += node.hits
+        if node.accessed > parent.accessed:
+            parent.accessed = node.accessed
+        if node.priority > parent.priority:
+            parent.priority = node.priority
+        # Stale heap entries and finished requests may hold on to the node for a while.
+        node.kv, node.tokens, node.edge = None, b"", None
+        node.children.clear()

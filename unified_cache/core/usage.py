@@ -1,0 +1,115 @@
+"""Turns what requests do into the clocks and counts that policies go by."""
+
+from collections import OrderedDict
+
+from unified_cache.core.history import History
+from unified_cache.core.key import Key
+from unified_cache.core.node import Kind, Node
+from unified_cache.core.tier import Tier
+from unified_cache.core.visit import Visit
+
+# Nothing tells us when a request leaves the queue unserved, so a wish lapses unless renewed.
+_WISH_LASTS_ADMISSIONS = 256
+_MOST_WISHES = 1024
+_WISH_SHIELD = 1
+
+
+class Usage:
+    def __init__(self, tier: Tier, history: History) -> None:
+        self.tier = tier
+        self.history = history
+        self.clock = 0
+        self._admissions = 0
+        self._wishes: OrderedDict[Node, int] = OrderedDict()
+        tier.on_evict.append(self._note_loss)
+
+    def wish(self, node: Node) -> None:
+        """Protect the point that a queued request would resume from. No clock moves."""
+        if not node.end:
+            return
+        if node not in self._wishes:
+            node.shield += _WISH_SHIELD
+        self._wishes[node] = self._admissions
+        self._wishes.move_to_end(node)
+        if len(self._wishes) > _MOST_WISHES:
+            self._lapse(next(iter(self._wishes)))
+
+    def survey(self, visit: Visit, key: Key, hit: int, kv_depth: int) -> None:
+        """Look a prompt up in the history, and leave no trace there."""
+        history, block = self.history, self.history.block
+        if not visit.chain:
+            visit.chain = history.chain(key)
+        seen = max(min(history.seen_blocks(visit.chain) * block, key.length), kv_depth, hit)
+        origin = history.deepest_record(visit.chain, key, hit // block, seen // block)
+        if origin is not None and origin.depth < hit:
+            origin = None
+        visit.hit, visit.kv_depth, visit.origin = hit, kv_depth, origin
+        visit.seen = max(seen, origin.depth) if origin else seen
+        # A conversation's next turn also leaves the known path, but nobody will follow it there.
+        next_turn = (
+            origin is not None
+            and origin.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)
+            and not origin.reuses
+            and seen - origin.depth < 2 * block
+        )
+        visit.fork = kv_depth if next_turn else visit.seen
+
+    def admit(self, visit: Visit, key: Key, node: Node) -> None:
+        """The request really resumes from `node`."""
+        self.clock += 1
+        self._admissions += 1
+        visit.admitted = True
+        self._note_blocks(visit, key, 0)
+        if node.end:
+            node.accessed = node.used = self.clock
+            node.record = self.history.record(visit.chain, key, node.end, node.kind)
+            node.record.reuses += 1
+        if visit.origin is not None and visit.origin is not node.record:
+            visit.origin.reuses += 1
+        self._count_hit(visit, node)
+
+        if node in self._wishes:
+            self._lapse(node)
+        while self._wishes:
+            oldest = next(iter(self._wishes))
+            if self._admissions - self._wishes[oldest] < _WISH_LASTS_ADMISSIONS:
+                break
+            self._lapse(oldest)
+
+    def stamp(self, visit: Visit, key: Key, node: Node, kind: Kind) -> None:
+        """The request has stored its prefix down to `node`. Call before marking it."""
+        self._note_blocks(visit, key, node.end)
+        self.touch(node)
+        if not node.resumable:
+            node.used, node.kind = self.clock, kind
+        node.record = self.history.record(visit.chain, key, node.end, kind)
+        node.record.lost_to = None
+        self._count_hit(visit, node)
+
+    def touch(self, node: Node) -> None:
+        """The KV down to `node` is in use."""
+        self.clock += 1
+        node.accessed = self.clock
+
+    def _note_blocks(self, visit: Visit, key: Key, depth: int) -> None:
+        self.history.extend(visit.chain, key, depth)
+        self.history.note(visit.chain[visit.noted :])
+        visit.noted = len(visit.chain)
+
+    @staticmethod
+    def _count_hit(visit: Visit, node: Node) -> None:
+        if visit.counted_at is not None:
+            visit.counted_at.hits -= 1
+        node.hits += 1
+        node.priority = max(node.priority, visit.priority) if node.resumable else visit.priority
+        visit.counted_at = node
+
+    def _lapse(self, node: Node) -> None:
+        del self._wishes[node]
+        node.shield -= _WISH_SHIELD
+        self.tier.reorder(node)
+
+    @staticmethod
+    def _note_loss(node: Node, pool: int) -> None:
+        if node.record is not None:
+            node.record.lost_to = pool
