@@ -1,11 +1,10 @@
 """Check a played turn against an answer that no cache had a part in."""
 
-import uuid
-
 import numpy as np
 
 from unified_cache.cpu.exact import ExactModel
-from unified_cache.tools.client import Client, ClientError
+from unified_cache.tools.client import Client
+from unified_cache.tools.consistency import score_cold
 from unified_cache.tools.conversations import PlayedTurn
 
 __all__ = ["matches_cold_run", "matches_oracle"]
@@ -32,7 +31,5 @@ def matches_cold_run(client: Client, turn: PlayedTurn) -> bool:
     """Whether the server gives the reply the same logprobs when it finds nothing in its cache."""
     if not turn.reply.logprobs:
         raise ValueError("This turn has no logprobs to compare. Play it with logprobs=True.")
-    cold = client.score(turn.prompt, turn.reply.output_ids, cache_salt=uuid.uuid4().hex)
-    if cold.cached_tokens:
-        raise ClientError(f"{client.url} reused cached tokens across different cache salts.")
+    cold = score_cold(client, turn)
     return bool(np.allclose(turn.reply.logprobs, cold.logprobs, rtol=0, atol=_COLD_RUN_TOLERANCE))

@@ -34,7 +34,7 @@ def nudged(reply):
 
 
 def scoring(cold):
-    return SimpleNamespace(url="server", score=lambda *_, cache_salt: cold)
+    return SimpleNamespace(url="server", isolated=lambda: SimpleNamespace(score=lambda *_: cold))
 
 
 def test_the_oracle_accepts_greedy_decoding(reply):
@@ -55,7 +55,7 @@ def test_a_cold_run_must_give_the_same_logprobs(reply):
 
 
 def test_a_comparison_that_would_prove_nothing_is_refused(reply):
-    with pytest.raises(ClientError, match="cache salts"):
+    with pytest.raises(ClientError, match="cache salt"):
         matches_cold_run(scoring(replace(reply, cached_tokens=16)), PlayedTurn(PROMPT, reply))
     with pytest.raises(ValueError, match="no logprobs"):
         matches_cold_run(scoring(reply), PlayedTurn(PROMPT, replace(reply, logprobs=[])))
