@@ -1,0 +1,168 @@
+"""Pools and a prefix cache, built as a server builds them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache import registry
+from sglang.srt.mem_cache.allocator import paged
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.runtime_context import get_context, get_memory
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+
+from unified_cache import plugin
+from unified_cache.replay import pools, versions
+from unified_cache.replay.settings import Settings
+
+VOCABULARY = 150_000
+MODEL_CONFIG = SimpleNamespace(
+    vocab_size=VOCABULARY,
+    token_id_vocab_size=VOCABULARY,
+    is_encoder_decoder=False,
+    hf_text_config=SimpleNamespace(),
+)
+_STATE_CHUNK = 64
+
+
+class Slots(NamedTuple):
+    """A count for each pool. It is 0 for a pool that the shape lacks."""
+
+    full: int = 0
+    window: int = 0
+    state: int = 0
+
+
+class LeakError(AssertionError):
+    """Slots are lost, or counted twice."""
+
+
+class Engine:
+    """Valid only inside `open_engine`."""
+
+    def __init__(self, settings: Settings, server_args: Any) -> None:
+        self.settings = settings
+        page = settings.page
+        self.capacity = Slots(
+            settings.tokens // page * page,
+            settings.window_tokens // page * page if settings.has_window else 0,
+            settings.states if settings.has_state else 0,
+        )
+        self.rows = pools.build_rows(settings)
+        self.allocator = pools.build_allocator(settings, self.rows, *self.capacity[:2])
+        versions.bind_pools(settings, self.rows, self.allocator)
+        self.cache = registry.create_tree_cache(self._build_context(server_args))
+        self._checker = versions.invariant_checker(settings, self.cache, *self.capacity[:2])
+
+    def _build_context(self, server_args: Any) -> Any:
+        settings, memory = self.settings, get_memory()
+        params = CacheInitParams(
+            disable=memory.disable_radix_cache,
+            req_to_token_pool=self.rows,
+            token_to_kv_pool_allocator=self.allocator,
+            page_size=settings.page,
+            is_eagle=settings.eagle,
+            eviction_policy=memory.radix_eviction_policy,
+            eviction_policy_config=memory.radix_eviction_policy_config,
+            enable_kv_cache_events=server_args.kv_events_config is not None,
+            enable_session_radix_cache=memory.enable_session_radix_cache,
+            enable_mamba_extra_buffer=settings.tracks_states,
+            enable_mamba_extra_buffer_lazy=(
+                settings.has_state and settings.strategy == "extra_buffer_lazy"
+            ),
+            chunked_prefill_size=settings.chunk,
+            sliding_window_size=settings.window if settings.has_window else None,
+        )
+        return registry.TreeCacheBuildContext(
+            server_args=server_args,
+            params=params,
+            is_hybrid_swa=settings.has_window,
+            is_hybrid_ssm=settings.has_state,
+            enable_hierarchical_cache=memory.enable_hierarchical_cache,
+            disable_radix_cache=memory.disable_radix_cache,
+            tp_worker=None,
+            model_config=MODEL_CONFIG,
+            tp_size=1,
+            tp_rank=0,
+            tp_group=None,
+            full_tokens_per_layer=self.capacity.full if settings.has_window else None,
+        )
+
+    def free(self) -> Slots:
+        allocator = self.allocator
+        states = self.rows.mamba_allocator.available_size() if self.settings.has_state else 0
+        if self.settings.has_window:
+            return Slots(allocator.full_available_size(), allocator.swa_available_size(), states)
+        return Slots(allocator.available_size(), 0, states)
+
+    def used(self) -> Slots:
+        """What the cache and the requests hold together."""
+        return Slots(*(size - free for size, free in zip(self.capacity, self.free(), strict=True)))
+
+    def evictable(self) -> Slots:
+        return self._cached("evictable")
+
+    def protected(self) -> Slots:
+        return self._cached("protected")
+
+    def _cached(self, kind: str) -> Slots:
+        return Slots(
+            getattr(self.cache, f"full_{kind}_size")(),
+            versions.window_size(self.cache, kind) if self.settings.has_window else 0,
+            getattr(self.cache, f"mamba_{kind}_size")() if self.settings.has_state else 0,
+        )
+
+    def evict(self, full: int = 0, window: int = 0, state: int = 0) -> None:
+        self.allocator.free_group_begin()  # or each of stock's frees copies the whole free list
+        self.cache.evict(versions.evict_params(self.allocator, full, window, state))
+        self.allocator.free_group_end()
+
+    def check_idle(self) -> None:
+        """The leak check that SGLang's scheduler runs whenever it has no request."""
+        checker = self._checker
+        leaks, messages = checker._check_all_pools(checker.pool_stats_observer.get_pool_stats())
+        if leaks:
+            raise LeakError("\n".join(messages))
+        with envs.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE.override(True):
+            checker._check_req_pool()
+        with versions.tree_check_enabled():
+            checker._check_tree_cache()
+
+    def drain(self) -> None:
+        """Evict everything from an idle cache, which must leave every slot free."""
+        self.evict(*self.capacity)
+        if any(self.used()):
+            raise LeakError(f"{self.used()} are still in use after evicting everything")
+
+
+@contextmanager
+def open_engine(settings: Settings) -> Iterator[Engine]:
+    """SGLang's configuration is global, so only the innermost open engine may be used."""
+    plugin.register()
+    with (
+        patch.dict(os.environ, settings.environment),
+        patch.object(paged, "alloc_extend_naive", pools.extend_pages),
+        patch.object(SamplingBatchInfo, "from_schedule_batch", lambda *_: None, create=True),
+        get_context().override_server_args(**_server_args(settings)) as server_args,
+    ):
+        yield Engine(settings, server_args)
+
+
+def _server_args(settings: Settings) -> dict[str, Any]:
+    return {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "page_size": settings.page,
+        "chunked_prefill_size": settings.chunk,
+        "schedule_policy": settings.schedule,
+        "radix_cache_backend": settings.backend,
+        "radix_eviction_policy": settings.policy or "lru",
+        "radix_eviction_policy_config": settings.policy_config,
+        "_radix_eviction_policy_explicitly_set": settings.policy is not None,
+        "mamba_radix_cache_strategy": settings.strategy if settings.has_state else "no_buffer",
+        "_mamba_cache_chunk_size": max(_STATE_CHUNK, settings.page),
+        **settings.server_args,
+    }

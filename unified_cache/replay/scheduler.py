@@ -1,0 +1,260 @@
+"""SGLang's scheduling loop, one step at a time.
+
+Ordering, admission, allocation, checkpoints and release are SGLang's own code. Unlike in a server,
+a step's result is processed before the next step is planned, decoding advances many tokens at
+once, admission knows each output's length, and no batch mixes prefill with decode.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache import common
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.runtime_context import get_schedule
+
+from unified_cache.replay import decoding, versions
+from unified_cache.replay.engine import MODEL_CONFIG, Engine
+from unified_cache.replay.hooks import Model, Wrapper, intercept
+from unified_cache.replay.request import Request
+
+DECODE_STEPS = 128
+
+
+class StalledError(RuntimeError):
+    """Nothing runs, and the pools are too small for what waits."""
+
+
+class Scheduler:
+    def __init__(
+        self, engine: Engine, model: Model | None = None, wrap: Wrapper | None = None
+    ) -> None:
+        """`wrap` sees every call that scheduling makes to the cache, to time or count it."""
+        self.engine = engine
+        self.model = model or Model()
+        self.cache = intercept(engine.cache, wrap) if wrap else engine.cache
+        self.waiting: list[Request] = []
+        self.chunked: Request | None = None
+        """The request that is between two chunks of its prefill."""
+        self.running: list[Request] = []
+        self._planner = versions.Planner(self.cache)
+        self._unfinished: dict[Any, Request] = {}
+        self._numbers = count()
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._unfinished)
+
+    def submit(self, prompt: Iterable[int], output: Iterable[int], **fields: Any) -> Request:
+        """Queue a request. `fields` go to SGLang's `Req`: extra_key, cache_salt, priority..."""
+        request = Request(next(self._numbers), prompt, output, **fields)
+        longest = min(self.engine.settings.context, self.engine.capacity.full)
+        if not (request.prompt and request.output):
+            raise ValueError(f"{request} needs at least one token of prompt and one of output.")
+        if len(request.prompt) + len(request.output) > longest:
+            raise ValueError(f"{request} is longer than {longest}. Raise context and tokens.")
+        self._unfinished[request.req] = request
+        self._enqueue(request)
+        return request
+
+    def _enqueue(self, request: Request) -> None:
+        request.req.arrival_processed_tokens = self._planner.processed_tokens
+        self.waiting.append(request)
+
+    def step(self, decode_steps: int = DECODE_STEPS) -> None:
+        """Prefill if anything can be admitted, and decode otherwise."""
+        if not (self.prefill() or self.decode(decode_steps)) and self._unfinished:
+            raise StalledError(
+                f"{self.chunked or self.waiting[0]} does not fit in {self.engine.capacity}."
+                " Make the pools larger, or the chunks smaller."
+            )
+
+    def run(self, decode_steps: int = DECODE_STEPS) -> None:
+        """Step until every request has finished."""
+        while self._unfinished:
+            self.step(decode_steps)
+
+    # Prefill
+
+    def prefill(self) -> list[Request]:
+        """Run one batch of the next chunk and whatever is admitted. Return those requests."""
+        self._store_chunk()
+        requests = self._admit() if self.waiting or self.chunked else []
+        if not requests:
+            return []
+        batch = self._batch(requests, self.chunked)
+        batch.prepare_for_extend()
+        self._planner.processed_tokens += batch.extend_num_tokens
+        self.model.prefill(batch, requests)
+        with self._processing_results():
+            for request in requests:
+                if request is not self.chunked and not self._emit(request, 1):
+                    common.checkpoint_kv_cache(request.req, self.cache)
+                    self.running.append(request)
+        return requests
+
+    def refuse(self, request: Request) -> None:
+        """Match and price a waiting request, then turn it down as if memory were short."""
+        self._planner.match(self._adder(self._batch(self.running)), request.req)
+        self.cache.unlock(self.cache.lock(request.req.last_node))
+        self._drop_match(request.req)
+
+    def _store_chunk(self) -> None:
+        """As in a server, a chunk is stored when the next step begins."""
+        if self.chunked and self.chunked.req.extend_end > self.chunked.req.prefix_len:
+            common.checkpoint_kv_cache(self.chunked.req, self.cache)
+
+    def _admit(self) -> list[Request]:
+        running = self._batch(self.running)
+        queue = self._planner.order([request.req for request in self.waiting], running)
+        adder, chunked = self._adder(running), None
+        if self.chunked:
+            chunked = self._planner.continue_chunk(adder, self.chunked.req, queue)
+        with self._state_slots_set_aside(adder):
+            for req in queue[: self.engine.rows.available_size()]:
+                if self._planner.is_closed(adder) or not self._offer(adder, req, chunked):
+                    break
+        self.chunked = self._unfinished.get(adder.new_chunked_req or chunked)
+        self.waiting = [self._unfinished[req] for req in queue if req not in adder.can_run_list]
+        return [self._unfinished[req] for req in adder.can_run_list]
+
+    def _offer(self, adder: Any, req: Any, chunked: Any) -> bool:
+        """Try to admit a request. Return whether to go on with the next."""
+        self._planner.match(adder, req)
+        verdict = adder.add_one_req(req, chunked is not None, None)
+        if req not in adder.can_run_list[-1:]:
+            self._drop_match(req)
+        elif self._unfinished[req].hit is None:
+            self._unfinished[req].hit = req.prefix_len
+        return verdict == versions.AddReqResult.CONTINUE
+
+    def _drop_match(self, req: Any) -> None:
+        req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, False
+        if req.kv.holds_mamba:
+            common.release_kv_cache(req, self.cache, checkpoint=False)
+
+    def _adder(self, running_batch: Any) -> Any:
+        settings = self.engine.settings
+        return versions.PrefillAdder(
+            settings.page,
+            self.cache,
+            self.engine.allocator,
+            running_batch,
+            new_token_ratio=1.0,
+            rem_input_tokens=max(get_schedule().max_prefill_tokens, settings.chunk),
+            rem_chunk_tokens=settings.chunk,
+        )
+
+    @contextmanager
+    def _state_slots_set_aside(self, adder: Any) -> Iterator[None]:
+        grouped = self.engine.settings.has_state and not self._planner.defers_state_slots(adder)
+        if grouped:
+            self.engine.rows.mamba_allocator.alloc_group_begin(len(self.waiting))
+        yield
+        if grouped:
+            self.engine.rows.mamba_allocator.alloc_group_end()
+
+    # Decode
+
+    def decode(self, steps: int = DECODE_STEPS) -> int:
+        """Advance every running request, but not past the first to finish. Return how far."""
+        self._store_chunk()
+        if not self.running:
+            return 0
+        batch = self._batch(self.running)
+        batch.forward_mode = ForwardMode.DECODE
+        batch.maybe_evict_swa()
+        steps = self._fit(min(steps, *(request.remaining for request in self.running)))
+        decoding.allocate(self.cache, [request.req for request in self.running], steps)
+        for request in self.running:
+            end = request.req.kv.kv_committed_len
+            self.model.decode(request, end - steps, end)
+            if self.engine.settings.tracks_states:
+                for slot, length in decoding.track_states(
+                    self.cache, request.req, end - steps, end
+                ):
+                    self.model.track(request, slot, length)
+        with self._processing_results():
+            self.running = [request for request in self.running if not self._emit(request, steps)]
+        return steps
+
+    def _fit(self, steps: int) -> int:
+        """Take fewer steps if memory is short, and failing that retract the latest requests."""
+        engine = self.engine
+        while True:
+            free, evictable = engine.free(), engine.evictable()
+            room = free.full + evictable.full
+            if engine.settings.has_window:
+                room = min(room, free.window + evictable.window)
+            reqs = [request.req for request in self.running]
+            if decoding.slots_needed(reqs, steps, engine.settings.page) <= room:
+                return steps
+            if steps > 1:
+                steps //= 2
+            elif len(reqs) > 1:
+                self.retract(self.running[-1])
+            else:
+                raise StalledError(
+                    f"{self.running[0]} cannot decode in {engine.capacity}. Make the pools larger."
+                )
+
+    def _emit(self, request: Request, tokens: int) -> bool:
+        """Append output tokens. If that ends the request, release it and return True."""
+        req, done = request.req, len(request.req.output_ids)
+        req.output_ids.extend(request.output[done : done + tokens])
+        if request.remaining:
+            return False
+        req.finished_len = len(request.output)
+        req.finished_reason = versions.FINISH_LENGTH(req.finished_len)
+        common.release_kv_cache(req, self.cache, checkpoint=True)
+        del self._unfinished[req]
+        return True
+
+    # Interruptions
+
+    def retract(self, request: Request) -> None:
+        """Send a running request back to the queue, to be prefilled again with its output."""
+        self.running.remove(request)
+        common.release_kv_cache(request.req, self.cache, checkpoint=False)
+        headroom = len(self.running) * envs.SGLANG_RETRACT_DECODE_STEPS.get()
+        common.evict_from_tree_cache(self.cache, headroom)
+        request.req.reset_for_retract()
+        self._enqueue(request)
+
+    def abort(self, request: Request) -> None:
+        """End a request wherever it is. Only a running one leaves a last checkpoint."""
+        req = self._unfinished.pop(request.req).req
+        req.finished_reason = versions.FINISH_ABORT()
+        if request in self.running:
+            self.running.remove(request)
+            with self._processing_results():
+                common.release_kv_cache(req, self.cache, checkpoint=True)
+            return
+        self.cache.finish(req.cache_request_handle, CacheRequestOutcome.ABORT)
+        if request is self.chunked:
+            self.chunked = None
+            common.release_kv_cache(req, self.cache, checkpoint=False)
+        else:
+            self.waiting.remove(request)
+
+    def flush(self) -> bool:
+        """Empty the cache and the pools, unless a request holds slots. Return whether it did."""
+        if self.running or self.chunked:
+            return False
+        self.cache.reset()
+        self.engine.rows.clear()
+        self.engine.allocator.clear()
+        return True
+
+    def _batch(self, requests: list[Request], chunked: Request | None = None) -> Any:
+        reqs = [request.req for request in requests]
+        return versions.new_batch(reqs, self.cache, MODEL_CONFIG, chunked and chunked.req)
+
+    @contextmanager
+    def _processing_results(self) -> Iterator[None]:
+        self.engine.allocator.free_group_begin()
+        yield
+        self.engine.allocator.free_group_end()
