@@ -1,0 +1,52 @@
+"""FULL: a pretrained model's logprobs do not depend on the cache, and chat clients see its hits."""
+
+import sys
+
+import openai
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.kl import OUR_CACHE, KlChecks
+from unified_cache.cpu.server import CpuServer
+
+register_cpu_ci(est_time=80, suite="server")
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class TestSmolLM2(KlChecks):
+    pool_tokens = 256
+    scale = 8
+    conversations = 2
+    resumes_anywhere = True
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls):
+        flags = f"--max-total-tokens {cls.pool_tokens} --chunked-prefill-size 32"
+        with CpuServer(MODEL, [*OUR_CACHE, *flags.split(), "--enable-cache-report"]) as server:
+            yield server
+
+    def test_the_openai_client_holds_a_chat_and_sees_cached_tokens(self, client):
+        messages, replies = [], []
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        with openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", http_client=direct) as api:
+            for question in ("What is the capital of France?", "And of Italy?", "And of Spain?"):
+                messages.append({"role": "user", "content": question})
+                reply = api.chat.completions.create(
+                    model=MODEL, messages=messages, temperature=0, max_tokens=10
+                )
+                messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+                replies.append(reply)
+
+        for reply, city in zip(replies, ("Paris", "Rome", "Madrid"), strict=True):
+            assert city in reply.choices[0].message.content
+        first, *later = (reply.usage for reply in replies)
+        assert not (first.prompt_tokens_details and first.prompt_tokens_details.cached_tokens)
+        for before, usage in zip([first, *later], later, strict=False):
+            cached = usage.prompt_tokens_details.cached_tokens
+            assert before.total_tokens - 1 <= cached <= before.total_tokens
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
