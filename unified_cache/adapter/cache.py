@@ -2,40 +2,38 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
 
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import (
-    BasePrefixCache,
-    DecLockRefResult,
-    InsertResult,
-    MatchResult,
-    TreeLock,
-)
+from sglang.srt.disaggregation.kv_events import StorageMedium
+from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_triton
+from sglang.srt.mem_cache.base_prefix_cache import DecLockRefResult, MatchResult, TreeLock
+from sglang.srt.mem_cache.events import KVCacheEventRecorder
 from sglang.srt.runtime_context import mamba_checkpoint_grid
+from sglang.srt.session.streaming_session import StreamingSession
 from torch import Tensor
 
-from unified_cache.adapter.adoption import adopt
+from unified_cache.adapter import adoption
 from unified_cache.adapter.checkpoints import Checkpoints
+from unified_cache.adapter.events import Events
+from unified_cache.adapter.host import HostHit
+from unified_cache.adapter.host_surface import HostSurface, Receipt
 from unified_cache.adapter.pools import Pools, concatenate
+from unified_cache.adapter.sessions import RadixSessions
 from unified_cache.adapter.settings import choose_policy
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.history import History
 from unified_cache.core.integrity import check_integrity
-from unified_cache.core.node import FULL, STATE, WINDOW, Kind, Node
+from unified_cache.core.node import FULL, STATE, WINDOW, Node
+from unified_cache.core.policies.base import previous_point
 from unified_cache.core.tier import Lock, Tier
 from unified_cache.core.usage import Usage
 from unified_cache.core.visit import Visit
 
 
-class Receipt(NamedTuple):
-    lock: Lock
-
-    def to_dec_params(self) -> Lock:
-        return self.lock
-
-
-class Cache(BasePrefixCache):
+class Cache(HostSurface):
     """A node handle is a core `Node`, and a lock's receipt a core `Lock`."""
 
     def __init__(self, params: Any, pools: Pools) -> None:
@@ -43,26 +41,54 @@ class Cache(BasePrefixCache):
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
         self.page_size = params.page_size
         self.disable = False
+        self.enable_session_radix_cache = params.enable_session_radix_cache
+        self.session = StreamingSession(self)
+        self.tree_core = SimpleNamespace(is_eagle=pools.bigram)
+        self.kv_events = KVCacheEventRecorder(
+            enabled=params.enable_kv_cache_events,
+            page_size=self.page_size,
+            dynamo_format=params.dynamo_kv_event_format,
+            lora_names=params.kv_event_lora_names,
+        )
+        if params.enable_metrics:
+            self.init_metrics_collector()
         self._params = params
         self._pools = pools
         self._shape = pools.shape
         self._snapshots = Snapshots(pools, params.enable_mamba_extra_buffer, self._evict_a_state)
         self._state_grid = mamba_checkpoint_grid(self.page_size) if self._shape.has_state else 0
-        self._no_slots = torch.empty(0, dtype=torch.int64, device=self.req_to_token_pool.device)
+        self._replays_window = params.decoder_swa_bounded_replay
+        self._rebuilds_window = is_unified_kv_triton()
+        self._describe_components()
         self.reset()
 
     def reset(self) -> None:
-        """Forget everything. The caller clears the pools."""
-        allocator = self.token_to_kv_pool_allocator
-        history = History(self.page_size, getattr(allocator, "size_full", allocator.size))
+        """Forget everything. The caller clears the device pools."""
+        allocator, pools = self.token_to_kv_pool_allocator, self._pools
+        tokens = max(getattr(allocator, "size_full", 0), allocator.size)
+        if self.host_pool_group is not None:
+            tokens = max(tokens, self.full_kv_pool_host.size)
         self._policy = choose_policy(self._params)
         self._tier = Tier(self._shape, self._policy.rank, torch.cat)
-        self._usage = Usage(self._tier, history)
-        self._checkpoints = Checkpoints(self._usage, self._pools, self._snapshots)
+        self._usage = Usage(self._tier, History(self.page_size, tokens), self._policy)
+        self._radix_sessions = RadixSessions(self._tier)
         self.root_node = self._tier.tree.root
+        self.session.slots.clear()
+        self._reset_host()
+        self._checkpoints = Checkpoints(self._usage, pools, self._snapshots, self._host)
+
+        tiers = {StorageMedium.GPU: self._tier}
+        if self._host is not None:
+            tiers[StorageMedium.CPU] = self._host.tier
+        self._events = [
+            Events(tier.tree, self.kv_events, medium, pools.radix_key, pools.bigram)
+            for medium, tier in tiers.items()
+            if self.kv_events.enabled
+        ]
+        self.kv_events.record_all_cleared()
 
     def supports_swa(self) -> bool:
-        return bool(self._shape.windows)
+        return bool(self._shape.windows) or self._pools.all_window
 
     def supports_mamba(self) -> bool:
         return self._shape.has_state
@@ -70,28 +96,63 @@ class Cache(BasePrefixCache):
     # Matching
 
     def match_prefix(self, params: Any) -> Any:
-        key, req = self._pools.key(params.key), params.req
+        if self.session.slots and (held := self.session.try_match_prefix(params)) is not None:
+            return held
+        key, req, host = self._pools.key(params.key), params.req, self._host
         node, kv_depth = self._tier.match(key)
-        fork = kv_depth
+        if host is not None and self._shape.has_state:
+            while node in host.loading:  # its state cannot be copied yet
+                node = previous_point(node)
+        restores = req is not None and params.cow_mamba and self._shape.has_state
         if req is not None:
             self._usage.wish(node)
+        if restores:
+            node = self._restore_state(params, node)
+
+        best: Node | HostHit = node
+        depth, from_host = node.end, {}
+        if host is not None:
+            point, host_depth = host.match(key, depth)
+            kv_depth = max(kv_depth, host_depth)
+            if point is not None:
+                best, depth, missing = HostHit(point, depth), point.end, point.end - depth
+                from_host = {
+                    "host_hit_length": missing,
+                    "mamba_host_hit_length": int(self._shape.has_state),
+                    **self._window_host_hits([min(w.length, missing) for w in host.tier.windows]),
+                }
+
+        fork = kv_depth
+        if req is not None:
             visit = self._visit(req)
             visit.kv_depth = kv_depth
-            if params.cow_mamba and self._shape.has_state:
-                node = self._restore_state(params, node)
+            if restores and not visit.admitted:
                 # The scheduler must know now where to track; other forks can wait for admission.
-                self._usage.survey(visit, key, node.end, kv_depth)
+                self._usage.survey(visit, key, depth, kv_depth)
                 fork = visit.fork
         state_fork = fork - fork % self._state_grid if self._state_grid else 0
         return MatchResult(
             device_prefix_len=node.end,
             last_device_node=node,
-            last_host_node=node,
-            best_match_node=node,
+            last_host_node=best,
+            best_match_node=best,
             full_kv_hit_length=kv_depth,
-            swa_branching_seqlen=kv_depth if kv_depth > node.end and self._shape.windows else None,
-            mamba_branching_seqlen=state_fork if state_fork > node.end else None,
+            swa_branching_seqlen=kv_depth if kv_depth > depth and self._shape.windows else None,
+            mamba_branching_seqlen=state_fork if state_fork > depth else None,
+            **from_host,
         )
+
+    @abstractmethod
+    def _window_host_hits(self, tokens: list[int]) -> dict[str, Any]:
+        """The fields of a `MatchResult` that say how much of each window a load takes."""
+
+    def _reprefill_tail(self, req: Any) -> int:
+        """How many tokens a model that rebuilds its window must compute again."""
+        replays = self._replays_window and not self.session.will_lend_record(req)
+        restored = self._host is not None and self._host.tier.windows
+        if replays or (self._rebuilds_window and not restored):
+            return max(self._shape.windows, default=0)
+        return 0
 
     def _restore_state(self, params: Any, node: Node) -> Node:
         """Stage the copy of the node's state. With no slot to copy it to, the match is a miss."""
@@ -116,7 +177,7 @@ class Cache(BasePrefixCache):
         self._usage.wish(self._tier.match(self._pools.key(key))[0])
 
     def path_device_indices(self, node: Node) -> Tensor:
-        return concatenate(self._tier.tree.pieces(node) or [self._no_slots])
+        return concatenate(self._tier.tree.pieces(node) or [self._pools.no_slots])
 
     def prefix_device_indices(self, req: Any) -> Tensor:
         path = self.path_device_indices(req.last_node)
@@ -124,8 +185,9 @@ class Cache(BasePrefixCache):
 
     # Locks
 
-    def lock(self, node: Node) -> Any:
-        return TreeLock(node, self._tier.lock(node))
+    def lock(self, node: Any) -> Any:
+        # Host hits and streaming sessions have handles of their own, with nothing to lock here.
+        return TreeLock(node, self._tier.lock(node)) if isinstance(node, Node) else None
 
     def unlock(self, lock: Any) -> None:
         if lock is not None:
@@ -136,7 +198,8 @@ class Cache(BasePrefixCache):
         return Receipt(self._tier.lock(node))
 
     def dec_lock_ref(self, node: Node, params: Lock | None = None) -> Any:
-        whole = Lock(node, self.supports_swa(), node in self._tier.states.locks)
+        firsts = [window.first(node.end) for window in self._tier.windows]
+        whole = Lock(node, firsts, node in self._tier.states.locks)
         self.unlock(TreeLock(node, params or whole))
         return DecLockRefResult()
 
@@ -150,24 +213,35 @@ class Cache(BasePrefixCache):
         # The scheduler counts decode steps against one window, but the lock may have moved since.
         length, anchor = req.kv.kv_committed_len, req.kv.cache_protected_len
         if all(length - window >= anchor for window in self._shape.windows):
-            self.release_swa(req.lock)
+            self.release_swa((self.session.borrowed_slot(req) or req).lock)
 
     # A request's life
 
     def maybe_hand_to_session(self, req: Any) -> None:
         """Called once a chunk has its slots: the first sure sign that a match is really used."""
-        self._admit(req)
+        if isinstance(req.last_node, Node):
+            self._admit(req)
+        self.session.take(req)
 
     def checkpoint(self, req: Any, *, up_to: int, **_: Any) -> None:
+        if req.session is None or not self.session.try_checkpoint(req, up_to=up_to):
+            self.checkpoint_into_tree(req, up_to=up_to)
+
+    def checkpoint_into_tree(self, req: Any, *, up_to: int) -> None:
+        req.last_node = self.root_node if req.lock is None else req.lock.node
+        for events in self._events:
+            events.session_id = req.session_id
         self._checkpoints.take(req, self._admit(req), up_to)
+        if self.enable_session_radix_cache and req.finished() and not _aborted(req):
+            self._radix_sessions.finished(req, req.last_node)
 
     def advance_unpublished_req(self, req: Any) -> None:
         self._checkpoints.retire_windows(req, req.extend_end - self._pools.bigram)
 
     def claim_kv_row(self, req: Any) -> bool:
-        if req.last_node is not None:
-            self._usage.touch(req.last_node)
-        return False
+        if req.lock is not None:
+            self._usage.touch(req.lock.node)
+        return req.session is not None and self.session.try_cache_finished_req(req)
 
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         req.unified_cache_visit = None
@@ -192,42 +266,35 @@ class Cache(BasePrefixCache):
     def _admit(self, req: Any) -> Visit:
         visit = self._visit(req)
         if not visit.admitted:
-            if req.last_node is None:
-                req.last_node = self.root_node
             node = req.last_node
             key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, 0))
             if not visit.chain or visit.hit != node.end:
                 self._usage.survey(visit, key, node.end, visit.kv_depth)
             self._usage.admit(visit, key, node)
+            if self._host is not None:
+                self._host.offer(node, reused=True)
         return visit
 
     def insert(self, params: Any) -> Any:
         """Store a prefix that no request holds. The cache owns the given slots afterwards."""
-        tier, pools, key = self._tier, self._pools, self._pools.key(params.key)
-        end = key.length - key.length % self.page_size
-        if self._shape.has_state and (params.mamba_value is None or end != key.length):
-            raise ValueError("insert needs the mamba state at the end of a key of whole pages.")
-        shared = tier.tree.descend(self.root_node, key, end)[1]
-        if not end:
-            return InsertResult(prefix_len=0, last_device_node=self.root_node)
-        anchor = tier.tree.cut(*tier.tree.descend(self.root_node, key, params.prev_prefix_len))
-        firsts = [window.first(end) for window in tier.windows]
-        for window, first in zip(tier.windows, firsts, strict=True):
-            if window.live_from(anchor, first) > first:
-                raise ValueError("insert needs the window before prev_prefix_len to be cached.")
-        row, starts = params.value.clone(), [max(first, anchor.end) for first in firsts]
-        for number, start in enumerate(starts):
-            if start > anchor.end:
-                pools.free_window(number, row[anchor.end : start])
-        node = adopt(tier, pools, anchor, key, end, row, starts)
-        had_state = node in tier.states.slots
-        visit = Visit(params.priority, chain=self._usage.history.chain(key))
-        self._usage.stamp(visit, key, node, Kind.PROMPT_END)
-        lock = tier.lock(node)
-        tier.mark(node, firsts, None if had_state else params.mamba_value)
-        tier.unlock(lock)
-        pools.free(tier)
-        return InsertResult(prefix_len=shared, last_device_node=node, mamba_exist=had_state)
+        return adoption.insert(self._usage, self._pools, params)
+
+    # Sessions
+
+    def session_records(self) -> dict[str, Any]:
+        return {session_id: slot.kv for session_id, slot in self.session.slots.items()}
+
+    def release_session(self, session_id: str) -> None:
+        self.session.release_session(session_id)
+
+    def open_radix_session(self, session_id: str) -> int:
+        return self._radix_sessions.open(session_id)
+
+    def ensure_session_generation(self, session_id: str) -> int:
+        return self._radix_sessions.generation(session_id)
+
+    def release_radix_session(self, session_id: str) -> None:
+        self._radix_sessions.close(session_id)
 
     # Eviction
 
@@ -235,19 +302,38 @@ class Cache(BasePrefixCache):
         self, amounts: Iterable[tuple[int, int]], satisfied: Callable[[], bool] | None = None
     ) -> list[int]:
         """Evict up to an amount from each pool in turn. Return what every pool has given up."""
-        tier = self._tier
+        tier, started = self._tier, perf_counter()
         before = [component.size for component in tier.components]
-        for pool, amount in amounts:
-            component, target = tier.components[pool], before[pool] - amount
-            if satisfied is None:
-                if amount > 0:
-                    tier.evict(pool, component.size - target)
-                continue
-            while component.size > max(target, component.locked) and not satisfied():
-                tier.evict(pool, 1)
-                self._pools.free(tier)
-        self._pools.free(tier)
-        return [size - part.size for size, part in zip(before, tier.components, strict=True)]
+        targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]
+        if satisfied is None:
+            for pool, target in targets:
+                tier.evict(pool, tier.components[pool].size - target)
+            self._free_evicted()
+        else:
+            while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
+                tier.evict(next_pool, 1)
+                self._free_evicted()
+        freed = [size - part.size for size, part in zip(before, tier.components, strict=True)]
+        self.update_eviction_metrics(freed[FULL], started)
+        return freed
+
+    def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:
+        tier = self._tier
+        ranks = [
+            (victim.shield, self._policy.rank(pool, victim), pool)
+            for pool, target in targets
+            if tier.components[pool].size > target
+            and pool in tier.queues
+            and (victim := tier.queues[pool].first())
+        ]
+        if not ranks:
+            return None
+        return (min(ranks) if self._policy.ranks_across_pools else ranks[0])[-1]
+
+    def _free_evicted(self) -> None:
+        if self._host is not None:
+            self._host.settle()
+        self._pools.free(self._tier)
 
     @abstractmethod
     def _evict_a_state(self) -> None:
@@ -257,13 +343,17 @@ class Cache(BasePrefixCache):
 
     def full_evictable_size(self) -> int:
         tree = self._tier.tree
-        return tree.size - tree.locked
+        return 0 if self._pools.all_window else tree.size - tree.locked
 
     def full_protected_size(self) -> int:
-        return self._tier.tree.locked
+        return 0 if self._pools.all_window else self._tier.tree.locked
 
-    evictable_size = full_evictable_size
-    protected_size = full_protected_size
+    def evictable_size(self) -> int:
+        tree = self._tier.tree
+        return tree.size - tree.locked
+
+    def protected_size(self) -> int:
+        return self._tier.tree.locked
 
     def mamba_evictable_size(self) -> int:
         return self._tier.evictable(STATE)
@@ -278,13 +368,15 @@ class Cache(BasePrefixCache):
     # Diagnostics
 
     def all_values_flatten(self) -> Tensor:
-        return torch.cat([self._no_slots, *(node.kv for node in self._tier.tree.nodes())])
+        return torch.cat([self._pools.no_slots, *(node.kv for node in self._tier.tree.nodes())])
 
     def all_mamba_values_flatten(self) -> Tensor:
-        return torch.cat([self._no_slots, *self._tier.states.slots.values()])
+        return torch.cat([self._pools.no_slots, *self._tier.states.slots.values()])
 
     def sanity_check(self) -> None:
         check_integrity(self._tier)
+        if self._host is not None:
+            check_integrity(self._host.tier)
 
     def available_and_evictable_str(self) -> str:
         names = {FULL: "FULL tokens", STATE: "mamba states"}
@@ -303,3 +395,7 @@ class Cache(BasePrefixCache):
             point = node.kind.name.lower() if node.resumable else "-"
             print(f"{node} parent={node.parent.id} locks={node.locks} resume point={point}")
         print(self.available_and_evictable_str(), end="")
+
+
+def _aborted(req: Any) -> bool:
+    return req.finished_reason.to_json()["type"] == "abort"

@@ -9,6 +9,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.adoption import adopt
+from unified_cache.adapter.host import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.key import Key
@@ -18,20 +19,27 @@ from unified_cache.core.visit import Visit
 
 
 class Checkpoints:
-    def __init__(self, usage: Usage, pools: Pools, snapshots: Snapshots) -> None:
+    def __init__(
+        self, usage: Usage, pools: Pools, snapshots: Snapshots, host: HostTier | None
+    ) -> None:
         self.skipped = 0
         """Checkpoints that were due, but had no room or no whole window."""
         self._usage = usage
         self._tier = usage.tier
         self._pools = pools
         self._snapshots = snapshots
+        self._host = host
+        self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
         self._locks_states = not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
 
     def take(self, req: Any, visit: Visit, up_to: int) -> None:
-        key, finished = self._pools.request_key(req, up_to), req.finished()
-        if self._tier.shape.has_state:
+        key = self._pools.request_key(req, self._pools.cacheable_length(req, up_to))
+        finished = req.finished()
+        if req.last_node.end != req.kv.cache_protected_len:
+            self.skipped += 1  # its row does not continue from its lock
+        elif self._tier.shape.has_state:
             self._take_with_state(req, visit, key, finished)
         else:
             self._take_without_state(req, visit, key, finished)
@@ -139,6 +147,10 @@ class Checkpoints:
         tier.mark(node, firsts)
         if before is not None:
             tier.unlock(before.receipt)
+        if self._host is not None:
+            self._host.offer(node, reused=node.hits > 1)
+        if self._states_a_path > 0:
+            tier.cap_path(node, self._states_a_path)
         pools.free(tier)
         pools.protect(req, depth)
         req.last_node = node

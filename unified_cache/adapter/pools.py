@@ -1,18 +1,26 @@
 """SGLang's device pools, as the rest of the adapter uses them."""
 
 from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 from torch import Tensor
 
-from unified_cache.core.key import Key
+from unified_cache.core.key import Key, Namespace
 from unified_cache.core.tier import Shape, Tier
 
 
 def concatenate(pieces: list[Tensor]) -> Tensor:
     """One tensor for reading only: it may be the single piece itself."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def is_all_window(allocator: Any) -> bool:
+    """A model without full attention has one pool. The tree treats it as FULL."""
+    return isinstance(allocator, PureSWATokenToKVPoolAllocator)
 
 
 class Pools(ABC):
@@ -22,6 +30,9 @@ class Pools(ABC):
 
     window_names: tuple[Any, ...]
     """The keys of a request's window cursors."""
+    window_types: tuple[Any, ...]
+    """Their `ComponentType`s."""
+    window_host_pools: tuple[Any, ...]
 
     def __init__(self, params: Any, shape: Shape) -> None:
         self.shape = shape
@@ -29,14 +40,10 @@ class Pools(ABC):
         self.allocator = params.token_to_kv_pool_allocator
         # A state cannot be wound back by the one token that bigrams cost.
         self.bigram = params.is_eagle and not shape.has_state
-
-    def key(self, radix_key: Any) -> Key:
-        namespace = radix_key.extra_key, radix_key.cache_salt
-        return Key(radix_key.token_ids, namespace, radix_key.limit, self.bigram)
-
-    def request_key(self, req: Any, limit: int) -> Key:
-        namespace = req.extra_key, req.cache_salt or None
-        return Key(req.full_untruncated_fill_ids, namespace, limit, self.bigram)
+        self.all_window = is_all_window(self.allocator)
+        self.no_slots = torch.empty(0, dtype=torch.int64, device=self.rows.device)
+        self.deferred: list[Callable[[], None]] | None = None
+        """While it is a list, the frees of a request's duplicates wait in it."""
 
     def row(self, req: Any) -> Tensor:
         return self.rows.req_to_token[req.kv.req_pool_idx]
@@ -67,6 +74,27 @@ class Pools(ABC):
             self.free_window(window, self.row(req)[start:up_to])
             req.kv.set_evicted_seqlen(self.window_names[window], up_to)
 
+    def rebind_pages(self, table: Any, source: Tensor, target: Tensor) -> None:
+        """`move_window` for shared memory, where a table maps FULL pages to window pages."""
+        page = self.shape.page
+        pages = source[::page] // page
+        table.bind(target[::page] // page, table.virtual_to_physical[pages])
+        table.virtual_to_physical.index_fill_(0, pages, -1)
+
+    @abstractmethod
+    def key(self, radix_key: Any) -> Key: ...
+
+    @abstractmethod
+    def request_key(self, req: Any, limit: int) -> Key: ...
+
+    @abstractmethod
+    def radix_key(self, tokens: "array[int]", namespace: Namespace) -> Any:
+        """The reverse of `key`."""
+
+    @abstractmethod
+    def cacheable_length(self, req: Any, up_to: int) -> int:
+        """How many of the request's first `up_to` tokens another request could use."""
+
     @abstractmethod
     def window_floor(self, req: Any) -> int:
         """The request frees no window slot before this position."""
@@ -86,6 +114,30 @@ class Pools(ABC):
     @abstractmethod
     def move_window(self, window: int, source: Tensor, target: Tensor) -> None:
         """Hand window slots from some FULL slots over to others."""
+
+    @abstractmethod
+    def window_source(self, window: int, partners: Tensor) -> Tensor:
+        """What a copy to the host calls the window slots of these FULL slots."""
+
+    @abstractmethod
+    def bind_window(self, window: int, partners: Tensor, slots: Tensor) -> None:
+        """Give FULL slots the window slots that a load has allocated."""
+
+    def window_target(self, window: int, slots: Tensor) -> Tensor:
+        """What a load calls its window slots once they are bound."""
+        return slots
+
+    @abstractmethod
+    def make_room_for_load(self, cache: Any, tokens: int) -> bool:
+        """Evict until that many FULL slots are free. False if they cannot be."""
+
+    @abstractmethod
+    def states_a_path(self) -> int:
+        """The operator's cap, or -1."""
+
+    @abstractmethod
+    def donate_state(self, req: Any, replacement: Tensor) -> Tensor:
+        """Trade the request's last tracked state for an empty slot."""
 
     @abstractmethod
     def take_state(self) -> Tensor | None:

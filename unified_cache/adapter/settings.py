@@ -6,7 +6,8 @@ from typing import Any
 from sglang.srt.runtime_context import get_memory
 
 from unified_cache.adapter import StartupError
-from unified_cache.core.policies import Policy, make_policy
+from unified_cache.core.policies import make_policy
+from unified_cache.core.policies.base import Policy
 
 POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
 DEFAULT_POLICY = "lru"

@@ -1,23 +1,46 @@
 """What is particular to SGLang 0.5.23."""
 
+from array import array
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from sglang.srt.mem_cache.allocator.unified_hybrid_swa import UnifiedSWAAllocatorBase
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, EvictResult
+from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.pools import Pools, is_all_window
+from unified_cache.core.key import Key, Namespace
 from unified_cache.core.node import FULL, STATE, WINDOW
 from unified_cache.core.tier import Shape
 
 
 class AllocatorPools(Pools):
-    window_names = (ComponentType.SWA,)
+    window_names = window_types = (ComponentType.SWA,)
+    window_host_pools = (PoolName.SWA,)
+
+    def key(self, radix_key: Any) -> Key:
+        namespace = radix_key.extra_key, radix_key.cache_salt
+        return Key(radix_key.token_ids, namespace, radix_key.limit, self.bigram)
+
+    def request_key(self, req: Any, limit: int) -> Key:
+        namespace = req.extra_key, req.cache_salt or None
+        return Key(req.full_untruncated_fill_ids, namespace, limit, self.bigram)
+
+    def radix_key(self, tokens: "array[int]", namespace: Namespace) -> Any:
+        return RadixKey(tokens, namespace[0], self.bigram, None, namespace[1])
+
+    def cacheable_length(self, req: Any, up_to: int) -> int:
+        if self.all_window and (req.kv.swa_evict_floor or req.kv.max_evicted_seqlen):
+            return min(up_to, self.window_floor(req))
+        return up_to
 
     def window_floor(self, req: Any) -> int:
         return req.kv.swa_dead_lo(self.shape.page)
@@ -35,15 +58,31 @@ class AllocatorPools(Pools):
     def move_window(self, window: int, source: Tensor, target: Tensor) -> None:
         allocator = self.allocator
         if isinstance(allocator, UnifiedSWAAllocatorBase):
-            pool, page = allocator.swa_attn_allocator, self.shape.page
-            pages = source[::page] // page
-            pool.bind(target[::page] // page, pool.virtual_to_physical[pages])
-            pool.virtual_to_physical.index_fill_(0, pages, -1)
-            pool.clear_inverse_history()
+            self.rebind_pages(allocator.swa_attn_allocator, source, target)
+            allocator.swa_attn_allocator.clear_inverse_history()
         else:
-            slots = allocator.translate_swa_indices_for_transfer(source).to(torch.int64)
+            slots = self.window_source(window, source)
             allocator.clear_full_to_swa_mapping(source)
             allocator.set_full_to_swa_mapping(target, slots)
+
+    def window_source(self, window: int, partners: Tensor) -> Tensor:
+        return self.allocator.translate_swa_indices_for_transfer(partners).to(torch.int64)
+
+    def bind_window(self, window: int, partners: Tensor, slots: Tensor) -> None:
+        self.allocator.set_full_to_swa_mapping(partners, slots)
+
+    def make_room_for_load(self, cache: Any, tokens: int) -> bool:
+        allocator = self.allocator
+        free = allocator.full_available_size if self.shape.windows else allocator.available_size
+        if free() < tokens:
+            cache.evict_for_alloc(EvictParams(num_tokens=tokens - free()))
+        return free() >= tokens
+
+    def states_a_path(self) -> int:
+        return get_exec().mamba.mamba_max_states_per_path
+
+    def donate_state(self, req: Any, replacement: Tensor) -> Tensor:
+        return self.rows.donate_mamba_ping_pong_slot(req, replacement)
 
     def take_state(self) -> Tensor | None:
         return self.rows.mamba_allocator.alloc(1)
@@ -80,9 +119,11 @@ class UnifiedRadixCache(Cache):
             has_state = ComponentType.MAMBA in params.tree_components
         self.sliding_window_size = params.swa_retain_window if has_window else None
         self.draft_swa_window = params.draft_swa_window
-        windows = (self.sliding_window_size,) if has_window else ()
+        has_window = has_window and not is_all_window(params.token_to_kv_pool_allocator)
+        windows = (params.swa_retain_window,) if has_window else ()
         shape = Shape(params.page_size, windows, has_state, params.swa_gates_prefix_match)
         super().__init__(params, AllocatorPools(params, shape))
+        self.tree_core.build_hicache_transfers = self._describe_load
 
     @classmethod
     def from_context(cls, context: Any) -> Self:
@@ -93,24 +134,65 @@ class UnifiedRadixCache(Cache):
         )
         return cls(context.params)
 
+    @staticmethod
+    def unsupported() -> dict[str, Any]:
+        return {}
+
+    def _describe_load(self, _: Any, handle: Any, __: Any) -> list[Any]:
+        """The scheduler asks this only for the length of a load's FULL part."""
+        return [SimpleNamespace(host_indices=range(self.full_load_back_tokens(handle)))]
+
+    def _window_host_hits(self, tokens: list[int]) -> dict[str, Any]:
+        return {"swa_host_hit_length": sum(tokens)}
+
+    def swa_reprefill_tail_tokens(self, req: Any = None) -> int:
+        return self._reprefill_tail(req)
+
+    def swa_evictable_size(self) -> int:
+        return self._tier.evictable(self._window_pool) if self.supports_swa() else 0
+
+    def swa_protected_size(self) -> int:
+        return self._tier.components[self._window_pool].locked if self.supports_swa() else 0
+
+    @property
+    def _window_pool(self) -> int:
+        return WINDOW if self._shape.windows else FULL
+
     def evict(self, params: Any) -> Any:
-        return self.evict_for_alloc(params)
+        return self._evict_params(params, None)
 
     def evict_for_alloc(
         self, params: Any, *, allocation_reclaim_satisfied: Callable[[], bool] | None = None
     ) -> Any:
+        donor = params.mamba_num and self.token_to_kv_pool_allocator.mamba_full_cache_donor()
+        if not donor or allocation_reclaim_satisfied is not None:
+            return self._evict_params(params, allocation_reclaim_satisfied)
+
+        # In shared memory a state needs a free id and free bytes, and FULL KV can give the bytes.
+        states = self.req_to_token_pool.mamba_allocator
+        target = states.schedulable_available_size() + params.mamba_num
+
+        def has_room() -> bool:
+            donor.prepare_mamba_allocation(target)
+            return states.schedulable_available_size() >= target
+
+        ids = max(target - states.available_size(), 0)
+        result = self._evict_params(
+            EvictParams(params.num_tokens, params.swa_num_tokens, ids), None
+        )
+        freed = self._evict([(p, self._tier.evictable(p)) for p in (FULL, STATE)], has_room)
+        result.num_tokens_evicted += freed[FULL]
+        result.swa_num_tokens_evicted += sum(freed[WINDOW:])
+        result.mamba_num_evicted += freed[STATE]
+        return result
+
+    def _evict_params(self, params: Any, satisfied: Callable[[], bool] | None) -> Any:
         # FULL first: the resume points that go with it relieve the other pools too.
         amounts = [(FULL, params.num_tokens), (STATE, params.mamba_num)]
-        if self._shape.windows:
-            amounts.insert(1, (WINDOW, params.swa_num_tokens))
-        freed = self._evict(amounts, allocation_reclaim_satisfied)
+        if self.supports_swa():
+            amounts.insert(1, (self._window_pool, params.swa_num_tokens))
+        freed = self._evict(amounts, satisfied)
         return EvictResult(freed[FULL], sum(freed[WINDOW:]), freed[STATE])
 
     def _evict_a_state(self) -> None:
         self.evict_for_alloc(EvictParams(mamba_num=1))
-
-    def swa_evictable_size(self) -> int:
-        return self._tier.evictable(WINDOW) if self._shape.windows else 0
-
-    def swa_protected_size(self) -> int:
-        return self._tier.windows[0].locked if self._shape.windows else 0

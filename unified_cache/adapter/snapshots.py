@@ -62,7 +62,7 @@ class Snapshots:
         if slot is None:
             return None
         if self._extra_buffer:
-            return pools.rows.donate_mamba_ping_pong_slot(req, slot)
+            return pools.donate_state(req, slot)
         pools.copy_state(kv.mamba_pool_idx.unsqueeze(0), slot)
         return slot.clone()  # as a view it would keep the allocator's whole free list
 

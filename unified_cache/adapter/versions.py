@@ -5,7 +5,7 @@ from typing import Any
 
 from unified_cache.adapter import StartupError
 
-MODULES = {"0.5.23": "sglang_0_5"}
+MODULES = {"0.5.23": "sglang_0_5", "1.0.1": "sglang_1_0"}
 
 
 def cache_class() -> Any:

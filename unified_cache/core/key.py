@@ -15,7 +15,7 @@ class Key:
     It borrows the caller's array, which cannot grow meanwhile, so never keep a key.
     """
 
-    __slots__ = ("data", "length", "namespace")
+    __slots__ = ("data", "length", "namespace", "start")
 
     def __init__(
         self,
@@ -29,6 +29,7 @@ class Key:
         self.length = len(tokens) if limit is None else min(limit, len(tokens))
         self.data = memoryview(tokens).cast("B")
         self.namespace = namespace
+        self.start = 0
         if bigram and self.length:
             # A position that also depends on the next token is named by that token alone, once
             # the first token has moved into the namespace.
@@ -36,5 +37,12 @@ class Key:
             self.data = self.data[TOKEN_BYTES:]
             self.length -= 1
 
+    @classmethod
+    def from_bytes(cls, data: bytes, namespace: Namespace, start: int) -> "Key":
+        """A key that lacks its first `start` positions, for walks that begin past them."""
+        key = cls((), namespace)
+        key.data, key.start, key.length = memoryview(data), start, start + len(data) // TOKEN_BYTES
+        return key
+
     def span(self, start: int, end: int) -> memoryview:
-        return self.data[start * TOKEN_BYTES : end * TOKEN_BYTES]
+        return self.data[(start - self.start) * TOKEN_BYTES : (end - self.start) * TOKEN_BYTES]

@@ -34,6 +34,8 @@ class Node:
     __slots__ = (
         "accessed",
         "children",
+        "credit",
+        "deepest",
         "edge",
         "end",
         "hits",
@@ -45,6 +47,7 @@ class Node:
         "parent",
         "priority",
         "record",
+        "restores",
         "resumable",
         "shield",
         "start",
@@ -76,17 +79,27 @@ class Node:
         # Whether a request can resume at `end`.
         self.resumable = False
 
-        # What policies go by. The first three describe the KV, which every request below shares:
+        # What policies go by. The first four describe the KV, which every request below shares:
         # they are kept at the deepest node and handed up when it goes.
         self.accessed = 0
         self.hits = 0
         self.priority = 0
+        self.deepest = 0
         # When the snapshot (window and state) was taken or last really restored.
         self.used = 0
+        self.restores = 0
+        self.credit = 0.0
         self.kind = Kind.CHUNK_END
         self.record: Record | None = None
         # Nodes that queued requests or open sessions need go last, whatever the policy says.
         self.shield = 0
+
+    def take_stats(self, twin: Node) -> None:
+        """Take over what policies know of the same resume point in another tier."""
+        self.accessed, self.used = max(self.accessed, twin.accessed), max(self.used, twin.used)
+        self.hits, self.restores = max(self.hits, twin.hits), max(self.restores, twin.restores)
+        self.priority, self.deepest, self.credit = twin.priority, twin.deepest, twin.credit
+        self.kind, self.record = twin.kind, twin.record
 
     def __repr__(self) -> str:
         return f"Node({self.id}, {self.start}:{self.end})"

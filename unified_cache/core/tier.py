@@ -34,11 +34,12 @@ class Shape:
 class Lock:
     """Keeps the FULL KV down to `node`, and until they are released its window and state."""
 
-    __slots__ = ("holds_state", "holds_windows", "node")
+    __slots__ = ("firsts", "holds_state", "node")
 
-    def __init__(self, node: Node, holds_windows: bool, holds_state: bool) -> None:
+    def __init__(self, node: Node, firsts: Sequence[int], holds_state: bool) -> None:
         self.node = node
-        self.holds_windows = holds_windows
+        # Where each pinned window begins.
+        self.firsts = firsts
         self.holds_state = holds_state
 
 
@@ -57,8 +58,8 @@ class Tier:
         self.freed: list[Slots] = []
         self.pruned = 0
         """Tokens freed because they no longer led to a resume point."""
-        self.on_evict: list[Callable[[Node, int], None]] = []
-        """Called with a resume point and the pool that is short, while the point is still whole."""
+        self.on_drop: list[Callable[[Node, int | None], None]] = []
+        """Called with a resume point that is still whole, and the pool that is short, if any."""
         self.components: list[Tree | States | Window] = [self.tree, self.states, *self.windows]
 
         self._anywhere = shape.resumes_anywhere
@@ -111,14 +112,18 @@ class Tier:
         for queue in self.queues.values():
             queue.push(node)
 
-    def lock(self, node: Node, with_state: bool = True) -> Lock:
+    def lock(
+        self, node: Node, with_state: bool = True, firsts: Sequence[int] | None = None
+    ) -> Lock:
         self.tree.lock(node)
-        for window in self.windows:
-            window.pin(node)
+        if firsts is None:
+            firsts = [window.first(node.end) for window in self.windows]
+        for window, first in zip(self.windows, firsts, strict=False):
+            window.pin(node, first)
         with_state = with_state and node in self.states.slots
         if with_state:
             self.states.lock(node)
-        return Lock(node, bool(self.windows), with_state)
+        return Lock(node, firsts, with_state)
 
     def release_state(self, lock: Lock) -> None:
         if lock.holds_state:
@@ -129,12 +134,12 @@ class Tier:
     def release_snapshot(self, lock: Lock) -> None:
         """Keep only the FULL KV locked. A state without its window would be of no use."""
         self.release_state(lock)
-        if lock.holds_windows:
-            lock.holds_windows = False
-            for pool, window in enumerate(self.windows, WINDOW):
-                for node in window.unpin(lock.node):
-                    if node in window.claimed_from:
-                        self.queues[pool].restore(node)
+        firsts, lock.firsts = lock.firsts, ()
+        for number, first in enumerate(firsts):
+            window = self.windows[number]
+            for node in window.unpin(lock.node, first):
+                if node in window.claimed_from:
+                    self.queues[WINDOW + number].restore(node)
 
     def unlock(self, lock: Lock) -> None:
         self.release_snapshot(lock)
@@ -151,9 +156,7 @@ class Tier:
                 if component.claimed_from[victim] < first:
                     component.claim(victim, first)  # it can resume without the rest
                     continue
-            for listener in self.on_evict:
-                listener(victim, pool)
-            self.drop(victim, counts_as_pruned=pool != FULL)
+            self.drop(victim, pool)
 
     def can_drop(self, point: Node) -> bool:
         """False while a request may be resuming from the point."""
@@ -161,8 +164,10 @@ class Tier:
             return self.states.can_free(point)
         return all(window.can_shrink(point) for window in self._needed_windows)
 
-    def drop(self, point: Node, counts_as_pruned: bool = True) -> None:
+    def drop(self, point: Node, short: int | None = None) -> None:
         """Give up a resume point, and the KV that only led to it."""
+        for listener in self.on_drop:
+            listener(point, short)
         point.resumable = False
         for window in self._needed_windows:
             window.claim(point, None)
@@ -170,9 +175,20 @@ class Tier:
             self.states.free(point)
         for queue in self.queues.values():
             queue.discard(point)
-        if not counts_as_pruned:
+        if short == FULL:
             self.pruned -= point.end - point.start
         self._tidy(point)
+
+    def cap_path(self, tail: Node, most: int) -> None:
+        """Drop the shallowest points above `tail` until `most` remain, but no fork's."""
+        points, node = [], tail.parent
+        while node.end:
+            if node.resumable:
+                points.append(node)
+            node = node.parent
+        spare = [p for p in reversed(points) if len(p.children) == 1 and self.can_drop(p)]
+        for point in spare[: max(len(points) + 1 - most, 0)]:
+            self.drop(point)
 
     def _tidy(self, node: Node) -> None:
         """Prune the tail that ends at `node`, and merge what remains if it is a bare chain."""

@@ -41,12 +41,12 @@ class Tree:
         data, page_bytes = key.data, self.page * TOKEN_BYTES
         limit -= limit % self.page
         while node.end < limit and node.children:
-            at = node.end * TOKEN_BYTES
+            at = (node.end - key.start) * TOKEN_BYTES
             first_page = data[at : at + page_bytes].tobytes()
-            child = node.children.get(first_page if at else (key.namespace, first_page))
+            child = node.children.get(first_page if node.end else (key.namespace, first_page))
             if child is None:
                 break
-            if child.end > limit or not child.tokens.startswith(data[at : child.end * TOKEN_BYTES]):
+            if child.end > limit or not child.tokens.startswith(data[at : at + len(child.tokens)]):
                 return child, self._shared_depth(child, key, min(child.end, limit))
             node = child
         return node, node.end
@@ -156,6 +156,7 @@ class Tree:
         parent.hits += node.hits
         if node.accessed > parent.accessed:
             parent.accessed = node.accessed
+        parent.deepest = max(parent.deepest, node.deepest, node.end)
         if node.priority > parent.priority:
             parent.priority = node.priority
         # Stale heap entries and finished requests may hold on to the node for a while.

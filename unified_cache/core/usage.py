@@ -5,6 +5,7 @@ from collections import OrderedDict
 from unified_cache.core.history import History
 from unified_cache.core.key import Key
 from unified_cache.core.node import Kind, Node
+from unified_cache.core.policies.base import Policy
 from unified_cache.core.tier import Tier
 from unified_cache.core.visit import Visit
 
@@ -15,13 +16,14 @@ _WISH_SHIELD = 1
 
 
 class Usage:
-    def __init__(self, tier: Tier, history: History) -> None:
+    def __init__(self, tier: Tier, history: History, policy: Policy) -> None:
         self.tier = tier
         self.history = history
+        self.policy = policy
         self.clock = 0
         self._admissions = 0
         self._wishes: OrderedDict[Node, int] = OrderedDict()
-        tier.on_evict.append(self._note_loss)
+        tier.on_drop += [self.note_loss, policy.dropping]
 
     def wish(self, node: Node) -> None:
         """Protect the point that a queued request would resume from. No clock moves."""
@@ -64,6 +66,8 @@ class Usage:
             node.accessed = node.used = self.clock
             node.record = self.history.record(visit.chain, key, node.end, node.kind)
             node.record.reuses += 1
+            node.restores += 1
+            self.policy.used(node)
         if visit.origin is not None and visit.origin is not node.record:
             visit.origin.reuses += 1
         self._count_hit(visit, node)
@@ -81,7 +85,8 @@ class Usage:
         self._note_blocks(visit, key, node.end)
         self.touch(node)
         if not node.resumable:
-            node.used, node.kind = self.clock, kind
+            node.used, node.kind, node.restores = self.clock, kind, 0
+            self.policy.used(node)
         node.record = self.history.record(visit.chain, key, node.end, kind)
         node.record.lost_to = None
         self._count_hit(visit, node)
@@ -110,6 +115,6 @@ class Usage:
         self.tier.reorder(node)
 
     @staticmethod
-    def _note_loss(node: Node, pool: int) -> None:
+    def note_loss(node: Node, short: int | None) -> None:
         if node.record is not None:
-            node.record.lost_to = pool
+            node.record.lost_to = short

@@ -98,17 +98,16 @@ class Window(TreeObserver):
                 self._settle(node, span)
                 node = node.parent
 
-    def pin(self, node: Node) -> None:
-        first = self.first(node.end)
+    def pin(self, node: Node, first: int) -> None:
         while node.end > first:
             span = self._span(node)
             span.pins[first] = span.pins.get(first, 0) + 1
             self._settle(node, span, free=False)
             node = node.parent
 
-    def unpin(self, node: Node) -> list[Node]:
+    def unpin(self, node: Node, first: int) -> list[Node]:
         """Undo `pin`, and return the nodes that it covered."""
-        first, covered = self.first(node.end), []
+        covered = []
         while node.end > first:
             span = self.spans[node]
             _take_one(span.pins, first)

@@ -7,8 +7,18 @@ from typing import Any
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.policies.frequency import Frequency
 from unified_cache.core.policies.lru import Lru
+from unified_cache.core.policies.stock import JointLru, Lfu, Priority, Slru, StateCost, Tlru
 
-POLICIES: dict[str, type[Policy]] = {"lru": Lru, "frequency": Frequency}
+POLICIES: dict[str, type[Policy]] = {
+    "lru": Lru,
+    "frequency": Frequency,
+    "lfu": Lfu,
+    "slru": Slru,
+    "priority": Priority,
+    "tlru": Tlru,
+    "state_cost": StateCost,
+    "joint_lru": JointLru,
+}
 
 
 def make_policy(name: str, options: Mapping[str, Any]) -> Policy:

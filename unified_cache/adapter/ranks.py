@@ -1,0 +1,42 @@
+"""Agreement between the schedulers that run one model together."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from sglang.srt.distributed.communication_tags import P2PTag
+from torch import distributed
+
+
+class Ranks:
+    def __init__(self, params: Any) -> None:
+        attention = _with_peers(params.attn_cp_cache_group, params.attn_tp_cache_group)
+        self._groups = attention or _with_peers(params.tp_cache_group)
+        self._pipeline = params.pp_cache_group if params.pp_size > 1 else None
+        self._stage, self._stages = params.pp_rank, params.pp_size
+        # The next stage may run this many rounds behind.
+        self._lag = params.pp_size + getattr(params, "pp_async_batch_depth", 0)
+        self._sends: deque[tuple[Any, torch.Tensor]] = deque()
+
+    def agree(self, counts: list[int]) -> list[int]:
+        """The least of each count in the first pipeline stage, which the later stages wait for."""
+        if not self._groups and self._pipeline is None:
+            return counts
+        message = torch.tensor(counts, dtype=torch.int64, device="cpu")
+        link = {"group": self._pipeline, "tag": P2PTag.HICACHE_PP_SYNC}
+        if self._pipeline is None or self._stage == 0:
+            for group in self._groups:
+                distributed.all_reduce(message, op=distributed.ReduceOp.MIN, group=group)
+        else:
+            distributed.recv(message, group_src=self._stage - 1, **link)
+        if self._pipeline is not None and self._stage + 1 < self._stages:
+            while len(self._sends) >= self._lag:
+                self._sends.popleft()[0].wait()
+            self._sends.append(
+                (distributed.isend(message, group_dst=self._stage + 1, **link), message)
+            )
+        return message.tolist()
+
+
+def _with_peers(*groups: Any) -> list[Any]:
+    return [g for g in groups if g is not None and distributed.get_world_size(group=g) > 1]
