@@ -34,7 +34,7 @@ class _DemoCommand(click.Command):
 @click.option(
     "--turns",
     type=click.IntRange(min=0),
-    help="How many requests to play. Default: 160, or 16 with --model.",
+    help="How many requests to play. Default: 160, or 6 with --model.",
 )
 @click.option("--seed", default=0, show_default=True, help="Chooses the conversations.")
 @click.argument("sglang_flags", nargs=-1, metavar="[-- SGLANG_FLAGS]")
@@ -61,7 +61,7 @@ def demo(
     if model is not None and not model.strip():
         raise click.UsageError("--model is empty. Give a Hugging Face name or a model folder.")
     if turns is None:
-        turns = 160 if model is None else 16
+        turns = 160 if model is None else 6
 
     from unified_cache.tools.demo import run_demo
 

@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import UNIFIED_CACHE, job, output_of, run
 
-register_cpu_ci(est_time=150, suite="nightly")
+register_cpu_ci(est_time=250, suite="nightly")
 
 
 def test_wrong_replies_exit_with_1():
