@@ -1,0 +1,69 @@
+"""The lazily corrected heap that orders eviction."""
+
+import random
+import sys
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.core import loose_node
+from unified_cache.core.queue import EvictionQueue
+
+register_cpu_ci(est_time=5, suite="unit")
+
+
+def queue_of(nodes):
+    queue = EvictionQueue(lambda node: node.used, lambda node: not node.locks)
+    for node in nodes:
+        queue.push(node)
+    return queue
+
+
+def test_of_equal_ranks_the_deepest_goes_first():
+    nodes = [loose_node(number, end) for number, end in enumerate([10, 30, 20])]
+    assert queue_of(nodes).first() is nodes[1]
+
+
+def test_a_shielded_node_goes_last_but_does_go():
+    old, new = loose_node(0), loose_node(1)
+    old.shield, new.used = 1, 5
+    queue = queue_of([old, new])
+    assert queue.first() is new
+    queue.discard(new)
+    assert queue.first() is old
+
+
+@pytest.mark.parametrize("looks_every", [1, 500])
+def test_it_agrees_with_sorting_and_stays_within_twice_the_live_count(looks_every):
+    rng, nodes = random.Random(0), [loose_node(number) for number in range(40)]
+    queue = queue_of(nodes)
+    for step in range(3000):
+        node, change = rng.choice(nodes), rng.choice(["rise", "fall", "lock", "unlock"])
+        if change == "rise":
+            node.used += rng.randrange(50)
+        elif change == "fall":
+            node.used -= rng.randrange(100)
+            queue.push(node)
+        elif change == "lock":
+            node.locks = 1
+        else:
+            node.locks = 0
+            queue.restore(node)
+        if step % looks_every == 0:
+            free = [node for node in nodes if not node.locks]
+            assert queue.first() is min(free, key=lambda node: (node.used, node.id), default=None)
+        assert len(queue.heap) <= 2 * len(queue.entries) <= 2 * len(nodes)
+
+
+def test_finding_a_victim_ranks_a_few_nodes_however_many_are_queued():
+    ranked = []
+    queue = EvictionQueue(lambda node: ranked.append(node) or node.id, lambda node: True)
+    for number in range(5000):
+        queue.push(loose_node(number))
+    ranked.clear()
+    assert queue.first().id == 0
+    assert len(ranked) <= 2
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
