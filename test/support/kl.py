@@ -81,14 +81,14 @@ class KlChecks:
 
         self.check(report, script.turns, evicting=False)
         first, second, third = report.cached_tokens
-        assert (first, third) == (0, self.aligned(len(shared)))
+        assert (first, third) == (0, self.aligned(len(shared))), report.cached_tokens
         if self.resumes_anywhere:
-            assert second == third
+            assert second == third, report.cached_tokens
 
     def check(self, report, turns, *, evicting):
         """Assert both KL limits and each request's cached tokens. Returns how many fell short."""
-        assert report.prefill_vs_decode <= self.max_kl
-        assert report.hit_vs_cold <= self.max_kl
+        assert report.prefill_vs_decode <= self.max_kl, f"KL is {report.prefill_vs_decode}"
+        assert report.hit_vs_cold <= self.max_kl, f"KL is {report.hit_vs_cold}"
         short = 0
         for index, request in enumerate(report.requests):
             least, most = self.expected_hit(turns, index, len(request.turn.prompt))

@@ -9,7 +9,8 @@ from unified_cache.tools.exactness import matches_oracle
 
 def assert_matches_exact_model(client, model, turns=24):
     report = compare(client, write_turns(turns, users=4))
-    assert (report.prefill_vs_decode, report.hit_vs_cold) == (0, 0)
+    kl = (report.prefill_vs_decode, report.hit_vs_cold)
+    assert kl == (0, 0), f"KL is {kl}"
     for index, request in enumerate(report.requests):
         assert matches_oracle(model, request.turn), f"turn {index} of {report.cached_tokens}"
 
