@@ -62,6 +62,20 @@ def test_a_slot_with_two_owners_is_found(server):
         server.check()
 
 
+def test_decoding_short_of_memory_slows_down_and_then_retracts():
+    with open_engine(Settings(policy="lru", **SMALL)) as engine:
+        scheduler = Scheduler(engine, Oracle(engine))
+        first, second = (scheduler.submit(text(50), text(50)) for _ in range(2))
+        scheduler.prefill()
+        taken = engine.allocator.alloc(engine.free().full - 8)
+        assert scheduler.decode(16) == 4
+        scheduler.decode(16)
+        assert (scheduler.running, scheduler.waiting) == ([first], [second])
+        engine.allocator.free(taken)
+        scheduler.run()
+        engine.drain()
+
+
 def test_a_request_that_cannot_fit_is_an_error_and_no_endless_loop():
     with open_engine(Settings(policy="lru", page=16, tokens=64)) as engine:
         scheduler = Scheduler(engine)

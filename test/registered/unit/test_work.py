@@ -31,11 +31,13 @@ def test_window_work_skips_the_dead_head(shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_checkpoint_costs_the_same_late_in_a_prompt_as_early(shape):
+def test_a_checkpoint_costs_the_same_deep_in_a_long_prompt_as_in_a_short_one(shape):
     meter = WorkMeter()
     with serving(policy="frequency", shape=shape, page=64, wrap=meter, **ROOMY) as server:
+        server.serve(text(256 * 8))
+        early = meter.calls["checkpoint"][-6:-1]
         server.serve(text(256 * 80))
-    early, late = meter.calls["checkpoint"][2:7], meter.calls["checkpoint"][72:77]
+        late = meter.calls["checkpoint"][-6:-1]
     for cost, slack in [
         (lambda work: work.lines.total(), 1.1),
         (lambda work: work.elements, 1.1),
