@@ -1,0 +1,5 @@
+"""Lets the host tier run on a CPU."""
+
+
+def install() -> None:
+    pass

@@ -1,0 +1,5 @@
+"""Lets several ranks run on a CPU."""
+
+
+def install() -> None:
+    pass

@@ -1,0 +1,5 @@
+"""Lets speculative decoding run on a CPU."""
+
+
+def install() -> None:
+    pass
