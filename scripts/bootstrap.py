@@ -16,7 +16,7 @@ from pathlib import Path
 
 # The SGLang releases that the tests run on. The first is installed in full. Each later one is
 # laid over it, because its GPU-only pins do not resolve everywhere.
-TESTED_SGLANG = ("0.5.23",)
+TESTED_SGLANG = ("0.5.23", "1.0.1")
 # What the later releases import that the first does not bring.
 OVERLAY_PACKAGES = ("blake3", "meteorjson")
 
