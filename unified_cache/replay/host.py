@@ -1,0 +1,129 @@
+"""The host tier in process: SGLang's host pools and controller, with copies that take time."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from sglang.srt.mem_cache.l2_transfer import TransferCompletion
+
+from unified_cache.cpu import hicache
+
+WRITE_POLICIES = ("write_through", "write_through_selective", "write_back")
+WORKER = SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None)
+"""All that a cache asks of the model's worker."""
+
+
+def host_tier(write_policy: str = "write_through", ratio: float = 2) -> dict[str, Any]:
+    """The `server_args` for host pools that are `ratio` times the device's."""
+    return {
+        "enable_hierarchical_cache": True,
+        "hicache_write_policy": write_policy,
+        "hicache_ratio": ratio,
+        "hicache_host_memory_fraction": None,
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "page_first_direct",
+    }
+
+
+@contextmanager
+def host_pools_on_cpu() -> Iterator[None]:
+    with ExitStack() as patches:
+        for target, kernel in hicache.kernels().items():
+            patches.enter_context(patch(target, kernel, create=True))
+        for target, value in hicache.replacements().items():
+            patches.enter_context(patch(target, value))
+        yield
+
+
+class Copy:
+    """One submission to a stream, and the event that SGLang records behind it."""
+
+    def __init__(
+        self, stream: "deque[Copy]", transfers: list[Any], run: Callable[[], object]
+    ) -> None:
+        self.transfers = transfers
+        self.age = 0
+        self._stream = stream
+        self._run: Callable[[], object] | None = run
+
+    def move_data(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run()
+
+    def query(self) -> bool:
+        return self not in self._stream
+
+    def synchronize(self) -> None:
+        while not self.query():
+            self._stream.popleft().move_data()
+
+    def wait(self, stream: Any = None) -> None:
+        self.synchronize()
+
+
+class Link:
+    """The two streams between device and host. It does nothing for a cache without a host tier.
+
+    Data moves at the last moment at which a GPU could move it, so a slot that is freed or read too
+    soon shows wrong contents.
+    """
+
+    def __init__(self, cache: Any) -> None:
+        self.delay: float = 0
+        """How many polls a copy stays unfinished for, unless it is waited for. May be infinite."""
+        self.writes: deque[Copy] = deque()
+        self.loads: deque[Copy] = deque()
+        self._cache = cache
+        self._attached = cache.cache_controller is not None
+        if self._attached:
+            engine = cache.cache_controller.l2_transfer_engine
+            engine.submit_device_to_host = _deferred(self.writes, engine.submit_device_to_host)
+            engine.submit_host_to_device = _deferred(self.loads, engine.submit_host_to_device)
+
+    @property
+    def busy(self) -> bool:
+        """Whether the cache has yet to hear of a copy's end. A server is not idle until it has."""
+        cache = self._cache
+        return self._attached and bool(cache.ongoing_write_through or cache.ongoing_load_back)
+
+    def poll(self) -> None:
+        """What a server does before it plans a step."""
+        if not self._attached:
+            return
+        self._cache.flush_pending_backups()
+        for copy in [*self.writes, *self.loads]:
+            copy.age += 1
+            if copy.age > self.delay:
+                copy.synchronize()
+        self._cache.check_hicache_events()
+
+    def finish(self) -> None:
+        """Let every copy end now, and tell the cache."""
+        delay, self.delay = self.delay, 0
+        self.poll()
+        self.delay = delay
+
+    def before_forward(self, batch: Any) -> None:
+        """Start the batch's loads, and wait for their data as its layers would."""
+        if not self._attached or self._cache.ready_to_load_host_cache() < 0:
+            return
+        if batch.mamba_cow_src_indices is not None:  # restoring a state waits for no load
+            states = self._cache.req_to_token_pool.mamba_pool
+            states.copy_from(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
+            batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None
+        for copy in self.loads:
+            copy.move_data()
+
+
+def _deferred(stream: deque[Copy], submit: Callable[..., object]) -> Callable[..., Any]:
+    def enqueue(transfers: list[Any], **options: Any) -> Any:
+        copy = Copy(stream, transfers, partial(submit, transfers, **options))
+        stream.append(copy)
+        return TransferCompletion(copy, copy, timing_enabled=False)
+
+    return enqueue
