@@ -5,6 +5,7 @@ with serving(shape="swa", policy="lru") as server:
     assert server.serve(follow_up(first)).hit > 0
 """
 
+import random
 from array import array
 from contextlib import contextmanager
 from functools import wraps
@@ -80,6 +81,25 @@ class CheckedScheduler(Scheduler):
     def evict(self, **amounts):
         """Takes full, window and state."""
         self.engine.evict(**amounts)
+
+    def converse(self, count=40, seed=1):
+        """Random conversations that fork, with retractions and aborts. Returns the requests."""
+        rng, requests = random.Random(seed), [self.serve(text(150))]
+        while len(requests) < count:
+            if self.unfinished < 5:
+                earlier = rng.choice(requests[-6:])
+                history = [*earlier.prompt, *earlier.output][: rng.choice([0, 70, 300, 900, 900])]
+                prompt = history + text(rng.choice([0, 1, 60, 300]) if history else 400)
+                requests.append(self.submit(prompt, rng.choice([1, 20, 140])))
+            chance = rng.random()
+            if chance < 0.05 and self.running:
+                self.retract(rng.choice(self.running))
+            elif chance < 0.1:
+                self.abort(self.chunked or rng.choice(self.running + self.waiting))
+            else:
+                self.step(rng.choice([1, 30, 128]))
+        self.run()
+        return requests
 
     def check(self):
         self.engine.cache.sanity_check()

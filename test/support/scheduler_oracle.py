@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from xxhash import xxh32_intdigest
 
+from unified_cache.replay import versions
 from unified_cache.replay.hooks import Model
-from unified_cache.replay.pools import FULL_LAYER, WINDOW_LAYER
+from unified_cache.replay.pools import FULL_LAYER, window_layers
 
 HEAD_DIM = 4
 """Four half-precision numbers hold one hash."""
@@ -23,11 +24,13 @@ class Oracle(Model):
     def __init__(self, engine):
         self.engine, self.settings = engine, engine.settings
         kv = engine.allocator.get_kvcache()
-        self.full = _hashes_in(kv.get_key_buffer(FULL_LAYER))
-        if self.settings.has_window:
-            self.window = _hashes_in(kv.get_key_buffer(WINDOW_LAYER))
+        if not self.settings.all_window:
+            self.full = _hashes_in(kv.get_key_buffer(FULL_LAYER))
+        self.windows = [_hashes_in(kv.get_key_buffer(n)) for n in window_layers(self.settings)]
+        if self.windows:
+            self.window = self.windows[0]
         if self.settings.has_state:
-            self.states = _hashes_in(engine.rows.mamba_pool.mamba_cache.temporal[0])
+            self.states = _hashes_in(engine.states.buffers.mamba_cache.temporal[0])
         self._expected = {}
 
     def expected(self, request):
@@ -43,10 +46,11 @@ class Oracle(Model):
 
     def prefill(self, batch, requests):
         if batch.mamba_clear_indices is not None:
-            self.engine.rows.mamba_pool.clear_slots(batch.mamba_clear_indices)
+            self.engine.states.buffers.clear_slots(self._at(batch.mamba_clear_indices))
         if batch.mamba_cow_src_indices is not None:
-            pool = self.engine.rows.mamba_pool
-            pool.copy_from(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
+            self.engine.states.buffers.copy_from(
+                self._at(batch.mamba_cow_src_indices), self._at(batch.mamba_cow_dst_indices)
+            )
         for i, request in enumerate(requests):
             req = request.req
             self.decode(request, req.prefix_len, req.extend_end)
@@ -56,20 +60,44 @@ class Oracle(Model):
     def decode(self, request, start, end):
         hashes, kv = self.expected(request), request.req.kv
         row = self.engine.rows.req_to_token[kv.req_pool_idx, :end].long()
-        self.full[row[start:]] = hashes[start:end]
-        assert torch.equal(self.full[row], hashes[:end]), f"{request} read wrong FULL KV"
-        if self.settings.has_window:
-            first = max(start - self.settings.window, 0)
-            slots = self.engine.allocator.translate_loc_from_full_to_swa(row[first:]).long()
-            self.window[slots[start - first :]] = hashes[start:end]
-            assert torch.equal(self.window[slots], hashes[first:end]), f"{request} read wrong SWA"
-        if self.settings.has_state:
-            before = hashes[start - 1] if start else 0
-            assert self.states[kv.mamba_pool_idx] == before, f"{request} read a wrong state"
-            self.states[kv.mamba_pool_idx] = hashes[end - 1]
+        settings, allocator = self.settings, self.engine.allocator
+        if not settings.all_window:
+            slots = _locate(allocator.full_attn_allocator, row) if settings.shared else row
+            self.full[slots[start:]] = hashes[start:end]
+            assert torch.equal(self.full[slots], hashes[:end]), f"{request} read wrong FULL KV"
+        for number, buffer in enumerate(() if settings.window_ring else self.windows):
+            first = max(start - settings.windows[number], 0)
+            if not settings.window_gates:
+                first = max(first, start if request.req.retracted_stain else request.hit)
+            slots = _window_slots(self.engine, number, row[first:])
+            buffer[slots[start - first :]] = hashes[start:end]
+            assert torch.equal(buffer[slots], hashes[first:end]), f"{request} read wrong SWA"
+        if settings.has_state:
+            before, at = hashes[start - 1] if start else 0, self._at(kv.mamba_pool_idx)
+            assert self.states[at] == before, f"{request} read a wrong state"
+            self.states[at] = hashes[end - 1]
 
     def track(self, request, slot, length):
-        self.states[slot] = self.expected(request)[length - 1]
+        self.states[self._at(slot)] = self.expected(request)[length - 1]
+
+    def _at(self, slots):
+        return self.engine.states.locate(slots.view(-1).long()).long()
+
+
+def _locate(pool, slots):
+    """Where slots lie at present in one of the shared pools, which move them about."""
+    return (pool.translate_kv_loc if versions.BEFORE_1_0 else pool.ids.translate)(slots).long()
+
+
+def _window_slots(engine, number, partners):
+    """0 where a FULL slot has none."""
+    if engine.settings.shared:
+        pools = versions.window_allocators(engine.allocator)
+        if len(pools) > 1:
+            name = f"window_{engine.settings.windows[number]}"
+            return _locate(engine.allocator.window_allocators[name], partners.long())
+        return _locate(pools[0], partners.long())
+    return engine.allocator.translate_loc_from_full_to_swa(partners).long()
 
 
 def check_ownership(engine, requests):
@@ -82,18 +110,26 @@ def check_ownership(engine, requests):
     # One slot stands for each page.
     held = torch.cat([slots[::page] for slots in (cached, *own)])
     counted = [a + b for a, b in zip(engine.evictable(), engine.protected(), strict=True)]
+    if settings.all_window:
+        assert len(cached) == counted[1], "the cache miscounts its SWA slots"
+        own = [
+            rows[kv.req_pool_idx, position : position + 1]
+            for kv in kvs
+            for position in range(kv.cache_protected_len, kv.kv_allocated_len)
+            if not _window_floor(kv) <= position < kv.max_evicted_seqlen
+        ]
+        free = allocator.swa_attn_allocator.get_all_free_pages()
+        _assert_partition("SWA", engine.capacity.window, free, torch.cat([cached, *own]))
+        return
     assert len(cached) == counted[0], "the cache miscounts its FULL slots"
 
-    full = allocator.full_attn_allocator if settings.has_window else allocator
-    _assert_partition("FULL", engine.capacity.full // page, full.get_all_free_pages(), held // page)
-    if settings.has_window:
-        partners = allocator.translate_loc_from_full_to_swa(held).long()
-        in_cache = int((partners[: len(cached) // page] > 0).sum()) * page
-        assert in_cache == counted[1], "the cache miscounts its SWA slots"
-        free = allocator.swa_attn_allocator.get_all_free_pages()
-        _assert_partition(
-            "SWA", engine.capacity.window // page, free, partners[partners > 0] // page
-        )
+    pages = {"FULL": held // page}
+    windows = range(0 if settings.window_ring else len(settings.windows))
+    partners = [_window_slots(engine, number, held) for number in windows]
+    if partners:
+        in_cache = sum(int((slots[: len(cached) // page] >= page).sum()) for slots in partners)
+        assert in_cache * page == counted[1], "the cache miscounts its SWA slots"
+        pages |= {f"SWA {n}": slots[slots >= page] // page for n, slots in enumerate(partners)}
     if settings.has_state:
         states = [cache.all_mamba_values_flatten().long()]
         assert len(states[0]) == counted[2], "the cache miscounts its states"
@@ -101,8 +137,33 @@ def check_ownership(engine, requests):
             states.append(kv.mamba_pool_idx.view(1))
             if (tracking := kv.mamba_ping_pong_track_buffer) is not None:
                 states.append(tracking[tracking >= 0])
-        free = engine.rows.mamba_allocator.free_slots
-        _assert_partition("mamba", engine.capacity.state, free, torch.cat(states))
+        pages["mamba"] = torch.cat(states)
+    if settings.shared:
+        _assert_counts(engine, pages)
+        return
+
+    full = allocator.full_attn_allocator if settings.has_window else allocator
+    _assert_partition("FULL", engine.capacity.full // page, full.get_all_free_pages(), held // page)
+    if partners:
+        free = allocator.swa_attn_allocator.get_all_free_pages()
+        _assert_partition("SWA", engine.capacity.window // page, free, pages["SWA 0"])
+    if settings.has_state:
+        free = engine.states.slots.free_slots
+        _assert_partition("mamba", engine.capacity.state, free, pages["mamba"])
+
+
+def _window_floor(kv):
+    return kv.swa_evict_floor if versions.BEFORE_1_0 else kv.window_evict_floor
+
+
+def _assert_counts(engine, pages):
+    """Shared pools have no fixed free lists, but they count what they have handed out."""
+    for pool, held in pages.items():
+        assert len(held.unique()) == len(held), f"{pool} pages are owned twice"
+    page = engine.settings.page
+    windows = sum(len(held) for pool, held in pages.items() if pool.startswith("SWA"))
+    owned = len(pages["FULL"]) * page, windows * page, len(pages.get("mamba", ()))
+    assert engine.used() == owned, f"{engine.used()} are in use, but {owned} have an owner"
 
 
 def _assert_partition(pool, size, free, held):

@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_context, get_memory
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from unified_cache import plugin
-from unified_cache.replay import pools, versions
+from unified_cache.replay import pools, shared_pools, versions
 from unified_cache.replay.settings import Settings
 
 VOCABULARY = 150_000
@@ -25,7 +25,6 @@ MODEL_CONFIG = SimpleNamespace(
     is_encoder_decoder=False,
     hf_text_config=SimpleNamespace(),
 )
-_STATE_CHUNK = 64
 
 
 class Slots(NamedTuple):
@@ -47,13 +46,18 @@ class Engine:
         self.settings = settings
         page = settings.page
         self.capacity = Slots(
-            settings.tokens // page * page,
+            0 if settings.all_window else settings.tokens // page * page,
             settings.window_tokens // page * page if settings.has_window else 0,
             settings.states if settings.has_state else 0,
         )
-        self.rows = pools.build_rows(settings)
-        self.allocator = pools.build_allocator(settings, self.rows, *self.capacity[:2])
+        if settings.shared:
+            self.rows, self.allocator = shared_pools.build(settings)
+        else:
+            self.rows = pools.build_rows(settings)
+            self.allocator = pools.build_allocator(settings, self.rows, *self.capacity[:2])
         versions.bind_pools(settings, self.rows, self.allocator)
+        if settings.has_state:
+            self.states = versions.state_pool(self.rows, self.allocator)
         self.cache = registry.create_tree_cache(self._build_context(server_args))
         self._checker = versions.invariant_checker(settings, self.cache, *self.capacity[:2])
 
@@ -75,6 +79,7 @@ class Engine:
             ),
             chunked_prefill_size=settings.chunk,
             sliding_window_size=settings.window if settings.has_window else None,
+            swa_gates_prefix_match=settings.window_gates and not settings.window_ring,
         )
         return registry.TreeCacheBuildContext(
             server_args=server_args,
@@ -92,15 +97,36 @@ class Engine:
         )
 
     def free(self) -> Slots:
-        allocator = self.allocator
-        states = self.rows.mamba_allocator.available_size() if self.settings.has_state else 0
-        if self.settings.has_window:
-            return Slots(allocator.full_available_size(), allocator.swa_available_size(), states)
-        return Slots(allocator.available_size(), 0, states)
+        """With shared pools, a count is negative while that pool is over its share."""
+        return Slots(*(size - used for size, used in zip(self.capacity, self.used(), strict=True)))
 
     def used(self) -> Slots:
         """What the cache and the requests hold together."""
-        return Slots(*(size - free for size, free in zip(self.capacity, self.free(), strict=True)))
+        allocator, settings = self.allocator, self.settings
+        if settings.shared:
+            return Slots(
+                allocator.full_attn_allocator.allocated_count(),
+                sum(pool.allocated_count() for pool in versions.window_allocators(allocator)),
+                allocator.mamba_allocator.allocated_count() if settings.has_state else 0,
+            )
+        full, window, states = self.capacity
+        if settings.has_window:
+            full -= 0 if settings.all_window else allocator.full_available_size()
+            window = allocator.size_swa - allocator.swa_available_size()
+        else:
+            full -= allocator.available_size()
+        if settings.has_state:
+            states -= self.states.slots.available_size()
+        return Slots(full, window, states)
+
+    def can_decode(self, tokens: int) -> bool:
+        """Whether that many slots can be had. With shared pools, asking evicts for them."""
+        settings = self.settings
+        if settings.shared:
+            return versions.shared_pools_fit(self.cache, tokens)
+        full, window, _ = map(sum, zip(self.free(), self.evictable(), strict=True))
+        paged_window = settings.has_window and not settings.window_ring
+        return (settings.all_window or tokens <= full) and (not paged_window or tokens <= window)
 
     def evictable(self) -> Slots:
         return self._cached("evictable")
@@ -133,7 +159,7 @@ class Engine:
 
     def drain(self) -> None:
         """Evict everything from an idle cache, which must leave every slot free."""
-        self.evict(*self.capacity)
+        self.evict(*self.used())
         if any(self.used()):
             raise LeakError(f"{self.used()} are still in use after evicting everything")
 
@@ -145,6 +171,7 @@ def open_engine(settings: Settings) -> Iterator[Engine]:
     with (
         patch.dict(os.environ, settings.environment),
         patch.object(paged, "alloc_extend_naive", pools.extend_pages),
+        shared_pools.on_cpu(),
         patch.object(SamplingBatchInfo, "from_schedule_batch", lambda *_: None, create=True),
         get_context().override_server_args(**_server_args(settings)) as server_args,
     ):
@@ -156,6 +183,7 @@ def _server_args(settings: Settings) -> dict[str, Any]:
         "device": "cpu",
         "attention_backend": "torch_native",
         "page_size": settings.page,
+        "enable_unified_memory": settings.shared,
         "chunked_prefill_size": settings.chunk,
         "schedule_policy": settings.schedule,
         "radix_cache_backend": settings.backend,
@@ -163,6 +191,6 @@ def _server_args(settings: Settings) -> dict[str, Any]:
         "radix_eviction_policy_config": settings.policy_config,
         "_radix_eviction_policy_explicitly_set": settings.policy is not None,
         "mamba_radix_cache_strategy": settings.strategy if settings.has_state else "no_buffer",
-        "_mamba_cache_chunk_size": max(_STATE_CHUNK, settings.page),
+        "_mamba_cache_chunk_size": max(pools.STATE_CHUNK, settings.page),
         **settings.server_args,
     }

@@ -51,7 +51,7 @@ class Scheduler:
     def submit(self, prompt: Iterable[int], output: Iterable[int], **fields: Any) -> Request:
         """Queue a request. `fields` go to SGLang's `Req`: extra_key, cache_salt, priority..."""
         request = Request(next(self._numbers), prompt, output, **fields)
-        longest = min(self.engine.settings.context, self.engine.capacity.full)
+        longest = min(self.engine.settings.context, self.engine.settings.tokens)
         if not (request.prompt and request.output):
             raise ValueError(f"{request} needs at least one token of prompt and one of output.")
         if len(request.prompt) + len(request.output) > longest:
@@ -152,10 +152,10 @@ class Scheduler:
     def _state_slots_set_aside(self, adder: Any) -> Iterator[None]:
         grouped = self.engine.settings.has_state and not self._planner.defers_state_slots(adder)
         if grouped:
-            self.engine.rows.mamba_allocator.alloc_group_begin(len(self.waiting))
+            self.engine.states.slots.alloc_group_begin(len(self.waiting))
         yield
         if grouped:
-            self.engine.rows.mamba_allocator.alloc_group_end()
+            self.engine.states.slots.alloc_group_end()
 
     # Decode
 
@@ -185,12 +185,8 @@ class Scheduler:
         """Take fewer steps if memory is short, and failing that retract the latest requests."""
         engine = self.engine
         while True:
-            free, evictable = engine.free(), engine.evictable()
-            room = free.full + evictable.full
-            if engine.settings.has_window:
-                room = min(room, free.window + evictable.window)
             reqs = [request.req for request in self.running]
-            if decoding.slots_needed(reqs, steps, engine.settings.page) <= room:
+            if engine.can_decode(decoding.slots_needed(reqs, steps, engine.settings.page)):
                 return steps
             if steps > 1:
                 steps //= 2

@@ -7,6 +7,7 @@ from typing import Any
 from unified_cache.plugin import BACKEND
 
 SHAPES = ("full", "swa", "mamba", "swa+mamba")
+PURE_SWA = "pure-swa"
 STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
 
 
@@ -22,10 +23,18 @@ class Settings:
 
     shape: str = "full"
     window: int = 1024
+    more_windows: tuple[int, ...] = ()
+    """Further window lengths, each with a pool of its own. They need `shared` and SGLang 1.0.1."""
+    window_gates: bool = True
+    """False for a model that rebuilds its window after a hit, as DeepSeek V4 can."""
+    window_ring: bool = False
+    """Such a model keeps a ring for each request, in place of a pool of pages."""
     strategy: str = "extra_buffer"
     eagle: bool = False
     """Makes keys bigrams. No draft tokens are allocated."""
 
+    shared: bool = False
+    """--enable-unified-memory: the pools are shares of one buffer, and can trade."""
     page: int = 64
     tokens: int = 1 << 20
     window_tokens: int = 1 << 17
@@ -43,7 +52,7 @@ class Settings:
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, choices in (("shape", SHAPES), ("strategy", STRATEGIES)):
+        for name, choices in (("shape", (*SHAPES, PURE_SWA)), ("strategy", STRATEGIES)):
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"unknown {name} {value!r}. Use one of: {', '.join(choices)}.")
         least = {"page": 1, "tokens": self.page, "chunk": self.page, "max_running": 1, "context": 2}
@@ -56,10 +65,25 @@ class Settings:
                 raise ValueError(f"{name} is {value}. Make it at least {bound}.")
         if self.has_state and self.strategy == "no_buffer" and self.page != 1:
             raise ValueError("the no_buffer strategy needs page 1. Use that, or another strategy.")
+        if self.all_window and self.page != 1:
+            raise ValueError("the pure-swa shape needs page 1.")
+        if self.shared and (self.shape in ("full", PURE_SWA) or self.window_ring):
+            raise ValueError("only a hybrid shape without window_ring can have shared pools.")
+        if self.more_windows and not (self.shared and self.has_window):
+            raise ValueError("more_windows needs shared pools and a shape with a window.")
 
     @property
     def has_window(self) -> bool:
         return "swa" in self.shape
+
+    @property
+    def all_window(self) -> bool:
+        """No layer has full attention. `window_tokens` is the size of the only pool."""
+        return self.shape == PURE_SWA
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return (self.window, *self.more_windows) if self.has_window else ()
 
     @property
     def has_state(self) -> bool:

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import sglang
 import torch
@@ -35,10 +35,27 @@ ROW_WIDTH = "max_context_len" if BEFORE_1_0 else "row_width"
 def bind_pools(settings: Settings, rows: Any, allocator: Any) -> None:
     if BEFORE_1_0:
         return
-    if settings.has_state:
+    if settings.has_state and not settings.shared:
         allocator.state = rows.state
     window = settings.window if settings.has_window else None
     _storage(rows, allocator).bind_window_retention(window, None)
+
+
+class StatePool(NamedTuple):
+    buffers: Any
+    slots: Any
+    """The allocator."""
+    locate: Any
+    """Where in the buffers some slots lie at present."""
+
+
+def state_pool(rows: Any, allocator: Any) -> StatePool:
+    if BEFORE_1_0:
+        return StatePool(rows.mamba_pool, rows.mamba_allocator, rows.translate_mamba_indices)
+    state = allocator.state
+    return StatePool(
+        state.pool, state.slots, lambda slots: allocator.state_ids(state.sub_pool).ids(slots)
+    )
 
 
 def _storage(rows: Any, allocator: Any, **shape: Any) -> Any:
@@ -94,8 +111,25 @@ def window_size(cache: Any, kind: str) -> int:
     """How many window slots the cache holds that are "evictable", or "protected"."""
     if BEFORE_1_0:
         return getattr(cache, f"swa_{kind}_size")()
-    (name,) = cache.token_to_kv_pool_allocator.window_pool_names()
-    return getattr(cache, f"window_{kind}_size")(name)
+    names = cache.token_to_kv_pool_allocator.window_pool_names()
+    return sum(map(getattr(cache, f"window_{kind}_size"), names))
+
+
+def window_allocators(allocator: Any) -> list[Any]:
+    """Those inside an allocator of shared pools."""
+    if BEFORE_1_0:
+        return [allocator.swa_attn_allocator] if hasattr(allocator, "swa_attn_allocator") else []
+    return list(allocator.window_allocators.values())
+
+
+def shared_pools_fit(cache: Any, tokens: int) -> bool:
+    """Make room for decoding as the scheduler does, and tell whether there is."""
+    allocator = cache.token_to_kv_pool_allocator
+    if BEFORE_1_0:
+        return allocator.check_decode_capacity(num_tokens=tokens, tree_cache=cache)
+    from sglang.srt.mem_cache.capacity import check_decode_capacity
+
+    return check_decode_capacity(cache, allocator, num_tokens=tokens)
 
 
 def new_batch(reqs: list[Any], cache: Any, model_config: Any, chunked: Any = None) -> Any:

@@ -1,0 +1,84 @@
+"""--enable-unified-memory, on SGLang's real shared pools. They move slots about as they trade."""
+
+import sys
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import follow_up, serving, text
+from unified_cache.replay.versions import BEFORE_1_0
+
+register_cpu_ci(est_time=30, suite="unit")
+
+TIGHT = {"shared": True, "tokens": 2048, "window_tokens": 768, "states": 20, "max_running": 4}
+MODELS = {
+    "swa": {"shape": "swa"},
+    "swa-paged-eagle": {"shape": "swa", "page": 16, "eagle": True},
+    "mamba": {"shape": "mamba", "page": 16},
+    "mamba-no-buffer": {"shape": "mamba", "strategy": "no_buffer"},
+    "hybrid": {"shape": "swa+mamba", "page": 16},
+    "hybrid-lazy": {"shape": "swa+mamba", "strategy": "extra_buffer_lazy"},
+}
+from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 has one window pool at most")
+
+
+@pytest.fixture(params=MODELS.values(), ids=MODELS)
+def model(request):
+    return request.param
+
+
+def test_random_conversations_in_tight_shared_pools(model):
+    with serving(policy="lru", **TIGHT, **model) as server:
+        requests = server.converse()
+        assert sum(bool(request.hit) for request in requests) >= 10
+        assert server.cached(requests[0].prompt) == 0, "nothing had to be evicted"
+
+
+def test_an_allocation_evicts_only_what_it_needs(model):
+    with serving(policy="lru", **TIGHT, **model) as server:
+        prompts = [server.serve(text(200)).prompt for _ in range(30)]
+        kept = [server.cached(prompt) >= 192 for prompt in prompts]
+        assert kept == sorted(kept)
+        assert 6 <= sum(kept) < 30
+
+
+@pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])
+def test_states_can_take_the_memory_of_cached_kv(shape):
+    with serving(policy="lru", **TIGHT | {"states": 12}, shape=shape, page=16) as server:
+        for _ in range(4):
+            server.serve(text(900))
+        prompts = [server.serve(text(65)).prompt for _ in range(16)]
+        assert all(server.cached(prompt) == 64 for prompt in prompts)
+
+
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+def test_a_window_moves_onto_slots_that_another_request_has_locked(shape):
+    with serving(policy="lru", shared=True, shape=shape, page=16) as server:
+        shared = text(128)
+        holder = server.submit(shared + text(128), 50)
+        server.prefill()
+        server.submit(shared + text(5), 50)
+        server.prefill()
+        assert holder in server.running
+        assert server.serve(shared + text(5)).hit == 128
+
+
+@from_1_0
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+@pytest.mark.parametrize("page", [1, 16])
+def test_random_conversations_with_several_window_pools(shape, page):
+    with serving(policy="lru", **TIGHT, shape=shape, page=page, more_windows=(96,)) as server:
+        assert sum(bool(request.hit) for request in server.converse()) >= 10
+
+
+@from_1_0
+def test_each_window_pool_keeps_its_own_length():
+    with serving(policy="lru", shared=True, shape="swa+mamba", more_windows=(96,)) as server:
+        first = server.serve(text(200))
+        cache = server.engine.cache
+        assert [cache.window_evictable_size(f"window_{n}") for n in (32, 96)] == [32, 96]
+        assert server.serve(follow_up(first)).hit == 192
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
