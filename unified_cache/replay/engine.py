@@ -11,11 +11,11 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.runtime_context import get_context, get_memory
+from sglang.srt.runtime_context import get_context, get_memory, get_observability
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from unified_cache import plugin
-from unified_cache.replay import pools, shared_pools, versions
+from unified_cache.replay import host, pools, shared_pools, versions
 from unified_cache.replay.settings import Settings
 
 VOCABULARY = 150_000
@@ -59,6 +59,7 @@ class Engine:
         if settings.has_state:
             self.states = versions.state_pool(self.rows, self.allocator)
         self.cache = registry.create_tree_cache(self._build_context(server_args))
+        self.link = host.Link(self.cache)
         self._checker = versions.invariant_checker(settings, self.cache, *self.capacity[:2])
 
     def _build_context(self, server_args: Any) -> Any:
@@ -71,7 +72,7 @@ class Engine:
             is_eagle=settings.eagle,
             eviction_policy=memory.radix_eviction_policy,
             eviction_policy_config=memory.radix_eviction_policy_config,
-            enable_kv_cache_events=server_args.kv_events_config is not None,
+            enable_kv_cache_events=get_observability().kv_events_config is not None,
             enable_session_radix_cache=memory.enable_session_radix_cache,
             enable_mamba_extra_buffer=settings.tracks_states,
             enable_mamba_extra_buffer_lazy=(
@@ -88,7 +89,7 @@ class Engine:
             is_hybrid_ssm=settings.has_state,
             enable_hierarchical_cache=memory.enable_hierarchical_cache,
             disable_radix_cache=memory.disable_radix_cache,
-            tp_worker=None,
+            tp_worker=host.WORKER,
             model_config=MODEL_CONFIG,
             tp_size=1,
             tp_rank=0,
@@ -159,6 +160,7 @@ class Engine:
 
     def drain(self) -> None:
         """Evict everything from an idle cache, which must leave every slot free."""
+        self.link.finish()
         self.evict(*self.used())
         if any(self.used()):
             raise LeakError(f"{self.used()} are still in use after evicting everything")
@@ -173,6 +175,7 @@ def open_engine(settings: Settings) -> Iterator[Engine]:
         patch.object(paged, "alloc_extend_naive", pools.extend_pages),
         shared_pools.on_cpu(),
         patch.object(SamplingBatchInfo, "from_schedule_batch", lambda *_: None, create=True),
+        host.host_pools_on_cpu(),
         get_context().override_server_args(**_server_args(settings)) as server_args,
     ):
         yield Engine(settings, server_args)

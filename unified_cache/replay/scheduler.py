@@ -66,7 +66,11 @@ class Scheduler:
 
     def step(self, decode_steps: int = DECODE_STEPS) -> None:
         """Prefill if anything can be admitted, and decode otherwise."""
-        if not (self.prefill() or self.decode(decode_steps)) and self._unfinished:
+        if self.prefill() or self.decode(decode_steps):
+            return
+        if self.engine.link.busy:
+            self.engine.link.finish()
+        elif self._unfinished:
             raise StalledError(
                 f"{self.chunked or self.waiting[0]} does not fit in {self.engine.capacity}."
                 " Make the pools larger, or the chunks smaller."
@@ -82,12 +86,14 @@ class Scheduler:
     def prefill(self) -> list[Request]:
         """Run one batch of the next chunk and whatever is admitted. Return those requests."""
         self._store_chunk()
+        self.engine.link.poll()
         requests = self._admit() if self.waiting or self.chunked else []
         if not requests:
             return []
         batch = self._batch(requests, self.chunked)
         batch.prepare_for_extend()
         self._planner.processed_tokens += batch.extend_num_tokens
+        self.engine.link.before_forward(batch)
         self.model.prefill(batch, requests)
         with self._processing_results():
             for request in requests:
@@ -190,6 +196,8 @@ class Scheduler:
                 return steps
             if steps > 1:
                 steps //= 2
+            elif engine.link.busy:
+                engine.link.finish()
             elif len(reqs) > 1:
                 self.retract(self.running[-1])
             else:
@@ -240,6 +248,7 @@ class Scheduler:
         """Empty the cache and the pools, unless a request holds slots. Return whether it did."""
         if self.running or self.chunked:
             return False
+        self.engine.link.finish()
         self.cache.reset()
         self.engine.rows.clear()
         self.engine.allocator.clear()
