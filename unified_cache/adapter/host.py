@@ -4,13 +4,15 @@ Each tier prunes and evicts on its own, and a resume point moves between them as
 copy is under way, a lock on either side keeps its slots, however the nodes are split meanwhile.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import NamedTuple
 
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.key import Key
-from unified_cache.core.mirror import Parcel, copy_point
+from unified_cache.core.mirror import Parcel, copy_point, shared_depth
 from unified_cache.core.node import Node, Slots
 from unified_cache.core.tier import Lock, Tier
 
@@ -31,10 +33,10 @@ class HostTier:
     ) -> None:
         self.tier = tier
         self.transfers = transfers
-        self.loading: dict[Node, int] = {}
-        """Device points whose copy has not arrived yet."""
-        self.on_lost: Callable[[Node], None] | None = None
-        """Called when the device evicts a point that the host does not have."""
+        self.loading: Counter[Node] = Counter()
+        """Points of either tier that a copy is still writing to."""
+        self.on_lost: Callable[[int], None] | None = None
+        """Told how many FULL tokens the device evicts that the host does not have."""
         self._device = device
         self._pools = pools
         self._write_back = write_policy == "write_back"
@@ -57,9 +59,22 @@ class HostTier:
         if not self._write_back and (reused or not self._selective):
             self._back_up(point, hold_source=True)
 
+    def can_load(self, handle: object) -> bool:
+        """A hit may be gone already: making room on the device can write over it."""
+        return (
+            isinstance(handle, HostHit)
+            and handle.node.resumable
+            and handle.node not in self.loading
+        )
+
+    def before_evicting(self, amounts: Iterable[tuple[int, int]]) -> None:
+        """A backup is optional, so wait for it before its lock makes an allocation fail."""
+        if any(n > 0 and n > self._device.evictable(pool) for pool, n in amounts):
+            self.transfers.finish_writes()
+
     def settle(self) -> None:
         """Call between evicting from the device and freeing: the copies must have left."""
-        if self._write_back and self.transfers.writes:
+        if self._write_back:
             self.transfers.finish_writes()
 
     def evict(self, pool: int, amount: int) -> int:
@@ -75,71 +90,81 @@ class HostTier:
 
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
         """Queue a host point's way back to the device, its state also into a request's slot."""
-        source = self.tier.lock(point)
         # A copy on the device would run before the state has arrived there.
         state_copy = None if working_slot is None else (self.tier.states.slots[point], working_slot)
+        holds = ExitStack()
+        holds.callback(self.unlock, self.tier.lock(point))
         target = copy_point(
             self.tier,
             point,
             [window.first(point.end) for window in self.tier.windows],
             self._device,
             anchor,
-            lambda parcel: self.transfers.load(parcel, state_copy),
+            lambda parcel: self.transfers.load(parcel, holds, state_copy),
             self._pools.bind_window,
         )
         if target is None:
-            self.unlock(source)
+            holds.close()
             self._pools.free(self._device)
             return None
-        self.transfers.finish_load()
-        node = target.node
-        self.loading[node] = self.loading.get(node, 0) + 1
-        self._pair(node, point)
-
-        def arrived() -> None:
-            if (others := self.loading.pop(node) - 1) > 0:
-                self.loading[node] = others
-            self._release(target, source)
-
-        self.transfers.loads[self.transfers.last] = arrived
-        return node
+        self.transfers.aim_last_load()
+        holds.callback(self._unlock_device, target)
+        self._expect(target.node, holds)
+        self._pair(target.node, point)
+        return target.node
 
     def _back_up(self, point: Node, hold_source: bool) -> None:
         if not point.end or point in self._twins:
             return
-        above = point.parent
-        while above.end and above not in self._twins:
-            above = above.parent
-        anchor = self._twins.get(above, self.tier.tree.root)
         windows = self._device.windows if self.tier.windows else []
         firsts = [window.claimed_from[point] for window in windows]
-        queued = []
+        holds, copying = ExitStack(), False
 
         def write(parcel: Parcel) -> Parcel | None:
-            if (
-                parcel.kv is None
-                and parcel.state is None
-                and all(w is None for w in parcel.windows)
-            ):
+            nonlocal copying
+            if not (sizes := parcel.sizes()):
                 return parcel
-            queued.append(parcel)
-            return self.transfers.write(parcel)
+            copying = True
+            return self.transfers.write(parcel, holds) if self._make_room(sizes) else None
 
-        target = copy_point(self._device, point, firsts, self.tier, anchor, write)
+        target = copy_point(self._device, point, firsts, self.tier, self._host_anchor(point), write)
         if target is not None:
             self._pair(point, target.node)
-            if queued:
-                source = self._device.lock(point, firsts=firsts or None) if hold_source else None
-                self.transfers.writes[self.transfers.last] = lambda: self._release(source, target)
-            else:
-                self.tier.unlock(target)
+            holds.callback(self.unlock, target)
+            if not copying:
+                holds.close()
+            elif hold_source:
+                holds.callback(self._unlock_device, self._device.lock(point, firsts=firsts or None))
+                self._expect(target.node, holds)
         self.transfers.free(self.tier)
 
-    def _release(self, device_lock: Lock | None, host_lock: Lock) -> None:
-        self.unlock(host_lock)
-        if device_lock is not None:
-            self._device.unlock(device_lock)
-            self._pools.free(self._device)
+    def _host_anchor(self, point: Node) -> Node:
+        """The deepest node of the host that is known to lie on the way to a device point."""
+        while point.end and point not in self._twins:
+            point = point.parent
+        return self._twins.get(point, self.tier.tree.root)
+
+    def _make_room(self, sizes: dict[int, int]) -> bool:
+        """Evict what the host's pools lack, but nothing for a copy that would fail even then."""
+        shortfall = self.transfers.host_shortfall
+        if any(shortfall(pool, size) > self.tier.evictable(pool) for pool, size in sizes.items()):
+            return False
+        for pool, size in sizes.items():
+            self.evict(pool, shortfall(pool, size))
+        return True
+
+    def _expect(self, node: Node, holds: ExitStack) -> None:
+        self.loading[node] += 1
+        holds.callback(self._arrived, node)
+
+    def _arrived(self, node: Node) -> None:
+        self.loading[node] -= 1
+        if not self.loading[node]:
+            del self.loading[node]
+
+    def _unlock_device(self, lock: Lock) -> None:
+        self._device.unlock(lock)
+        self._pools.free(self._device)
 
     def _pair(self, original: Node, twin: Node) -> None:
         if original not in self._twins and twin not in self._originals:
@@ -159,9 +184,10 @@ class HostTier:
             self._part(point, twin)
             twin.take_stats(point)
             self.tier.reorder(twin)
-        elif short is not None and self.on_lost is not None:
-            self.on_lost(point)
+        elif short is not None and self.on_lost is not None and not point.children:
+            kept = shared_depth(point, self.tier, self._host_anchor(point))
+            self.on_lost(point.end - max(kept, point.start))
 
-    def _host_drops(self, twin: Node, short: Any) -> None:
+    def _host_drops(self, twin: Node, short: int | None) -> None:
         if twin in self._originals:
             self._part(self._originals[twin], twin)

@@ -81,6 +81,8 @@ class HostSurface(BasePrefixCache):
         controller, pools, shape = self.cache_controller, self._pools, self._pools.shape
         if controller is None:
             return
+        if self._host is not None:
+            self._host.transfers.wait_for_streams()
         controller.reset()
         controller.mem_pool_host.clear()
         names = list(pools.window_host_pools[: len(shape.windows)] if shape.needs_windows else ())
@@ -96,11 +98,10 @@ class HostSurface(BasePrefixCache):
         if self.metrics_collector is not None:
             back = controller.write_policy == "write_back"
             reason = "host_pressure" if back else "write_through_unbacked_eviction"
-            self._host.on_lost = lambda node: self.metrics_collector.increment_dropped_tokens(
-                num_tokens=0 if node.children else node.end - node.start,
-                reason=reason,
-                pool=PoolName.KV.value,
+            self._host.on_lost = lambda tokens: self.metrics_collector.increment_dropped_tokens(
+                num_tokens=tokens, reason=reason, pool=PoolName.KV.value
             )
+            self._host.on_lost(0)  # so that the series exists before its first loss
 
     def register_sidecar_pool(self, spec: Any, entry: Any = None) -> None:
         if entry is not None:
@@ -108,7 +109,8 @@ class HostSurface(BasePrefixCache):
         self.sidecar_pool_specs.append(spec)
 
     def release_host_resources(self) -> None:
-        if self.host_pool_group is not None:
+        if self._host is not None:
+            self._host.transfers.wait_for_streams()
             self.host_pool_group.destroy()
 
     def evict_host(self, num_tokens: int, component_type: Any = ComponentType.FULL) -> int:
@@ -117,7 +119,7 @@ class HostSurface(BasePrefixCache):
         return self._host.evict(self.components[component_type].pool, num_tokens)
 
     def inc_host_lock_ref(self, handle: Any) -> Receipt:
-        if self._host is None or not isinstance(handle, HostHit):
+        if self._host is None or not self._host.can_load(handle):
             return Receipt(None)
         return Receipt(self._host.tier.lock(handle.node))
 
@@ -133,7 +135,7 @@ class HostSurface(BasePrefixCache):
         """Load everything that the match promised, or nothing and keep the device's hit."""
         req, handle = params.req, params.best_match_node
         anchor, kv = req.last_node, req.kv
-        if self._host is None or not isinstance(handle, HostHit):
+        if self._host is None or not self._host.can_load(handle):
             return 0, anchor
         holds = self._tier.lock(anchor), self._host.tier.lock(handle.node)
         node = working = fresh = None

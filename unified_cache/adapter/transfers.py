@@ -1,6 +1,6 @@
 """Copies between device and host through SGLang's transfer controller."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
@@ -11,35 +11,36 @@ from torch import Tensor
 from unified_cache.adapter.pools import Pools, concatenate
 from unified_cache.adapter.ranks import Ranks
 from unified_cache.core.mirror import Parcel
+from unified_cache.core.node import FULL, STATE, WINDOW
 from unified_cache.core.tier import Tier
 
 
 class Transfers:
-    """Queues copies, and runs each one's callback once every rank has finished it."""
+    """Queues copies, and closes what each one `holds` once every rank has finished it."""
 
     def __init__(self, cache: Any, pools: Pools, ranks: Ranks, windows: list[Any]) -> None:
-        self.writes: dict[int, Callable[[], None]] = {}
-        self.loads: dict[int, Callable[[], None]] = {}
+        self.writes: dict[int, ExitStack] = {}
+        self.loads: dict[int, ExitStack] = {}
         self._cache = cache
         self._controller = cache.cache_controller
         self._host_pools = cache.host_pool_group
         self._pools = pools
         self._ranks = ranks
         self._windows = windows
+        self._names = {FULL: None, STATE: PoolName.MAMBA, **dict(enumerate(windows, WINDOW))}
         self._numbers = count(1)
-        self.loaded_windows: list[Any] = []
-        self.last = 0
-        """The number of the copy queued last. File its callback under it."""
+        self._loaded_windows: list[Any] = []
 
-    def write(self, parcel: Parcel) -> Parcel | None:
+    def host_shortfall(self, pool: int, slots: int) -> int:
+        """How much the host must evict from a pool to have that many slots."""
+        entry = self._host_pools.get_entry(self._names[pool])
+        if entry.host_pool.shared_allocation_domain is not None and entry.host_evict_fn:
+            return 0  # only the controller can weigh pools that share their memory
+        return max(slots - entry.host_pool.available_size(), 0)
+
+    def write(self, parcel: Parcel, holds: ExitStack) -> Parcel | None:
         """Allocate host slots and queue the copy. None if the host has no room."""
         kv = self._pools.no_slots if parcel.kv is None else parcel.kv
-        anchor = self._host_pools.anchor_entry
-        # The controller makes room in every pool but this one, unless they share their memory.
-        if anchor.host_pool.shared_allocation_domain is None or anchor.host_evict_fn is None:
-            short = len(kv) - self._host_pools.available_size()
-            if short > 0 and self._cache.evict_host(short) < short:
-                return None
         parts = {
             name: PoolTransfer(name=name, device_indices=self._pools.window_source(number, slots))
             for number, (name, slots) in enumerate(zip(self._windows, parcel.windows, strict=True))
@@ -47,14 +48,16 @@ class Transfers:
         }
         if parcel.state is not None:
             parts[PoolName.MAMBA] = PoolTransfer(name=PoolName.MAMBA, device_indices=parcel.state)
-        self.last = next(self._numbers)
-        extra = self.with_sidecars(list(parts.values()), len(kv) > 0)
-        host_kv = self._controller.write(kv, node_id=self.last, extra_pools=extra, flush=False)
+        number, extra = next(self._numbers), self.with_sidecars(list(parts.values()), len(kv) > 0)
+        host_kv = self._controller.write(kv, node_id=number, extra_pools=extra, flush=False)
         if host_kv is None:
             return None
+        self.writes[number] = holds
         return self._parcel(host_kv, {name: part.host_indices for name, part in parts.items()})
 
-    def load(self, parcel: Parcel, state_copy: tuple[Tensor, Tensor] | None) -> Parcel | None:
+    def load(
+        self, parcel: Parcel, holds: ExitStack, state_copy: tuple[Tensor, Tensor] | None
+    ) -> Parcel | None:
         """Allocate device slots and queue the copy. None if the device has no room.
 
         `state_copy` names one more copy of a state: its host slot and its device slot.
@@ -76,17 +79,18 @@ class Transfers:
             )
         number, extra = next(self._numbers), self.with_sidecars(copies, len(kv) > 0)
         device_kv = self._controller.load(host_indices=kv, node_id=number, extra_pools=extra)
-        self.last = number  # only now: making room may have queued write-backs
         if device_kv is None:
             return None
-        self.loaded_windows = [parts.get(name) for name in self._windows]
+        self.loads[number] = holds
+        self._loaded_windows = [parts.get(name) for name in self._windows]
         return self._parcel(device_kv, {name: part.device_indices for name, part in parts.items()})
 
-    def finish_load(self) -> None:
-        """Call once the loaded window slots are bound to their FULL partners."""
-        for number, part in enumerate(self.loaded_windows):
+    def aim_last_load(self) -> None:
+        """Call once its window slots are bound to their FULL partners, which may rename them."""
+        for number, part in enumerate(self._loaded_windows):
             if part is not None:
                 part.device_indices = self._pools.window_target(number, part.device_indices)
+        self._loaded_windows = []
 
     def with_sidecars(self, parts: list[Any], has_kv: bool) -> list[Any] | None:
         """Add the pools that are indexed like another one, such as a draft model's KV."""
@@ -111,8 +115,8 @@ class Transfers:
 
     def free(self, tier: Tier) -> None:
         """Return what the host tier has given up."""
-        windows = zip(self._windows, (window.freed for window in tier.windows), strict=True)
-        for name, freed in [(None, tier.freed), (PoolName.MAMBA, tier.states.freed), *windows]:
+        lists = tier.freed, tier.states.freed, *(window.freed for window in tier.windows)
+        for name, freed in zip(self._names.values(), lists, strict=True):
             if freed:
                 self._host_pools.free(concatenate(freed), pool=name)
                 freed.clear()
@@ -128,18 +132,24 @@ class Transfers:
 
     def finish_writes(self) -> None:
         """Wait for all writes. No agreement is needed, since every rank waits for the same."""
-        self._controller.start_writing()
-        queue = self._controller.ack_write_queue
-        self._complete(queue, len(queue), self.writes, "backup")
+        if self.writes:
+            self._controller.start_writing()
+            queue = self._controller.ack_write_queue
+            self._complete(queue, len(queue), self.writes, "backup")
+
+    def wait_for_streams(self) -> None:
+        """Call before the pools are cleared or unmapped: a copy would go on using them."""
+        for ack in (*self._controller.ack_write_queue, *self._controller.ack_load_queue):
+            ack.finish_event.synchronize()
 
     def _complete(
-        self, queue: list[Any], how_many: int, callbacks: dict[int, Callable[[], None]], what: str
+        self, queue: list[Any], how_many: int, holds: dict[int, ExitStack], what: str
     ) -> None:
         for _ in range(how_many):
             ack = queue.pop(0)
             ack.finish_event.synchronize()
             for number in ack.node_ids:
-                callbacks.pop(number)()
+                holds.pop(number).close()
             if self._cache.metrics_collector is not None:
                 _report(self._cache.metrics_collector, ack, what)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from unified_cache.core.key import Key
-from unified_cache.core.node import Node, Slots
+from unified_cache.core.node import FULL, STATE, WINDOW, Node, Slots
 from unified_cache.core.tier import Lock, Tier
 
 
@@ -14,6 +14,11 @@ class Parcel(NamedTuple):
     kv: Slots | None
     windows: list[Slots | None]
     state: Slots | None
+
+    def sizes(self) -> dict[int, int]:
+        """How many slots it takes of each pool that it needs."""
+        parts = {FULL: self.kv, **dict(enumerate(self.windows, WINDOW)), STATE: self.state}
+        return {pool: len(slots) for pool, slots in parts.items() if slots is not None}
 
 
 def copy_point(
@@ -64,6 +69,11 @@ def copy_point(
     lock = target.lock(copy, firsts=firsts or None)
     target.unlock(hold)
     return lock
+
+
+def shared_depth(point: Node, target: Tier, anchor: Node) -> int:
+    """How much of the KV down to `point` the target has. `anchor` is as for `copy_point`."""
+    return target.tree.descend(anchor, _key_between(anchor.end, point), point.end)[1]
 
 
 def _key_between(start: int, node: Node) -> Key:

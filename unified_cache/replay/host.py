@@ -47,13 +47,14 @@ class Copy:
     ) -> None:
         self.transfers = transfers
         self.age = 0
+        self.moved = False
         self._stream = stream
-        self._run: Callable[[], object] | None = run
+        self._run = run
 
     def move_data(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run()
+        if not self.moved:
+            self.moved = True
+            self._run()
 
     def query(self) -> bool:
         return self not in self._stream
