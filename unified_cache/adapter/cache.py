@@ -229,9 +229,12 @@ class Cache(HostSurface):
 
     def checkpoint_into_tree(self, req: Any, *, up_to: int) -> None:
         req.last_node = self.root_node if req.lock is None else req.lock.node
-        for events in self._events:
-            events.session_id = req.session_id
-        self._checkpoints.take(req, self._admit(req), up_to)
+        visit = self._admit(req)
+        if self._events:  # the device's come first
+            self._events[0].session_id = req.session_id
+        self._checkpoints.take(req, visit, up_to)
+        if self._events:
+            self._events[0].session_id = None
         if self.enable_session_radix_cache and req.finished() and not _aborted(req):
             self._radix_sessions.finished(req, req.last_node)
 
