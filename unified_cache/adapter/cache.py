@@ -1,7 +1,7 @@
 """SGLang's prefix-cache interface, as far as it is the same in every supported version."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
@@ -302,10 +302,12 @@ class Cache(HostSurface):
     # Eviction
 
     def _evict(
-        self, amounts: Iterable[tuple[int, int]], satisfied: Callable[[], bool] | None = None
+        self, amounts: list[tuple[int, int]], satisfied: Callable[[], bool] | None = None
     ) -> list[int]:
         """Evict up to an amount from each pool in turn. Return what every pool has given up."""
         tier, started = self._tier, perf_counter()
+        if self._host is not None:
+            self._host.before_evicting(amounts)
         before = [component.size for component in tier.components]
         targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]
         if satisfied is None:
