@@ -22,6 +22,7 @@ _INSTALLERS = {
     "unified_cache.cpu.hicache": ".*",
     "unified_cache.cpu.speculation": ".*",
     "unified_cache.cpu.ranks": ".*",
+    "unified_cache.cpu.transport": ".*",
 }
 
 

@@ -1,5 +1,21 @@
-"""Lets several ranks run on a CPU."""
+"""Lets several ranks run on a CPU, whatever its number of cores."""
+
+from typing import Any
+
+from unified_cache.cpu import patching
+
+
+def _without_gpu_collectives(create_group: Any) -> Any:
+    def create(*args: Any, **options: Any) -> Any:
+        return create_group(*args, **options | {"use_custom_allreduce": False})
+
+    return create
 
 
 def install() -> None:
-    pass
+    # SGLang wants a NUMA node for each rank, or a list of cores. Ours share what there is.
+    patching.replace("sglang.srt.distributed.bootstrap._bind_threads_if_cpu", lambda **_: None)
+    patching.replace("sglang.srt.distributed.bootstrap._init_cpu_threads_env", lambda **_: None)
+    patching.wrap(
+        "sglang.srt.distributed.parallel_state.init_model_parallel_group", _without_gpu_collectives
+    )

@@ -140,7 +140,8 @@ class CpuServer:
     def _wait_until_ready(self) -> None:
         assert self._process is not None
         deadline = time.monotonic() + _START_TIMEOUT_SECONDS
-        while _READY not in (log := self.log()):
+        # With no warm-up, SGLang may call itself ready before it listens.
+        while _READY not in (log := self.log()) or not _listens(self._port):
             if self._process.poll() is not None or _CRASHED in log:
                 raise self._failure("The SGLang server did not start")
             if time.monotonic() > deadline:
@@ -157,6 +158,11 @@ class CpuServer:
         cause = f": {errors[-1]}" if errors else "."
         tail = "\n".join(log.strip().splitlines()[-_LOG_TAIL_LINES:])
         return ServerError(f"{what}{cause}\n\nThe end of its log:\n{tail}")
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((_HOST, port)) == 0
 
 
 def _free_port(wanted: int | None) -> int:

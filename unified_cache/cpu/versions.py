@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
 from sglang import __version__
 from torch import Tensor
+
+from unified_cache.cpu import patching
 
 _BEFORE_1_0 = __version__.startswith("0.")
 
@@ -21,3 +24,11 @@ def window_slots(backend: Any, full_slots: Tensor) -> Tensor:
     from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 
     return backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, full_slots)
+
+
+def send_without_cuda() -> None:
+    """A prefill server would pin its page numbers, and order its sends by CUDA events."""
+    sender = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender"
+    patching.replace(f"{sender}.supports_host_tensor_indices", False)
+    if _BEFORE_1_0:
+        patching.replace("torch.cuda.Event", torch.cpu.Event)
