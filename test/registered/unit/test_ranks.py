@@ -1,0 +1,98 @@
+"""Two processes, each with its own cache, decide alike although their copies end at other times."""
+
+import multiprocessing
+import os
+import random
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from functools import partial
+from itertools import count
+from unittest.mock import patch
+
+import pytest
+import torch
+from sglang.test.ci.ci_register import register_cpu_ci
+from torch import distributed
+
+from support.scheduler import serving
+from unified_cache.replay import engine
+from unified_cache.replay.host import host_tier
+
+register_cpu_ci(est_time=20, suite="unit")
+
+SMALL = {"tokens": 1024, "window_tokens": 768, "states": 16, "page": 16, "chunk": 128}
+
+
+def groups(layout, rank):
+    world = distributed.group.WORLD
+    return {
+        "alone": {},
+        "tp": {"tp_cache_group": world},
+        "attention_tp": {"attn_tp_cache_group": world},
+        "pp": {"pp_cache_group": world, "pp_rank": rank, "pp_size": 2},
+    }[layout]
+
+
+def play(server, rank):
+    """Return what the cache held after each step, every hit, and how many loads there were."""
+    script, timing, tokens = random.Random(0), random.Random(rank), count(1)
+    histories, requests, steps, loads = [[] for _ in range(8)], [], [], set()
+    cache, link = server.engine.cache, server.engine.link
+    for _ in range(40):
+        history = script.choice(histories)
+        history += [next(tokens) for _ in range(script.randint(30, 70))]
+        requests.append(server.submit(history, [next(tokens) for _ in range(8)]))
+        while server.unfinished > 1:
+            link.delay = timing.choice([0, 1, 4])
+            server.step(3)
+            loads |= set(cache.ongoing_load_back)
+            copies = list(cache.ongoing_write_through), list(cache.ongoing_load_back)
+            steps.append((cache.all_values_flatten().tolist(), server.engine.protected(), copies))
+    return steps, [request.hit for request in requests], len(loads)
+
+
+def run_rank(meeting, layout, write_policy, rank):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    distributed.init_process_group("gloo", meeting, timedelta(seconds=60), 2, rank)
+    params = partial(engine.CacheInitParams, **groups(layout, rank))
+    with (
+        patch.object(engine, "CacheInitParams", params),
+        serving(
+            policy="lru", shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
+        ) as server,
+    ):
+        result = play(server, rank)
+    distributed.barrier()
+    return result
+
+
+def run_both(folder, layout, write_policy):
+    rank = partial(run_rank, f"file://{folder}/meeting", layout, write_policy)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(rank, range(2)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "write_policy"),
+    [
+        ("tp", "write_through"),
+        ("tp", "write_back"),
+        ("attention_tp", "write_through_selective"),
+        ("pp", "write_through"),
+    ],
+)
+def test_ranks_hold_the_same_slots_after_every_step(tmp_path, layout, write_policy):
+    first, second = run_both(tmp_path, layout, write_policy)
+    assert first == second
+    assert first[-1] > 0, "nothing was loaded from the host"
+
+
+def test_without_agreement_they_would_not(tmp_path):
+    first, second = run_both(tmp_path, "alone", "write_through")
+    assert first[0] != second[0]
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
