@@ -17,6 +17,7 @@ from torch import Tensor
 
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.pools import Pools, is_all_window
+from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.core.key import Key, Namespace
 from unified_cache.core.node import FULL, STATE, WINDOW
 from unified_cache.core.tier import Shape
@@ -135,8 +136,8 @@ class UnifiedRadixCache(Cache):
         return cls(context.params)
 
     @staticmethod
-    def unsupported() -> dict[str, Any]:
-        return {}
+    def refusals(context: Any) -> list[Refusal]:
+        return [c128_sidecar(hasattr(context.params.req_to_token_pool, "req_to_c128_sidecar"))]
 
     def _describe_load(self, _: Any, handle: Any, __: Any) -> list[Any]:
         """The scheduler asks this only for the length of a load's FULL part."""

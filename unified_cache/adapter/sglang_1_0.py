@@ -1,6 +1,6 @@
 """What is particular to SGLang 1.0.1."""
 
-import shlex
+import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,12 +20,15 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_exec, get_server_args, mamba_track_grid
 from torch import Tensor
 
-from unified_cache.adapter import StartupError
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.pools import Pools, is_all_window
+from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.core.key import Key, Namespace
 from unified_cache.core.node import FULL, STATE, WINDOW, Node
 from unified_cache.core.tier import Shape
+
+# As a flag, which may be abbreviated, or as an argument of `Engine`.
+_LEVEL_OPTION = re.compile(r"(^|\s)--hybrid-cache-c|[( ]hybrid_cache_checkpoints_level=")
 
 
 class StoragePools(Pools):
@@ -133,8 +136,7 @@ class StoragePools(Pools):
 
     def states_a_path(self) -> int:
         # SGLang's default level is a cap too, but only a typed one is the operator's choice.
-        words = shlex.split(get_server_args().launch_command or "")
-        typed = any(word.startswith("--hybrid-cache-checkpoints") for word in words)
+        typed = _LEVEL_OPTION.search(get_server_args().launch_command or "")
         mamba = get_exec().mamba
         return mamba.mamba_path_state_cap if typed else mamba.mamba_max_states_per_path or -1
 
@@ -145,7 +147,7 @@ class UnifiedRadixCache(Cache):
     has_pinned_device_slots = False
     supports_media_prefix = False
     storage_kv_events_enabled = False
-    uocr_doc_reuse = None
+    uocr_doc_reuse: Any = None
     _pools: StoragePools
 
     def __init__(self, params: Any) -> None:
@@ -172,17 +174,27 @@ class UnifiedRadixCache(Cache):
         return cls(params)
 
     @staticmethod
-    def unsupported() -> dict[str, Any]:
+    def refusals(context: Any) -> list[Refusal]:
         host_only = envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT
-        return {
-            host_only.name: host_only.get(),
-            "context parallelism with sharded KV": is_cp_sharded_padded(),
-        }
+        ratios = getattr(context.model_config, "compress_ratios", None) or ()
+        return [
+            (
+                context.is_hybrid_ssm and host_only.get(),
+                host_only.name,
+                "it leaves no device slot for a checkpoint, and ours begin on the device",
+            ),
+            (
+                is_cp_sharded_padded(),
+                "a sharded --cp-kv-layout",
+                "SGLang allows no prefix cache with it",
+            ),
+            c128_sidecar(
+                128 in ratios and hasattr(context.params.req_to_token_pool, "req_to_c128_sidecar")
+            ),
+        ]
 
-    def enable_uocr_doc_reuse(self, _: Any) -> None:
-        raise StartupError(
-            "Unlimited-OCR's document reuse is not supported. Remove --radix-cache-backend."
-        )
+    def mamba_evictable_size(self, include_pinned: bool = True) -> int:
+        return super().mamba_evictable_size()  # only an external linker pins states
 
     def supports_mamba(self) -> bool:
         return self._shape.has_state or self.request_mamba_only
@@ -226,6 +238,30 @@ class UnifiedRadixCache(Cache):
         return {
             "window_host_hit_lengths": dict(zip(self._pools.window_names, tokens, strict=False))
         }
+
+    # Unlimited-OCR keeps a document's last row outside the tree, as a streaming session does.
+
+    def enable_uocr_doc_reuse(self, documents: Any) -> None:
+        self.uocr_doc_reuse = self.session.uocr_doc_reuse = documents
+
+    def match_prefix(self, params: Any) -> Any:
+        held = self.uocr_doc_reuse and self.uocr_doc_reuse.try_match_prefix(params)
+        return held or super().match_prefix(params)
+
+    def prefix_device_indices(self, req: Any) -> Tensor:
+        held = self.uocr_doc_reuse and self.uocr_doc_reuse.prefix_device_indices(req)
+        return super().prefix_device_indices(req) if held is None else held
+
+    def claim_kv_row(self, req: Any) -> bool:
+        if self.uocr_doc_reuse is not None and req.session is None:
+            return super().claim_kv_row(req) or self.uocr_doc_reuse.on_cache_finished_req(req)
+        return super().claim_kv_row(req)
+
+    def retained_window_tokens(self) -> int:
+        return self.uocr_doc_reuse.held_tokens() if self.uocr_doc_reuse else 0
+
+    def retained_window_req_count(self) -> int:
+        return len(self.uocr_doc_reuse.held_slots()) if self.uocr_doc_reuse else 0
 
     # Windows
 

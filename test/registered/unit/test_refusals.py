@@ -1,0 +1,120 @@
+"""Every launch that cannot be served is stopped, by us or by SGLang, and the message says why."""
+
+import logging
+import sys
+from importlib import import_module
+
+import pytest
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.server_args import ServerArgs
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from unified_cache.adapter import StartupError, refusals
+from unified_cache.plugin import BACKEND
+from unified_cache.replay.engine import MODEL_CONFIG
+from unified_cache.replay.versions import BEFORE_1_0
+
+register_cpu_ci(est_time=15, suite="unit")
+
+HOST = {"enable_hierarchical_cache": True}
+BACKUP = {"disaggregation_decode_retraction_backup": "host_pool"}
+from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 has no such setting")
+
+
+def assert_refused(feature, **settings):
+    message = f"{feature} is not supported: .+ Remove it, or --radix-cache-backend"
+    with pytest.raises(StartupError, match=message), serving(policy="lru", **settings):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("feature", "server_args"),
+    [
+        ("--enable-lmcache", {"enable_lmcache": True}),
+        ("--enable-flexkv", {"enable_flexkv": True}),
+        ("--hicache-storage-backend", HOST | {"hicache_storage_backend": "file"}),
+        ("buffer_only", HOST | {"hicache_host_memory_mode": "buffer_only"}),
+    ],
+)
+def test_storage_behind_the_host(feature, server_args):
+    assert_refused(feature, server_args=server_args)
+
+
+def test_storage_cannot_be_attached_later_either():
+    with serving(policy="lru") as server:
+        attached, message = server.engine.cache.attach_storage_backend(storage_backend="file")
+        assert not attached
+        assert "no storage back end" in message
+
+
+def test_a_host_tier_for_a_pure_swa_model():
+    assert_refused("--enable-hierarchical-cache", shape="pure-swa", server_args=HOST)
+
+
+@pytest.mark.parametrize("shape", ["mamba", "pure-swa"])
+def test_a_retraction_backup_that_sglang_lacks(shape):
+    assert_refused("retraction-backup host_pool", shape=shape, server_args=BACKUP)
+
+
+def test_the_canary_sweep():
+    sweep = {"kv_canary": "raise", "kv_canary_sweep_interval": 10}
+    assert_refused("--kv-canary-sweep-interval", server_args=sweep)
+
+
+def test_recurrent_states_on_mlx(monkeypatch):
+    monkeypatch.setattr(refusals, "use_mlx", lambda: True)
+    assert_refused("SGLANG_USE_MLX", shape="mamba")
+
+
+def test_the_c128_sidecar(monkeypatch):
+    monkeypatch.setattr(ReqToTokenPool, "req_to_c128_sidecar", object(), raising=False)
+    if not BEFORE_1_0:
+        with serving(policy="lru", shape="swa") as server:  # V4.1 has the table, but no such layer
+            assert server.serve(text(10)).hit == 0
+    monkeypatch.setattr(MODEL_CONFIG, "compress_ratios", [4, 128], raising=False)
+    assert_refused("DeepSeek V4 on an NPU", shape="swa")
+
+
+@from_1_0
+def test_host_only_checkpoints():
+    switch = "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT"
+    assert_refused(switch, shape="mamba", environment={switch: "1"}, server_args=HOST)
+
+
+@from_1_0
+def test_a_sharded_context_parallel_layout(monkeypatch):
+    monkeypatch.setattr("unified_cache.adapter.sglang_1_0.is_cp_sharded_padded", lambda: True)
+    assert_refused("--cp-kv-layout")
+
+
+@pytest.mark.parametrize(
+    ("check", "option", "arguments"),
+    [
+        ("mamba_hook.handle_int8_mamba_checkpoint", "enable_int8_mamba_checkpoint", ()),
+        ("kv_shard_hook.handle_kv_cache_sharding", "enable_kv_cache_sharding", (80_000,)),
+        ("hicache_hook.handle_hicache", "enable_unified_cache_external_linker", ()),
+    ],
+)
+def test_what_sglang_keeps_from_every_plugin(check, option, arguments):
+    module, name = check.split(".")
+    check = getattr(import_module(f"sglang.srt.arg_groups.{module}"), name)
+    fields = {option: True, "disaggregation_mode": "prefill", "radix_cache_backend": BACKEND}
+    with pytest.raises(ValueError, match=f"--{option.replace('_', '-')}.*(built-in|default)"):
+        check(ServerArgs(model_path="dummy", **fields), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("switch", "value"),
+    [
+        ("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python"),
+        ("SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM", "1"),
+    ],
+)
+def test_a_switch_inside_the_stock_tree_draws_a_warning(caplog, switch, value):
+    with caplog.at_level(logging.WARNING), serving(policy="lru", environment={switch: value}):
+        assert f"{switch} has no effect" in caplog.text
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

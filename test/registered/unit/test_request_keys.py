@@ -1,0 +1,88 @@
+"""What keeps requests with the same text apart: LoRA adapters and media."""
+
+import sys
+from array import array
+
+import pytest
+import torch
+from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from unified_cache.replay.versions import BEFORE_1_0
+
+if BEFORE_1_0:
+    from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalInputs
+else:
+    from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
+
+register_cpu_ci(est_time=15, suite="unit")
+
+IMAGE_TOKEN = 149_999
+MODELS = {"eagle": {"shape": "swa", "eagle": True}, "hybrid": {"shape": "swa+mamba", "page": 16}}
+from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
+
+
+@pytest.fixture(params=MODELS.values(), ids=MODELS)
+def server(request):
+    with serving(policy="lru", **request.param) as server:
+        yield server
+
+
+def ask_about(server, head, pixels, tail, tokens=100):
+    """Serve a prompt with an image, padded and keyed as the scheduler does it."""
+    span = [(len(head), len(head) + tokens - 1)]
+    image = MultimodalDataItem(modality=Modality.IMAGE, feature=torch.tensor(pixels), offsets=span)
+    image.set_pad_value()
+    media = MultimodalInputs(mm_items=[image], im_token_id=IMAGE_TOKEN)
+    prompt = array("q", [*head, *[IMAGE_TOKEN] * tokens, *tail])
+    padding = MultiModalityDataPaddingPatternMultimodalTokens()
+    request = server.submit(padding.pad_input_tokens(prompt, media))
+    request.req.extend_image_inputs(media)
+    server.run()
+    return request
+
+
+def test_each_lora_adapter_has_prefixes_of_its_own(server):
+    prompt, adapters = text(200), [None, "first", "second"]
+    assert [server.serve(prompt, lora_id=name).hit for name in adapters] == [0, 0, 0]
+    assert all(server.serve(prompt + text(5), lora_id=name).hit >= 192 for name in adapters)
+
+
+@pytest.mark.parametrize("tokens", [2, 100])
+def test_an_image_is_reused_and_another_is_not_taken_for_it(server, tokens):
+    head, tail = text(30), text(170 - tokens)
+    ask_about(server, head, [1.0], tail, tokens)
+    assert ask_about(server, head, [2.0], tail, tokens).hit <= len(head)
+    assert ask_about(server, head, [1.0], tail + text(5), tokens).hit >= 192
+
+
+@from_1_0
+@pytest.mark.parametrize(("shape", "stored"), [("full", 128), ("mamba", 0)])
+def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, stored):
+    with serving(policy="lru", shape=shape, chunk=512) as server:
+        request = server.submit(text(300), 100)
+        request.req.bidir_prefix_len = 128
+        server.run()
+        assert server.engine.used().full == stored
+
+
+@from_1_0
+def test_unlimited_ocr_is_asked_to_match_and_to_keep_each_row():
+    from sglang.srt.models.unlimited_ocr_v2_support.document_reuse import DocReuse
+
+    with serving(policy="lru") as server:
+        cache, finished = server.engine.cache, []
+        documents = DocReuse(cache=cache, backend=None, on_window_finished=finished.append)
+        cache.enable_uocr_doc_reuse(documents)
+        first = server.serve(text(100))
+        second = server.submit([*first.prompt, *text(5)])
+        second.req.sampling_params.custom_params = {"uocr_doc_id": "d", "uocr_doc_reuse": True}
+        server.run()
+        assert finished == [first.req, second.req]
+        assert second.req.uocr_doc.match is not None
+        assert second.hit == 100  # without a retained row, the tree answers
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
