@@ -58,13 +58,13 @@ def test_an_image_is_reused_and_another_is_not_taken_for_it(server, tokens):
 
 
 @from_1_0
-@pytest.mark.parametrize(("shape", "stored"), [("full", 128), ("mamba", 0)])
-def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, stored):
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape):
     with serving(policy="lru", shape=shape, chunk=512) as server:
         request = server.submit(text(300), 100)
         request.req.bidir_prefix_len = 128
         server.run()
-        assert server.engine.used().full == stored
+        assert server.engine.used().full == 128
 
 
 @from_1_0
