@@ -13,7 +13,8 @@ from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.key import Key
 from unified_cache.core.mirror import Parcel, copy_point, shared_depth
-from unified_cache.core.node import Node, Slots
+from unified_cache.core.node import FULL, Kind, Node, Slots
+from unified_cache.core.policies.base import previous_point
 from unified_cache.core.tier import Lock, Tier
 
 # Outweighs the shields of sessions and queued requests.
@@ -80,7 +81,9 @@ class HostTier:
     def evict(self, pool: int, amount: int) -> int:
         component = self.tier.components[pool]
         before = component.size
-        self.tier.evict(pool, amount)
+        if self._write_back and pool == FULL:
+            self._drop_duplicates(before - amount)
+        self.tier.evict(pool, amount - (before - component.size))
         self.transfers.free(self.tier)
         return before - component.size
 
@@ -152,6 +155,17 @@ class HostTier:
         for pool, size in sizes.items():
             self.evict(pool, shortfall(pool, size))
         return True
+
+    def _drop_duplicates(self, size: int) -> None:
+        """Shrink towards `size` by KV that the device has too: twins and the turns before them."""
+        tier, queue = self.tier, self.tier.queues[FULL]
+        while tier.tree.size > size and (point := queue.first()) in self._originals:
+            while point and queue.evictable(point):
+                above = point.parent if tier.shape.resumes_anywhere else previous_point(point)
+                tier.drop(point, FULL)
+                # The device may lack a fork's snapshot, which others will want.
+                spare = tier.shape.resumes_anywhere or above.kind != Kind.FORK
+                point = above if spare else None
 
     def _expect(self, node: Node, holds: ExitStack) -> None:
         self.loading[node] += 1
