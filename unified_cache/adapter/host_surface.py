@@ -8,11 +8,14 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
+from sglang.srt.runtime_context import get_memory
 
 from unified_cache.adapter import StartupError
+from unified_cache.adapter.disaggregation import is_decode_server
 from unified_cache.adapter.host import HostHit, HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.ranks import Ranks
+from unified_cache.adapter.retraction import Retraction
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.node import FULL, STATE, WINDOW
@@ -38,7 +41,7 @@ class Component:
     full_window_pages: int = 0
 
 
-class HostSurface(BasePrefixCache):
+class HostSurface(Retraction, BasePrefixCache):
     # SGLang reads these from any cache that passes for its own.
     enable_storage = False
     storage_metrics_collector = None
@@ -85,6 +88,8 @@ class HostSurface(BasePrefixCache):
             self._host.transfers.wait_for_streams()
         controller.reset()
         controller.mem_pool_host.clear()
+        if not get_memory().enable_hierarchical_cache:
+            return  # the pools are for retracted requests, and nobody would poll a tier's copies
         names = list(pools.window_host_pools[: len(shape.windows)] if shape.needs_windows else ())
         if any(name not in self.host_pool_group.entry_map for name in names):
             raise StartupError(
@@ -111,6 +116,7 @@ class HostSurface(BasePrefixCache):
     def release_host_resources(self) -> None:
         if self._host is not None:
             self._host.transfers.wait_for_streams()
+        if self.host_pool_group is not None:
             self.host_pool_group.destroy()
 
     def evict_host(self, num_tokens: int, component_type: Any = ComponentType.FULL) -> int:
@@ -139,10 +145,12 @@ class HostSurface(BasePrefixCache):
             return 0, anchor
         holds = self._tier.lock(anchor), self._host.tier.lock(handle.node)
         node = working = fresh = None
-        if self._pools.shape.has_state:
+        # On a decode server, the request's slot is receiving the state after the whole prompt.
+        wants_state = self._pools.shape.has_state and not is_decode_server()
+        if wants_state:
             fresh = None if kv.holds_mamba else self._snapshots.new_slot()
             working = kv.mamba_pool_idx.unsqueeze(0) if kv.holds_mamba else fresh
-        if working is not None or not self._pools.shape.has_state:
+        if working is not None or not wants_state:
             node = self._host.load(handle.node, anchor, working)
         self._tier.unlock(holds[0])
         self._host.unlock(holds[1])
@@ -177,6 +185,9 @@ class HostSurface(BasePrefixCache):
 
     def transfers_in_flight(self) -> bool:
         return bool(self.ongoing_write_through or self.ongoing_load_back)
+
+    def wait_fenced_writes(self) -> None:
+        """No write of ours leaves `ongoing_write_through` before it has ended."""
 
     def is_load_back_event_done(self, consumer_index: int) -> bool:
         if consumer_index < 0 or self._host is None:
