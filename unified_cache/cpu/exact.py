@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from unified_cache.cpu import arithmetic
 
 MODEL_TYPE = "unified_cache_exact"
 ARCHITECTURE = "UnifiedCacheExactForCausalLM"
+DRAFT_ARCHITECTURE = "UnifiedCacheExactDraftForCausalLM"
+DRAFT_ERRS_AFTER = 5
+"""The draft guesses right, except after a token that is a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class ExactModel:
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write a model folder that CPU mode can serve. The weights are computed, not stored."""
+        return self._save(folder)
+
+    def save_draft(self, folder: str | PathLike[str]) -> Path:
+        """Write a folder for --speculative-draft-model-path: an EAGLE draft of this model."""
+        one_layer = ExactModel("F", vocab_size=self.vocab_size, context_length=self.context_length)
+        return one_layer._save(folder, architectures=[DRAFT_ARCHITECTURE], target=asdict(self))
+
+    def _save(self, folder: str | PathLike[str], **overrides: Any) -> Path:
         config = {
             "model_type": MODEL_TYPE,
             "architectures": [ARCHITECTURE],
@@ -55,6 +67,7 @@ class ExactModel:
             "num_key_value_heads": 1,
             "dtype": "float32",
             "eos_token_id": 0,
+            **overrides,
         }
         path = Path(folder)
         path.mkdir(parents=True, exist_ok=True)
@@ -63,10 +76,13 @@ class ExactModel:
 
     def logits(self, ids: Sequence[int]) -> arithmetic.Floats:
         """Return the logits after each token, computed from the tokens alone."""
+        return self.hidden_states(ids) @ arithmetic.token_tables(self.vocab_size)[1].T
+
+    def hidden_states(self, ids: Sequence[int]) -> arithmetic.Floats:
+        """Return what the output head is given after each token."""
         if len(ids) == 0 or min(ids) < 0 or max(ids) >= self.vocab_size:
             raise ValueError(f"Give one or more token ids from 0 to {self.vocab_size - 1}.")
-        embedding, head = arithmetic.token_tables(self.vocab_size)
-        x = embedding[np.asarray(ids)]
+        x = arithmetic.token_tables(self.vocab_size)[0][np.asarray(ids)]
         for kind in self.pattern:
             if kind == "M":
                 blank = np.zeros((arithmetic.CONV_HISTORY, arithmetic.WIDTH), np.int64)
@@ -76,4 +92,4 @@ class ExactModel:
                 window = self.window if kind == "S" else None
                 mixed = arithmetic.attend(keys, values, 0, len(ids), window)
             x = arithmetic.scramble(x + mixed)
-        return arithmetic.head_input(x) @ head.T
+        return arithmetic.head_input(x)

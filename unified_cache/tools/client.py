@@ -26,6 +26,8 @@ class Generation:
     """One for each output token; empty unless asked for."""
     cached_tokens: int
     """How many prompt tokens came from the prefix cache."""
+    verify_steps: int = 0
+    """How many drafts the server checked, if it decodes speculatively."""
 
 
 class Client:
@@ -66,6 +68,7 @@ class Client:
             output_ids=reply["output_ids"],
             logprobs=[entry[0] for entry in meta.get("output_token_logprobs", ())],
             cached_tokens=meta["cached_tokens"],
+            verify_steps=meta.get("spec_verify_ct", 0),
         )
 
     def score(

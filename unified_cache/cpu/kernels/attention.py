@@ -36,14 +36,22 @@ class ReferenceAttention(TorchNativeAttnBackend):
     def forward_extend(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
     ) -> Tensor:
-        self._layer, self._query_counts = layer, batch.extend_seq_lens.tolist()
+        if batch.forward_mode.is_target_verify():
+            self._note(layer, batch, [batch.spec_info.draft_token_num] * batch.batch_size)
+        else:
+            self._note(layer, batch, batch.extend_seq_lens.tolist())
         return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache)
 
     def forward_decode(
         self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
     ) -> Tensor:
-        self._layer, self._query_counts = layer, [1] * batch.batch_size
+        self._note(layer, batch, [1] * batch.batch_size)
         return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache)
+
+    def _note(self, layer: Any, batch: Any, query_counts: list[int]) -> None:
+        self._layer, self._query_counts, self._lengths = layer, query_counts, batch.seq_lens
+        if batch.spec_info is not None:  # its lengths leave out the tokens that are on trial
+            self._lengths = batch.positions[torch.tensor(query_counts).cumsum(0) - 1] + 1
 
     def _attend_batch(
         self,
@@ -53,7 +61,6 @@ class ReferenceAttention(TorchNativeAttnBackend):
         value_pool: Tensor,
         req_to_token: Tensor,
         rows: Tensor,
-        lengths: Tensor,
         *_: Any,
         sliding_window_size: int | None,
         **__: Any,
@@ -61,7 +68,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
         layer, counts, window = self._layer, self._query_counts, sliding_window_size
         requests = zip(
             rows.tolist(),
-            lengths.tolist(),
+            self._lengths.tolist(),
             queries.split(counts),
             output.split(counts),
             strict=True,

@@ -4,10 +4,13 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from unified_cache.cpu import arithmetic, versions
@@ -81,7 +84,12 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
         self.embedding, head = arithmetic.token_tables(config.vocab_size)
         self.lm_head = torch.nn.Module()
         # Not a Parameter, which the dummy loader would fill with noise.
-        self.lm_head.weight = torch.from_numpy(head)
+        # Every rank gives a share of the logits, so a wrong slot on any of them shows.
+        ranks = get_parallel()
+        self.lm_head.weight = torch.from_numpy(head).chunk(ranks.tp_size)[ranks.tp_rank]
+        self.start_layer, self.end_layer = get_pp_indices(
+            len(config.pattern), ranks.pp_rank, ranks.pp_size
+        )
         self.logits_processor = LogitsProcessor(config)
         self.attention = {
             layer: ExactAttention(layer, config.sliding_window if kind == "S" else -1)
@@ -92,15 +100,30 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
     def get_attention_sliding_window_size(self) -> int | None:
         return self.config.sliding_window
 
+    def get_embed_and_head(self) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(self.embedding), self.lm_head.weight
+
     @torch.no_grad()
-    def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, **_: Any) -> Any:
-        x = self.embedding[input_ids.numpy()]
-        for layer, kind in enumerate(self.config.pattern):
-            if kind == "M":
+    def forward(
+        self,
+        input_ids: Tensor,
+        positions: Tensor,
+        forward_batch: Any,
+        pp_proxy_tensors: Any = None,
+        **_: Any,
+    ) -> Any:
+        if self.start_layer:
+            x = _integers(pp_proxy_tensors["hidden_states"])
+        else:
+            x = self.embedding[input_ids.numpy()]
+        for layer in range(self.start_layer, self.end_layer):
+            if self.config.pattern[layer] == "M":
                 mixed = get_attn_backend().linear_attn_backend.run(layer, x, forward_batch)
             else:
                 mixed = self.attention[layer].run(x, positions, forward_batch)
             x = arithmetic.scramble(x + mixed)
+        if self.end_layer < len(self.config.pattern):
+            return PPProxyTensors({"hidden_states": torch.from_numpy(x).float()})
         hidden = torch.from_numpy(arithmetic.head_input(x))
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
