@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from unified_cache.adapter.cache import Cache
+from unified_cache.adapter.disaggregation import receives_whole_windows
 from unified_cache.adapter.pools import Pools, is_all_window
 from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.core.key import Key, Namespace
@@ -122,7 +123,9 @@ class UnifiedRadixCache(Cache):
         self.draft_swa_window = params.draft_swa_window
         has_window = has_window and not is_all_window(params.token_to_kv_pool_allocator)
         windows = (params.swa_retain_window,) if has_window else ()
-        shape = Shape(params.page_size, windows, has_state, params.swa_gates_prefix_match)
+        received = receives_whole_windows(params.token_to_kv_pool_allocator)
+        needs_windows = params.swa_gates_prefix_match and not received
+        shape = Shape(params.page_size, windows, has_state, needs_windows)
         super().__init__(params, AllocatorPools(params, shape))
         self.tree_core.build_hicache_transfers = self._describe_load
 

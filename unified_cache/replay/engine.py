@@ -11,7 +11,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.runtime_context import get_context, get_memory, get_observability
+from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_observability
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from unified_cache import plugin
@@ -80,6 +80,7 @@ class Engine:
             ),
             chunked_prefill_size=settings.chunk,
             sliding_window_size=settings.window if settings.has_window else None,
+            decoder_swa_bounded_replay=get_exec().features.enable_decoder_swa_bounded_replay,
             swa_gates_prefix_match=settings.window_gates and not settings.window_ring,
         )
         return registry.TreeCacheBuildContext(
