@@ -154,5 +154,9 @@ class Pools(ABC):
         """Free a request's working and tracking slots, but for the tracking slot `keep`."""
 
     @abstractmethod
+    def restart_replay(self, slots: Tensor) -> None:
+        """Tell ReplaySSM that states which a load fills have no steps pending."""
+
+    @abstractmethod
     def settle_replay(self, req: Any) -> int:
         """How many steps ReplaySSM has yet to apply to a finished request's state."""

@@ -99,6 +99,11 @@ class AllocatorPools(Pools):
     def release_states(self, req: Any, keep: int | None = None) -> None:
         self.rows.free_mamba_cache(req, mamba_ping_pong_track_buffer_to_keep=keep)
 
+    def restart_replay(self, slots: Tensor) -> None:
+        pending = self.rows.mamba_pool.replayssm_write_pos
+        if pending is not None:
+            pending.index_fill_(0, self.rows.translate_mamba_indices(slots), 0)
+
     def settle_replay(self, req: Any) -> int:
         pending = self.rows.mamba_pool.replayssm_write_pos
         if pending is None:

@@ -131,6 +131,9 @@ class StoragePools(Pools):
     def release_states(self, req: Any, keep: int | None = None) -> None:
         self.storage.release_state(self._state, req, keep=keep)
 
+    def restart_replay(self, slots: Tensor) -> None:
+        self.storage.restart_replay(self._state, slots)
+
     def settle_replay(self, req: Any) -> int:
         return self.storage.settle_replay(sub_pool=self._state, slot=req.kv.mamba_pool_idx)
 
