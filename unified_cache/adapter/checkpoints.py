@@ -71,8 +71,18 @@ class Checkpoints:
                 firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
                 if firsts is not None:
                     self._store(req, visit, key, depth, kind, firsts, None)
+        if finished and self._tier.shape.resumes_anywhere:
+            self._favour_prompt(req.last_node, self._floor(prompt), visit.priority)
         if req.swa_branching_seqlen is not None and req.swa_branching_seqlen <= end:
             req.swa_branching_seqlen = None
+
+    @staticmethod
+    def _favour_prompt(node: Node, prompt: int, priority: int) -> None:
+        """Under the priority policy a prompt outranks its output, which is less often sent back."""
+        if node.end > prompt > 0:
+            while node.start >= prompt:
+                node = node.parent
+            node.priority = max(node.priority, priority + 1)
 
     def _take_with_state(self, req: Any, visit: Visit, key: Key, finished: bool) -> None:
         """Only the position that the scheduler has tracked is possible."""

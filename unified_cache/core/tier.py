@@ -104,8 +104,15 @@ class Tier:
                 window.claim(node, first)
         if state is not None:
             self.states.slots[node] = state
+        below = [] if node.resumable else list(node.children.values())
         node.resumable = True
         self.reorder(node)
+        while below:  # the next points down now save less
+            node = below.pop()
+            if node.resumable:
+                self.reorder(node)
+            else:
+                below += node.children.values()
 
     def reorder(self, node: Node) -> None:
         """Call when a node's rank may have fallen."""
