@@ -270,7 +270,9 @@ class Cache(HostSurface):
         visit = self._visit(req)
         if not visit.admitted:
             node = req.last_node
-            key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, 0))
+            # A decode server matches a prompt to its very end; the others leave one token.
+            matched = max(node.end, visit.kv_depth) + self._pools.bigram
+            key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
             if not visit.chain or visit.hit != node.end:
                 self._usage.survey(visit, key, node.end, visit.kv_depth)
             self._usage.admit(visit, key, node)

@@ -9,6 +9,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.adoption import adopt
+from unified_cache.adapter.disaggregation import free_unwritten_windows, is_decode_server
 from unified_cache.adapter.host import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
@@ -37,6 +38,8 @@ class Checkpoints:
     def take(self, req: Any, visit: Visit, up_to: int) -> None:
         key = self._pools.request_key(req, self._pools.cacheable_length(req, up_to))
         finished = req.finished()
+        if not finished and is_decode_server():
+            free_unwritten_windows(self._pools, req)
         if req.last_node.end != req.kv.cache_protected_len:
             self.skipped += 1  # its row does not continue from its lock
         elif self._tier.shape.has_state:
