@@ -1,0 +1,64 @@
+"""The cache on a prefill server, where slots are still being sent after their checkpoint."""
+
+import sys
+
+import pytest
+import sglang
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from unified_cache.replay.host import host_tier
+from unified_cache.replay.scheduler import Scheduler
+
+register_cpu_ci(est_time=5, suite="unit")
+
+PREFILL = {"disaggregation_mode": "prefill"}
+
+
+@pytest.mark.parametrize("length", [127, 128, 129, 600])
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+def test_the_window_to_send_outlasts_any_eviction(shape, length):
+    with serving(policy="lru", shape=shape, page=16, window=20, server_args=PREFILL) as server:
+        request = server.submit(text(length), 2)
+        while not server.running:
+            server.prefill()
+        server.evict(full=8192, window=4096, state=64)
+        first = (length - 20) // 16 * 16
+        row = server.engine.rows.req_to_token[request.req.kv.req_pool_idx, first:length].long()
+        sent = server.model.window[server.engine.allocator.translate_loc_from_full_to_swa(row)]
+        assert sent.equal(server.model.expected(request)[first:length])
+
+
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+def test_chunks_that_await_a_decode_server_are_not_published(shape):
+    with serving(policy="lru", shape=shape, server_args=PREFILL | host_tier()) as server:
+        prompt = text(1000)
+        req = server.submit(prompt).req
+        for chunks in (1, 2, 3):
+            server.prefill()
+            server.cache.advance_unpublished_req(req)
+            req.prefix_len = req.extend_end
+            assert server.engine.used()[:2] == (256 * chunks, 33)
+            assert server.cached(prompt) == 0
+        server.run()
+        assert server.cached(prompt) >= 960
+
+
+@pytest.mark.skipif(sglang.__version__.startswith("0."), reason="only 1.0 sends this early")
+@pytest.mark.parametrize("shape", ["full", "swa"])
+def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape):
+    with serving(policy="lru", shape=shape, server_args=PREFILL) as server:
+        prompt, held = text(100), []
+        for _ in range(2):
+            server.submit(prompt, 2)
+        with server.cache.defer_device_frees(held):
+            assert len(Scheduler.prefill(server)) == 2  # unchecked: held slots have no owner
+        sending = server.engine.used()
+        server.cache.apply_deferred_frees(held)
+        sent = server.engine.used()
+        assert (sending.full, sent.full) == (200, 100)
+        assert shape == "full" or sending.window - sent.window >= 32
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
