@@ -55,9 +55,9 @@ def _of_every_version(context: Any) -> list[Refusal]:
             "SGLang has no host tier for a model without full attention",
         ),
         (
-            backup and (all_window or context.is_hybrid_ssm),
+            backup and all_window,
             "--disaggregation-decode-retraction-backup host_pool",
-            "SGLang has no such backup for mamba or pure-SWA models",
+            "SGLang has no host pool for a model without full attention",
         ),
         (
             checks.kv_canary != "none" and checks.kv_canary_sweep_interval,

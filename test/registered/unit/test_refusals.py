@@ -52,9 +52,8 @@ def test_a_host_tier_for_a_pure_swa_model():
     assert_refused("--enable-hierarchical-cache", shape="pure-swa", server_args=HOST)
 
 
-@pytest.mark.parametrize("shape", ["mamba", "pure-swa"])
-def test_a_retraction_backup_that_sglang_lacks(shape):
-    assert_refused("retraction-backup host_pool", shape=shape, server_args=BACKUP)
+def test_a_retraction_backup_that_sglang_lacks():
+    assert_refused("retraction-backup host_pool", shape="pure-swa", server_args=BACKUP)
 
 
 def test_the_canary_sweep():
