@@ -69,9 +69,10 @@ class HostTier:
         )
 
     def before_evicting(self, amounts: Iterable[tuple[int, int]]) -> None:
-        """A backup is optional, so wait for it before its lock makes an allocation fail."""
+        """Wait for the copies under way, rather than let their locks make an allocation fail."""
         if any(n > 0 and n > self._device.evictable(pool) for pool, n in amounts):
             self.transfers.finish_writes()
+            self.transfers.finish_loads()
 
     def settle(self) -> None:
         """Call between evicting from the device and freeing: the copies must have left."""

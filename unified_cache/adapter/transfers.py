@@ -82,6 +82,9 @@ class Transfers:
         if device_kv is None:
             return None
         self.loads[number] = holds
+        for copy in copies:
+            if copy.name == PoolName.MAMBA:
+                self._pools.restart_replay(copy.device_indices)
         self._loaded_windows = [parts.get(name) for name in self._windows]
         return self._parcel(device_kv, {name: part.device_indices for name, part in parts.items()})
 
@@ -136,6 +139,11 @@ class Transfers:
             self._controller.start_writing()
             queue = self._controller.ack_write_queue
             self._complete(queue, len(queue), self.writes, "backup")
+
+    def finish_loads(self) -> None:
+        """Likewise for the loads that have started. The rest wait for their batch."""
+        queue = self._controller.ack_load_queue
+        self._complete(queue, len(queue), self.loads, "load_back")
 
     def wait_for_streams(self) -> None:
         """Call before the pools are cleared or unmapped: a copy would go on using them."""

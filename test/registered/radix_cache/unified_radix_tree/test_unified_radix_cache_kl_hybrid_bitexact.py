@@ -58,6 +58,8 @@ class TestEarlyFreeingOff(TestEarlyFreeingOn):
 
 
 class TestHiCache(OnExactModel):
+    """The model begins with a mamba layer, which SGLang 1.0.1 by itself would not load back."""
+
     more_flags = "--enable-hierarchical-cache --hicache-ratio 8 --enable-metrics"
 
     def test_conversations_resume_from_the_host(self, client):
