@@ -11,6 +11,7 @@ from unittest.mock import patch
 from sglang.srt.mem_cache.l2_transfer import TransferCompletion
 
 from unified_cache.cpu import hicache
+from unified_cache.replay.versions import state_pool
 
 WRITE_POLICIES = ("write_through", "write_through_selective", "write_back")
 WORKER = SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None)
@@ -114,8 +115,9 @@ class Link:
         if not self._attached or self._cache.ready_to_load_host_cache() < 0:
             return
         if batch.mamba_cow_src_indices is not None:  # restoring a state waits for no load
-            states = self._cache.req_to_token_pool.mamba_pool
-            states.copy_from(batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices)
+            states = state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
+            slots = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
+            states.buffers.copy_from(*map(states.locate, slots))
             batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None
         for copy in self.loads:
             copy.move_data()

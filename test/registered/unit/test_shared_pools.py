@@ -1,11 +1,15 @@
 """--enable-unified-memory, on SGLang's real shared pools. They move slots about as they trade."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
+from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
+from unified_cache.replay.host import host_tier
 from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=30, suite="unit")
@@ -78,6 +82,36 @@ def test_each_window_pool_keeps_its_own_length():
         cache = server.engine.cache
         assert [cache.window_evictable_size(f"window_{n}") for n in (32, 96)] == [32, 96]
         assert server.serve(follow_up(first)).hit == 192
+
+
+@pytest.fixture
+def copies_on_cpu(monkeypatch):
+    """Unlike a GPU's direct copies, those of the CPU can step over the shared buffer's rows."""
+    monkeypatch.setattr(HostKVCache, "_require_packed_device_rows", lambda *_: None, raising=False)
+    stream = SimpleNamespace(wait_event=lambda copy: copy.synchronize())
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: stream)
+
+
+@pytest.mark.usefixtures("copies_on_cpu")
+@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"shape": "swa"},
+        {"shape": "mamba"},
+        {"shape": "swa+mamba"},
+        pytest.param({"shape": "swa+mamba", "more_windows": (96,)}, marks=from_1_0),
+    ],
+    ids=["swa", "mamba", "hybrid", "two-windows"],
+)
+def test_a_host_tier_behind_shared_pools(shape, write_policy):
+    host = host_tier(write_policy, ratio=4)
+    with serving(policy="lru", **TIGHT, **shape, page=16, server_args=host) as server:
+        server.engine.link.delay = 2
+        turns = [server.serve(text(256)) for _ in range(16)]
+        assert server.cached(turns[0].prompt) == 0
+        assert [server.serve(follow_up(turn)).hit for turn in turns] == [256] * 16
+        server.converse(20)
 
 
 if __name__ == "__main__":
