@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.hicache_storage import PoolName
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import get_memory
 
@@ -75,8 +74,6 @@ class HostSurface(Retraction, BasePrefixCache):
 
         self._enable_metrics_flag = params.enable_metrics
         self._ranks = Ranks(params)
-        if self._pools.shape.has_state:
-            _count_from_first_layer(self._pools)
         attach_hybrid_pool_to_unified_cache(
             self, params, server_args, load_cache_event=threading.Event()
         )
@@ -210,11 +207,3 @@ class HostSurface(Retraction, BasePrefixCache):
 
     def clear_storage_backend(self) -> bool:
         return False
-
-
-def _count_from_first_layer(pools: Pools) -> None:
-    """SGLang 1.0.1 counts from the first attention layer, and loads no mamba layer before it."""
-    kv = pools.allocator.get_kvcache()
-    if isinstance(kv, SWAKVPool) and kv.start_layer:
-        (states,) = pools.rows.mamba_pool.get_device_pool_infos()
-        kv.start_layer = min([kv.start_layer, *states.layer_ids])
