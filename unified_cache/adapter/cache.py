@@ -75,7 +75,9 @@ class Cache(HostSurface):
         self.root_node = self._tier.tree.root
         self.session.slots.clear()
         self._reset_host()
-        self._checkpoints = Checkpoints(self._usage, pools, self._snapshots, self._host)
+        self._checkpoints = Checkpoints(
+            self._usage, pools, self._snapshots, self._host, self._reprefill_tail
+        )
 
         tiers = {StorageMedium.GPU: self._tier}
         if self._host is not None:
@@ -270,6 +272,9 @@ class Cache(HostSurface):
         visit = self._visit(req)
         if not visit.admitted:
             node = req.last_node
+            if not node.end and req.kv.mamba_cow_src_index is not None:
+                # SGLANG_RADIX_FORCE_MISS discards the match, but not the copy that it staged.
+                req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, True
             # A decode server matches a prompt to its very end; the others leave one token.
             matched = max(node.end, visit.kv_depth) + self._pools.bigram
             key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))

@@ -3,6 +3,7 @@
 The work is in proportion to what is new since the request's last checkpoint.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -21,7 +22,12 @@ from unified_cache.core.visit import Visit
 
 class Checkpoints:
     def __init__(
-        self, usage: Usage, pools: Pools, snapshots: Snapshots, host: HostTier | None
+        self,
+        usage: Usage,
+        pools: Pools,
+        snapshots: Snapshots,
+        host: HostTier | None,
+        reprefill_tail: Callable[[Any], int],
     ) -> None:
         self.skipped = 0
         """Checkpoints that were due, but had no room or no whole window."""
@@ -30,6 +36,7 @@ class Checkpoints:
         self._pools = pools
         self._snapshots = snapshots
         self._host = host
+        self._reprefill_tail = reprefill_tail
         self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
@@ -52,10 +59,13 @@ class Checkpoints:
     def retire_windows(self, req: Any, key_length: int) -> None:
         """Free the window slots that a prefill has left behind."""
         if self._frees_early:
-            # The same prompt, sent again, resumes one position short of its key.
-            depth = self._floor(key_length - 1)
+            depth = self._resent(req, key_length)
             for number, window in enumerate(self._tier.windows):
                 self._pools.retire_window(req, number, window.first(depth))
+
+    def _resent(self, req: Any, key_length: int) -> int:
+        """Where the same prompt, sent again, resumes. Some models compute its last window anew."""
+        return self._floor(key_length - max(self._reprefill_tail(req), 1))
 
     def _take_without_state(self, req: Any, visit: Visit, key: Key, finished: bool) -> None:
         """Any position is possible, as long as the request still has the window before it."""
@@ -69,7 +79,7 @@ class Checkpoints:
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
             if req.kv.cache_protected_len < depth <= end:
-                resent = self._floor(prompt - 1) if kind == Kind.PROMPT_END else depth
+                resent = min(self._resent(req, prompt), depth) if depth <= prompt else depth
                 # A client may send back only part of the output.
                 firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
                 if firsts is not None:
