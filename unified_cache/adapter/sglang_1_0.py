@@ -199,6 +199,16 @@ class UnifiedRadixCache(Cache):
     def mamba_evictable_size(self, include_pinned: bool = True) -> int:
         return super().mamba_evictable_size()  # only an external linker pins states
 
+    def init_hicache(self, server_args: Any, params: Any) -> None:
+        if self._shape.has_state:
+            # A window model's pool counts layers from its first attention layer, and a load would
+            # silently skip the mamba layers before that one.
+            kv_pool, states = self._pools.allocator.get_kvcache(), self._pools.allocator.state.pool
+            first = min(min(info.layer_ids) for info in states.get_device_pool_infos())
+            if first < kv_pool.start_layer:
+                kv_pool.start_layer = first
+        super().init_hicache(server_args, params)
+
     def supports_mamba(self) -> bool:
         return self._shape.has_state or self.request_mamba_only
 
