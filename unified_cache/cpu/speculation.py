@@ -44,6 +44,8 @@ def _decode_backend(factory: Any) -> _DraftSteps | None:
         raise ValueError("CPU mode drafts only chains. Set --speculative-eagle-topk 1.")
     if factory.draft_model_runner.model_config.is_hybrid_swa:
         raise ValueError("CPU mode cannot run a draft with a sliding window. Use another draft.")
+    if getattr(factory.draft_model_runner.req_to_token_pool, "mamba_pool", None) is not None:
+        raise ValueError("CPU mode cannot verify drafts on a mamba model. Use another model.")
     return _DraftSteps(factory) if factory.speculative_num_steps > 1 else None
 
 
