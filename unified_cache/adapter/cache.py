@@ -21,7 +21,7 @@ from unified_cache.adapter.events import Events
 from unified_cache.adapter.host import HostHit
 from unified_cache.adapter.host_surface import HostSurface, Receipt
 from unified_cache.adapter.pools import Pools, concatenate
-from unified_cache.adapter.sessions import RadixSessions
+from unified_cache.adapter.sessions import RadixSessions, end_streaming_turn
 from unified_cache.adapter.settings import choose_policy
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.history import History
@@ -71,13 +71,13 @@ class Cache(HostSurface):
         self._policy = choose_policy(self._params)
         self._tier = Tier(self._shape, self._policy.rank, torch.cat)
         self._usage = Usage(self._tier, History(self.page_size, tokens), self._policy)
-        self._radix_sessions = RadixSessions(self._tier)
         self.root_node = self._tier.tree.root
         self.session.slots.clear()
         self._reset_host()
         self._checkpoints = Checkpoints(
             self._usage, pools, self._snapshots, self._host, self._reprefill_tail
         )
+        self._radix_sessions = RadixSessions(self._tier, self._host.tier if self._host else None)
 
         tiers = {StorageMedium.GPU: self._tier}
         if self._host is not None:
@@ -246,7 +246,7 @@ class Cache(HostSurface):
     def claim_kv_row(self, req: Any) -> bool:
         if req.lock is not None:
             self._usage.touch(req.lock.node)
-        return req.session is not None and self.session.try_cache_finished_req(req)
+        return req.session is not None and end_streaming_turn(self.session, req, self._pools)
 
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         req.unified_cache_visit = None
