@@ -1,0 +1,43 @@
+"""A prefill server and a decode server that answer as one."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import count
+
+from unified_cache.cpu.server import CpuServer
+from unified_cache.tools.client import Client
+
+
+class Pair(Client):
+    """Does a router's part: sends each request to both servers, and returns the decoder's reply."""
+
+    def __init__(self, prefill, decode, bootstrap_port):
+        super().__init__(decode.url, timeout=120)
+        self.prefill, self.decode = prefill, decode
+        self._first = Client(prefill.url, timeout=120)
+        self._meeting = {"bootstrap_host": "127.0.0.1", "bootstrap_port": bootstrap_port}
+        self._rooms = count(1)
+
+    def flush_prefill(self):
+        self._first.flush()
+
+    def _post(self, path, **request):
+        if path == "/generate":
+            request["json"] |= {**self._meeting, "bootstrap_room": next(self._rooms)}
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(self._first._post, path, **request)
+            reply = super()._post(path, **request)
+            first.result()
+        return reply
+
+
+@contextmanager
+def disaggregated(model, flags, *, prefill=(), decode=(), decode_env=None):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [*flags, "--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
+    with ExitStack() as stack:
+        first = stack.enter_context(CpuServer(model, [*flags, "prefill", *prefill]))
+        second = stack.enter_context(CpuServer(model, [*flags, "decode", *decode], env=decode_env))
+        yield Pair(first, second, port)
