@@ -291,6 +291,16 @@ def test_a_reset_waits_for_the_copies_under_way():
         server.flush()
 
 
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape):
+    with serving_with_host("write_through_selective", shape=shape, **POOLS) as server:
+        lost = []
+        server.engine.cache._host.on_lost = lost.append
+        server.serve(reused(server) + text(64))
+        server.engine.drain()
+        assert sum(lost) == 64
+
+
 def test_namespaces_stay_apart_on_the_host():
     with serving_with_host("write_through", shape="swa+mamba", **POOLS) as server:
         first = server.serve(text(LENGTH), cache_salt="a")
