@@ -33,7 +33,7 @@ def end_streaming_turn(sessions: Any, req: Any, pools: Pools) -> bool:
 
 
 class RadixSessions:
-    def __init__(self, device: Tier, host: Tier | None = None) -> None:
+    def __init__(self, device: Tier, host: Tier | None) -> None:
         """Build it after the host tier, which must hear first of what the device drops."""
         self._counter = count(1)
         # A session that is closed and opened again must not inherit requests still in flight.
