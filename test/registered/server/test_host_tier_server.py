@@ -1,4 +1,4 @@
-"""Real servers with host pools four times the device's, on a workload that overflows both."""
+"""Real servers with host pools four times the device's, on workloads that overflow the device."""
 
 import sys
 
@@ -6,15 +6,17 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
+from support.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=200, suite="nightly")
+register_cpu_ci(est_time=240, suite="nightly")
 
-MODEL = ExactModel("MSFMSF")
+# With a mamba layer first, stock SGLang 1.0.1 would serve wrong tokens from the host.
+MODEL = ExactModel("SMFSMF")
 DEVICE_TOKENS = 1024
 FLAGS = (
     f"--max-total-tokens {DEVICE_TOKENS} --max-mamba-cache-size 24 --page-size 16"
@@ -43,6 +45,26 @@ def stock_hits():
 @pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
 def test_hits_at_least_as_much_as_stock_does_by_default(stock_hits, write_policy):
     assert hit_tokens(*OUR_CACHE, "--hicache-write-policy", write_policy) >= stock_hits
+
+
+def test_a_draft_models_kv_comes_back_from_the_host_too(tmp_path):
+    model = ExactModel("SFSF")
+    flags = (
+        "--speculative-algorithm EAGLE --speculative-eagle-topk 1 --speculative-num-steps 3"
+        f" --speculative-num-draft-tokens 4 --max-total-tokens {DEVICE_TOKENS} --page-size 16"
+        " --chunked-prefill-size 128 --enable-hierarchical-cache --hicache-ratio 4 --enable-metrics"
+    )
+    draft = ["--speculative-draft-model-path", model.save_draft(tmp_path)]
+    with CpuServer(model, [*OUR_CACHE, *flags.split(), *draft]) as server:
+        client, prompt = Client(server.url), list(range(16, 216))
+        cold = client.generate(prompt, 40)
+        for _ in range(3):
+            client.isolated().generate(prompt * 2, 1)
+        warm = client.generate(prompt, 40)
+        assert read_metrics(server.url)["load_back_tokens_total"] > warm.cached_tokens == 192
+    # A draft that read wrong KV would guess wrong, and need more steps.
+    assert (warm.output_ids, warm.verify_steps) == (cold.output_ids, cold.verify_steps)
+    assert cold.verify_steps < 20
 
 
 if __name__ == "__main__":
