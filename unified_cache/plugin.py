@@ -3,7 +3,7 @@
 from typing import Any
 
 BACKEND = "unified-cache"
-OWN_POLICIES = ("frequency",)
+OWN_POLICIES = ("adaptive", "frequency")
 
 
 def register() -> None:

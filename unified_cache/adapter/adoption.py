@@ -101,7 +101,7 @@ def insert(usage: Usage, pools: Pools, params: Any) -> Any:
             pools.free_window(number, row[anchor.end : start])
     node = adopt(tier, pools, anchor, key, end, row, starts)
     had_state = node in tier.states.slots
-    usage.stamp(Visit(params.priority, chain=usage.history.chain(key)), key, node, Kind.PROMPT_END)
+    usage.stamp(Visit(params.priority), key, node, Kind.PROMPT_END)
     lock = tier.lock(node)
     tier.mark(node, firsts, None if had_state else params.mamba_value)
     tier.unlock(lock)

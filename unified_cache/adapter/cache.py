@@ -36,6 +36,9 @@ from unified_cache.core.visit import Visit
 class Cache(HostSurface):
     """A node handle is a core `Node`, and a lock's receipt a core `Lock`."""
 
+    _one_state_in: float = 0
+    """A fork's state may take the place of the prompt end's, if they are closer than this."""
+
     def __init__(self, params: Any, pools: Pools) -> None:
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
@@ -52,7 +55,7 @@ class Cache(HostSurface):
         )
         if params.enable_metrics:
             self.init_metrics_collector()
-        self._params = params
+        self._new_policy = choose_policy(params)
         self._pools = pools
         self._shape = pools.shape
         self._snapshots = Snapshots(pools, params.enable_mamba_extra_buffer, self._evict_a_state)
@@ -68,7 +71,7 @@ class Cache(HostSurface):
         tokens = max(getattr(allocator, "size_full", 0), allocator.size)
         if self.host_pool_group is not None:
             tokens = max(tokens, self.full_kv_pool_host.size)
-        self._policy = choose_policy(self._params)
+        self._policy = self._new_policy()
         self._tier = Tier(self._shape, self._policy.rank, torch.cat)
         self._usage = Usage(self._tier, History(self.page_size, tokens), self._policy)
         self.root_node = self._tier.tree.root
@@ -124,15 +127,14 @@ class Cache(HostSurface):
                     **self._window_host_hits([min(w.length, missing) for w in host.tier.windows]),
                 }
 
-        fork = kv_depth
+        state_fork = kv_depth - kv_depth % self._state_grid if self._state_grid else 0
         if req is not None:
             visit = self._visit(req)
             visit.kv_depth = kv_depth
             if restores and not visit.admitted:
                 # The scheduler must know now where to track; other forks can wait for admission.
-                self._usage.survey(visit, key, depth, kv_depth)
-                fork = visit.fork
-        state_fork = fork - fork % self._state_grid if self._state_grid else 0
+                self._usage.survey(visit, key, node, depth, kv_depth)
+                state_fork = self._choose_state_fork(visit)
         return MatchResult(
             device_prefix_len=node.end,
             last_device_node=node,
@@ -143,6 +145,14 @@ class Cache(HostSurface):
             mamba_branching_seqlen=state_fork if state_fork > depth else None,
             **from_host,
         )
+
+    def _choose_state_fork(self, visit: Visit) -> int:
+        """Where to track a state for other requests, or 0."""
+        fork, visit.passed_fork = visit.fork - visit.fork % self._state_grid, 0
+        rivals = fork > visit.hit and visit.length - fork < self._one_state_in
+        if rivals and not self._policy.prefers_fork(visit, fork):
+            fork, visit.passed_fork = 0, fork
+        return fork
 
     @abstractmethod
     def _window_host_hits(self, tokens: list[int]) -> dict[str, Any]:
@@ -246,10 +256,13 @@ class Cache(HostSurface):
     def claim_kv_row(self, req: Any) -> bool:
         if req.lock is not None:
             self._usage.touch(req.lock.node)
-        return req.session is not None and end_streaming_turn(self.session, req, self._pools)
+        claimed = req.session is not None and end_streaming_turn(self.session, req, self._pools)
+        if claimed:
+            self._end_visit(req)
+        return claimed
 
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
-        req.unified_cache_visit = None
+        self._end_visit(req)
         if req.kv.holds_mamba:
             self._pools.release_states(req)
 
@@ -268,6 +281,10 @@ class Cache(HostSurface):
             visit = req.unified_cache_visit = Visit(req.priority or 0)
         return visit
 
+    def _end_visit(self, req: Any) -> None:
+        self._policy.released(self._visit(req))
+        req.unified_cache_visit = None
+
     def _admit(self, req: Any) -> Visit:
         visit = self._visit(req)
         if not visit.admitted:
@@ -278,8 +295,8 @@ class Cache(HostSurface):
             # A decode server matches a prompt to its very end; the others leave one token.
             matched = max(node.end, visit.kv_depth) + self._pools.bigram
             key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
-            if not visit.chain or visit.hit != node.end:
-                self._usage.survey(visit, key, node.end, visit.kv_depth)
+            if visit.chain is None or visit.hit != node.end:
+                self._usage.survey(visit, key, node, node.end, visit.kv_depth)
             self._usage.admit(visit, key, node)
             if self._host is not None:
                 self._host.offer(node, reused=True)

@@ -15,7 +15,7 @@ from unified_cache.adapter.host import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.key import Key
-from unified_cache.core.node import Kind, Node, Slots
+from unified_cache.core.node import WINDOW, Kind, Node, Slots
 from unified_cache.core.usage import Usage
 from unified_cache.core.visit import Visit
 
@@ -40,7 +40,10 @@ class Checkpoints:
         self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
-        self._locks_states = not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
+        self._policy = usage.policy
+        self._locks_states = (
+            self._policy.holds_snapshots and not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
+        )
 
     def take(self, req: Any, visit: Visit, up_to: int) -> None:
         key = self._pools.request_key(req, self._pools.cacheable_length(req, up_to))
@@ -55,6 +58,19 @@ class Checkpoints:
             self._take_without_state(req, visit, key, finished)
         if not finished:
             self.retire_windows(req, key.length)
+            if not self._policy.holds_snapshots and req.lock is not None:
+                self._tier.release_state(req.lock.receipt)  # its copy has been issued
+                self.unlock_passed_window(req)
+
+    def unlock_passed_window(self, req: Any) -> None:
+        """Unlock the window of the request's last checkpoint, once its own lies wholly past it."""
+        if self._policy.holds_snapshots or req.lock is None:
+            return
+        lock, pools = req.lock.receipt, self._pools
+        windows = range(len(lock.firsts))
+        if windows and all(pools.window_start(req, number) > lock.node.end for number in windows):
+            self._tier.release_snapshot(lock)
+            pools.free(self._tier)
 
     def retire_windows(self, req: Any, key_length: int) -> None:
         """Free the window slots that a prefill has left behind."""
@@ -78,7 +94,9 @@ class Checkpoints:
         if key.length >= prompt:
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
-            if req.kv.cache_protected_len < depth <= end:
+            if req.kv.cache_protected_len < depth <= end and self._is_wanted(
+                req, visit, depth, kind
+            ):
                 resent = min(self._resent(req, prompt), depth) if depth <= prompt else depth
                 # A client may send back only part of the output.
                 firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
@@ -108,7 +126,8 @@ class Checkpoints:
                 kind = Kind.OUTPUT_END if finished else Kind.CHUNK_END
             else:
                 kind = Kind.PROMPT_END if key.length >= prompt else Kind.CHUNK_END
-            firsts = self._windows_to_keep(req, depth, depth, keep_all=False)
+            wanted = self._is_wanted(req, visit, depth, kind)
+            firsts = self._windows_to_keep(req, depth, depth, keep_all=False) if wanted else None
             if firsts is not None:
                 if self._has_point(req.last_node, key, depth):
                     self._store(req, visit, key, depth, kind, firsts, None)
@@ -123,6 +142,9 @@ class Checkpoints:
                         self._store(req, visit, key, depth, kind, firsts, state)
         self._snapshots.forget(req)
 
+    def _is_wanted(self, req: Any, visit: Visit, depth: int, kind: Kind) -> bool:
+        return kind != Kind.CHUNK_END or self._policy.wants_chunk_end(visit, req.last_node, depth)
+
     def _has_point(self, anchor: Node, key: Key, depth: int) -> bool:
         node, shared = self._tier.tree.descend(anchor, key, depth)
         return node.resumable and node.end == shared == depth
@@ -136,7 +158,9 @@ class Checkpoints:
             first = window.first(depth)
             if self._tier.shape.needs_windows:
                 own, wanted = self._pools.window_start(req, number), window.first(earliest)
-                if keep_all or not self._frees_early:
+                if not self._frees_early or (
+                    keep_all and not self._policy.is_short(WINDOW + number)
+                ):
                     wanted = min(wanted, own)
                 if own == req.kv.cache_protected_len:
                     own = window.live_from(req.last_node, wanted)
@@ -172,6 +196,8 @@ class Checkpoints:
             tier.unlock(before.receipt)
         if self._host is not None:
             self._host.offer(node, reused=node.hits > 1)
+        if (spare := self._policy.spare(node)) is not None and tier.can_drop(spare):
+            tier.drop(spare)
         if self._states_a_path > 0:
             tier.cap_path(node, self._states_a_path)
         pools.free(tier)

@@ -197,7 +197,7 @@ class HostTier:
         twin = self._twins.get(point)
         if twin is not None:
             self._part(point, twin)
-            twin.take_stats(point)
+            self.tier.take_stats(twin, point)
             self.tier.reorder(twin)
         elif short is not None and self.on_lost is not None and not point.children:
             kept = shared_depth(point, self.tier, self._host_anchor(point))

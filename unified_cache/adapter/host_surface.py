@@ -98,6 +98,7 @@ class HostSurface(Retraction, BasePrefixCache):
             )
         host_shape = shape if names else replace(shape, windows=())
         tier = Tier(host_shape, self._policy.rank, torch.cat)
+        self._policy.attach_host(tier)
         transfers = Transfers(self, pools, self._ranks, names)
         self._host = HostTier(self._tier, tier, pools, transfers, controller.write_policy)
         if self.metrics_collector is not None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from math import inf
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -132,6 +133,7 @@ class UnifiedRadixCache(Cache):
         needs_windows = params.swa_gates_prefix_match and not received
         shape = Shape(params.page_size, windows, has_state, needs_windows)
         super().__init__(params, AllocatorPools(params, shape))
+        self._one_state_in = params.chunked_prefill_size or inf
         self.tree_core.build_hicache_transfers = self._describe_load
 
     @classmethod
@@ -156,6 +158,10 @@ class UnifiedRadixCache(Cache):
 
     def swa_reprefill_tail_tokens(self, req: Any = None) -> int:
         return self._reprefill_tail(req)
+
+    def evict_sliding_windows(self, req: Any, pre_len: int, **options: Any) -> None:
+        super().evict_sliding_windows(req, pre_len, **options)
+        self._checkpoints.unlock_passed_window(req)
 
     def swa_evictable_size(self) -> int:
         return self._tier.evictable(self._window_pool) if self.supports_swa() else 0

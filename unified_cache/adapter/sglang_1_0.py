@@ -297,6 +297,8 @@ class UnifiedRadixCache(Cache):
         return dict(self.window_lengths())[sub_pool]
 
     def window_retention(self, req: Any) -> tuple[tuple[str, int, int | None], ...]:
+        # The scheduler frees windows itself, so this is our only sign that it does.
+        self._checkpoints.unlock_passed_window(req)
         return tuple(
             (name, window, self.swa_retain_floor(req, window=window))
             for name, window in self.window_lengths()

@@ -3,6 +3,8 @@
 It keeps hashes only, and they only steer eviction: tokens decide a hit.
 """
 
+from typing import Any
+
 from xxhash import xxh3_64_intdigest
 
 from unified_cache.core.key import TOKEN_BYTES, Key
@@ -11,8 +13,8 @@ from unified_cache.core.node import Kind
 _LARGEST_BLOCK = 256
 _SMALLEST_BLOCK = 16
 # How many times the FULL pool's contents each of the two generations covers.
-_POOLS_A_GENERATION = 4
-_FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 14, 1 << 18
+_POOLS_A_GENERATION = 64
+_FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 14, 1 << 17
 _BLOCKS_A_RECORD = 8
 _OFFSETS_A_BLOCK = 8
 
@@ -20,14 +22,30 @@ _OFFSETS_A_BLOCK = 8
 class Record:
     """The past of one resume point. It belongs to the content, so it outlives the slots."""
 
-    __slots__ = ("depth", "kind", "lost_to", "reuses")
+    __slots__ = ("block_hash", "depth", "kind", "lost_to", "reuses", "turn", "watch")
 
-    def __init__(self, depth: int, kind: Kind) -> None:
+    def __init__(self, depth: int, kind: Kind, block_hash: int) -> None:
         self.depth = depth
         self.kind = kind
+        # Of the whole blocks before the point, which a request that resumes here need not hash.
+        self.block_hash = block_hash
         self.reuses = 0
         # The pool that was short when the point was last evicted.
         self.lost_to: int | None = None
+        self.turn = 0
+        # For a policy that learns: the wait for the point's next use.
+        self.watch: Any = None
+
+
+class Chain:
+    """A prefix's hash after each of its blocks, from block number `first` on."""
+
+    __slots__ = ("first", "hashes", "noted")
+
+    def __init__(self, first: int, digest: int) -> None:
+        self.first = first
+        self.hashes = [digest]
+        self.noted = 0
 
 
 class _Generation:
@@ -39,10 +57,7 @@ class _Generation:
 
 
 class History:
-    """Two generations: what is not seen again while the young one fills up is forgotten.
-
-    A prefix is a *chain*: the hash of its namespace, then the hash so far after each block.
-    """
+    """Two generations: what is not seen again while the young one fills up is forgotten."""
 
     def __init__(self, page: int, pool_tokens: int) -> None:
         horizon = _POOLS_A_GENERATION * pool_tokens
@@ -55,66 +70,63 @@ class History:
     def __len__(self) -> int:
         return sum(len(g.blocks) + len(g.records) for g in (self._young, self._old))
 
-    def chain(self, key: Key) -> list[int]:
-        chain = [xxh3_64_intdigest(ascii(key.namespace).encode())]
-        self.extend(chain, key, key.length)
+    def chain(self, key: Key, passes: Record | None = None) -> Chain:
+        """Hash a key, from the root or from a point that it is known to pass."""
+        if passes is None:
+            chain = Chain(0, xxh3_64_intdigest(ascii(key.namespace).encode()))
+        else:
+            chain = Chain(passes.depth // self.block, passes.block_hash)
+        self._extend(chain, key, key.length)
         return chain
 
-    def extend(self, chain: list[int], key: Key, depth: int) -> None:
-        """Hash the whole blocks up to `depth` that the chain lacks."""
-        data, step, digest = key.data, self.block * TOKEN_BYTES, chain[-1]
-        for at in range((len(chain) - 1) * step, depth // self.block * step, step):
-            digest = xxh3_64_intdigest(data[at : at + step], digest)
-            chain.append(digest)
+    def note(self, chain: Chain, key: Key, depth: int) -> None:
+        """Remember the whole chain, and the key at least as far as `depth`."""
+        self._extend(chain, key, depth)
+        if chain.noted < len(chain.hashes):
+            if len(self._young.blocks) >= self.capacity:
+                self._young, self._old = _Generation(), self._young
+            self._young.blocks.update(chain.hashes[chain.noted :])
+            chain.noted = len(chain.hashes)
 
-    def note(self, blocks: list[int]) -> None:
-        young = self._young
-        if (
-            len(young.blocks) >= self.capacity
-            or len(young.records) * _BLOCKS_A_RECORD >= self.capacity
-        ):
-            self._young, self._old = _Generation(), young
-        self._young.blocks.update(blocks)
-
-    def seen_blocks(self, chain: list[int]) -> int:
-        """How many leading blocks of the chain an earlier request had too."""
-        young, old = self._young.blocks, self._old.blocks
-        seen, unsure = 0, len(chain) - 1
-        while seen < unsure:
-            middle = (seen + unsure + 1) // 2
-            if chain[middle] in young or chain[middle] in old:
-                seen = middle
-            else:
-                unsure = middle - 1
-        return seen
-
-    def deepest_record(self, chain: list[int], key: Key, low: int, high: int) -> Record | None:
-        """The deepest remembered point that the key passes, in the blocks from `low` to `high`."""
-        young, old = self._young, self._old
-        for block in range(high, low - 1, -1):
-            offsets = young.offsets.get(chain[block]) or old.offsets.get(chain[block])
+    def recall(self, chain: Chain, key: Key) -> tuple[int, Record | None]:
+        """How deep the key is known, in whole blocks, and the deepest point that it passes."""
+        young, old, hashes = self._young, self._old, chain.hashes
+        at = len(hashes) - 1
+        while at and hashes[at] not in young.blocks and hashes[at] not in old.blocks:
+            at -= 1
+        seen = start = (chain.first + at) * self.block
+        for block_hash in hashes[at::-1]:
+            offsets = young.offsets.get(block_hash) or old.offsets.get(block_hash)
             for offset in sorted(offsets, reverse=True) if offsets else ():
-                depth = block * self.block + offset
-                if depth <= key.length:
-                    digest = self._digest(chain, key, depth)
+                if start + offset <= key.length:
+                    digest = xxh3_64_intdigest(key.span(start, start + offset), block_hash)
                     if record := young.records.get(digest) or old.records.get(digest):
-                        return record
-        return None
+                        return seen, record
+            start -= self.block
+        return seen, None
 
-    def record(self, chain: list[int], key: Key, depth: int, kind: Kind) -> Record:
-        """Find or start the record of the point at `depth`, and keep it young."""
-        young, old = self._young, self._old
-        digest = self._digest(chain, key, depth)
+    def record(
+        self, chain: Chain, key: Key, depth: int, kind: Kind, known: Record | None = None
+    ) -> Record:
+        """Keep the record of the point at `depth` young. If there is none, `known` becomes it."""
+        young, old, offset = self._young, self._old, depth % self.block
+        block_hash = chain.hashes[depth // self.block - chain.first]
+        digest = xxh3_64_intdigest(key.span(depth - offset, depth), block_hash)
         record = young.records.get(digest)
         if record is None:
-            record = young.records[digest] = old.records.get(digest) or Record(depth, kind)
-            block, offset = chain[depth // self.block], depth % self.block
-            offsets = young.offsets.get(block) or old.offsets.get(block, ())
+            record = old.records.get(digest) or known or Record(depth, kind, block_hash)
+            offsets = young.offsets.get(block_hash) or old.offsets.get(block_hash, ())
             if offset not in offsets:
                 offsets = (offset, *offsets[: _OFFSETS_A_BLOCK - 1])
-            young.offsets[block] = offsets
+            if len(young.records) * _BLOCKS_A_RECORD >= self.capacity:
+                young, self._old = _Generation(), young
+                self._young = young
+            young.records[digest], young.offsets[block_hash] = record, offsets
         return record
 
-    def _digest(self, chain: list[int], key: Key, depth: int) -> int:
-        blocks = depth // self.block
-        return xxh3_64_intdigest(key.span(blocks * self.block, depth), chain[blocks])
+    def _extend(self, chain: Chain, key: Key, depth: int) -> None:
+        hashes, data, step = chain.hashes, key.data, self.block * TOKEN_BYTES
+        digest = hashes[-1]
+        for at in range((chain.first + len(hashes) - 1) * step, depth // self.block * step, step):
+            digest = xxh3_64_intdigest(data[at : at + step], digest)
+            hashes.append(digest)

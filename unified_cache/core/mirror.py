@@ -64,7 +64,7 @@ def copy_point(
             if bind is not None:
                 bind(number, node.kv[start - node.start : end - node.start], piece)
             window.fill(node, start, None if bind else piece)
-    copy.take_stats(point)
+    target.take_stats(copy, point)
     target.mark(copy, firsts, arrived.state)
     lock = target.lock(copy, firsts=firsts or None)
     target.unlock(hold)

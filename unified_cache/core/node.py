@@ -53,6 +53,7 @@ class Node:
         "start",
         "tokens",
         "used",
+        "watch",
     )
 
     def __init__(
@@ -89,6 +90,7 @@ class Node:
         self.used = 0
         self.restores = 0
         self.credit = 0.0
+        self.watch: Any = None
         self.kind = Kind.CHUNK_END
         self.record: Record | None = None
         # Nodes that queued requests or open sessions need go last, whatever the policy says.

@@ -60,6 +60,8 @@ class Tier:
         """Tokens freed because they no longer led to a resume point."""
         self.on_drop: list[Callable[[Node, int | None], None]] = []
         """Called with a resume point that is still whole, and the pool that is short, if any."""
+        self.on_copy: list[Callable[[Node, Node], None]] = []
+        """Called with a point, and the twin in another tier whose past it has taken over."""
         self.components: list[Tree | States | Window] = [self.tree, self.states, *self.windows]
 
         self._anywhere = shape.resumes_anywhere
@@ -113,6 +115,11 @@ class Tier:
                 self.reorder(node)
             else:
                 below += node.children.values()
+
+    def take_stats(self, point: Node, twin: Node) -> None:
+        point.take_stats(twin)
+        for listener in self.on_copy:
+            listener(point, twin)
 
     def reorder(self, node: Node) -> None:
         """Call when a node's rank may have fallen."""
@@ -173,6 +180,8 @@ class Tier:
 
     def drop(self, point: Node, short: int | None = None) -> None:
         """Give up a resume point, and the KV that only led to it."""
+        if self._anywhere and not point.children:
+            point.parent.resumable = True
         for listener in self.on_drop:
             listener(point, short)
         point.resumable = False

@@ -23,6 +23,7 @@ class Usage:
         self.clock = 0
         self._admissions = 0
         self._wishes: OrderedDict[Node, int] = OrderedDict()
+        policy.attach(tier)
         tier.on_drop += [self.note_loss, policy.dropping]
 
     def wish(self, node: Node) -> None:
@@ -36,17 +37,21 @@ class Usage:
         if len(self._wishes) > _MOST_WISHES:
             self._lapse(next(iter(self._wishes)))
 
-    def survey(self, visit: Visit, key: Key, hit: int, kv_depth: int) -> None:
-        """Look a prompt up in the history, and leave no trace there."""
+    def survey(self, visit: Visit, key: Key, node: Node, hit: int, kv_depth: int) -> None:
+        """Look up a prompt that passes `node` in the history, and leave no trace there."""
         history, block = self.history, self.history.block
-        if not visit.chain:
-            visit.chain = history.chain(key)
-        seen = max(min(history.seen_blocks(visit.chain) * block, key.length), kv_depth, hit)
-        origin = history.deepest_record(visit.chain, key, hit // block, seen // block)
+        if visit.chain is None or visit.chain.first * block > node.end:
+            while node.end and node.record is None:
+                node = node.parent
+            visit.chain = history.chain(key, node.record)
+        seen, origin = history.recall(visit.chain, key)
+        seen = max(min(seen, key.length), kv_depth, hit)
         if origin is not None and origin.depth < hit:
             origin = None
-        visit.hit, visit.kv_depth, visit.origin = hit, kv_depth, origin
+        visit.length, visit.hit, visit.kv_depth, visit.origin = key.length, hit, kv_depth, origin
         visit.seen = max(seen, origin.depth) if origin else seen
+        # More followers than that make it a shared prefix, not a conversation's last turn.
+        visit.turn = origin.turn + 1 if origin is not None and origin.reuses < 2 else 0
         # A conversation's next turn also leaves the known path, but nobody will follow it there.
         next_turn = (
             origin is not None
@@ -61,16 +66,22 @@ class Usage:
         self.clock += 1
         self._admissions += 1
         visit.admitted = True
-        self._note_blocks(visit, key, 0)
+        assert visit.chain is not None, "survey comes first"
+        self.history.note(visit.chain, key, 0)
+        if visit.passed_fork:  # if others follow, it will have earned one
+            self.history.record(visit.chain, key, visit.passed_fork, Kind.FORK)
         if node.end:
             node.accessed = node.used = self.clock
-            node.record = self.history.record(visit.chain, key, node.end, node.kind)
+            known = node.record
+            node.record = self.history.record(visit.chain, key, node.end, node.kind, known)
+            if visit.origin is None and node.record is known:
+                visit.origin = known  # the point has outlasted the history
             node.record.reuses += 1
             node.restores += 1
-            self.policy.used(node)
         if visit.origin is not None and visit.origin is not node.record:
             visit.origin.reuses += 1
         self._count_hit(visit, node)
+        self.policy.admitted(visit, node)
 
         if node in self._wishes:
             self._lapse(node)
@@ -82,24 +93,23 @@ class Usage:
 
     def stamp(self, visit: Visit, key: Key, node: Node, kind: Kind) -> None:
         """The request has stored its prefix down to `node`. Call before marking it."""
-        self._note_blocks(visit, key, node.end)
+        if visit.chain is None:
+            visit.chain = self.history.chain(key)
+        self.history.note(visit.chain, key, node.end)
+        visit.end = node.end
         self.touch(node)
-        if not node.resumable:
-            node.used, node.kind, node.restores = self.clock, kind, 0
-            self.policy.used(node)
         node.record = self.history.record(visit.chain, key, node.end, kind)
         node.record.lost_to = None
+        node.record.turn = max(node.record.turn, visit.turn)
+        if not node.resumable:
+            node.used, node.kind, node.restores = self.clock, kind, 0
+            self.policy.stored(visit, node)
         self._count_hit(visit, node)
 
     def touch(self, node: Node) -> None:
         """The KV down to `node` is in use."""
         self.clock += 1
         node.accessed = self.clock
-
-    def _note_blocks(self, visit: Visit, key: Key, depth: int) -> None:
-        self.history.extend(visit.chain, key, depth)
-        self.history.note(visit.chain[visit.noted :])
-        visit.noted = len(visit.chain)
 
     @staticmethod
     def _count_hit(visit: Visit, node: Node) -> None:

@@ -1,8 +1,8 @@
 """One request's way through the cache, from its match to its release."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from unified_cache.core.history import Record
+from unified_cache.core.history import Chain, Record
 from unified_cache.core.node import Node
 
 
@@ -23,8 +23,17 @@ class Visit:
     """Where it would resume if nothing were ever evicted."""
     fork: int = 0
     """Where it parts from other requests. Past the hit, that deserves a checkpoint."""
+    passed_fork: int = 0
+    """A fork that gets no checkpoint this time."""
 
-    chain: list[int] = field(default_factory=list)
-    noted: int = 1
-    """How much of the chain the history has been told."""
+    length: int = 0
+    """Of the prompt."""
+    end: int = 0
+    """Its deepest checkpoint."""
+
+    turn: int = 0
+    """How many turns of its conversation came before it."""
+    prompt_end: Record | None = None
+
+    chain: Chain | None = None
     counted_at: Node | None = None

@@ -21,16 +21,14 @@ def history():
 def remember(history, prefix, namespace=()):
     key = Key(prefix, namespace)
     chain = history.chain(key)
-    history.note(chain[1:])
+    history.note(chain, key, key.length)
     return history.record(chain, key, key.length, Kind.PROMPT_END)
 
 
 def recall(history, prefix, namespace=()):
     """How many tokens of the prefix were seen, in whole blocks, and the deepest record on it."""
     key = Key(prefix, namespace)
-    chain = history.chain(key)
-    blocks = history.seen_blocks(chain)
-    return blocks * history.block, history.deepest_record(chain, key, 0, blocks)
+    return history.recall(history.chain(key), key)
 
 
 def test_the_same_content_has_the_same_record(history):
@@ -71,8 +69,15 @@ def test_hashes_are_the_same_in_pieces_as_at_once(history):
     key = Key(tokens(0, 1000))
     chain = history.chain(Key(tokens(0, 7)))
     for depth in (100, 101, 1000):
-        history.extend(chain, key, depth)
-    assert chain == history.chain(key)
+        history.note(chain, key, depth)
+    assert chain.hashes == history.chain(key).hashes
+
+
+def test_hashing_can_begin_at_a_known_point(history):
+    key, point = Key(tokens(0, 1000)), remember(history, tokens(0, 500))
+    chain = history.chain(key, point)
+    assert chain.first == 500 // history.block
+    assert chain.hashes == history.chain(key).hashes[chain.first :]
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.policies.frequency import Frequency
 from unified_cache.core.policies.lru import Lru
 from unified_cache.core.policies.stock import JointLru, Lfu, Priority, Slru, StateCost, Tlru
 
 POLICIES: dict[str, type[Policy]] = {
+    "adaptive": Adaptive,
     "lru": Lru,
     "frequency": Frequency,
     "lfu": Lfu,

@@ -3,23 +3,65 @@
 from typing import Any
 
 from unified_cache.core.node import FULL, Node
+from unified_cache.core.tier import Tier
+from unified_cache.core.visit import Visit
 
 
 class Policy:
-    """Its constructor's keyword arguments are the options that operators may set."""
+    """Only `rank` is required. The constructor's keyword arguments are the operator's options."""
 
     ranks_across_pools = False
     """Whether pools that share their memory give it up in one common order."""
+    holds_snapshots = True
+    """Whether a running request keeps the window and state of its last checkpoint locked."""
+
+    def attach(self, device: Tier) -> None:
+        """Called once, before anything else."""
+
+    def attach_host(self, host: Tier) -> None:
+        """Called next, if there is a host tier. `rank` orders its nodes too."""
 
     def rank(self, pool: int, node: Node) -> Any:
         """When `pool` is short, the lowest rank goes first, and of equals the deepest."""
         raise NotImplementedError
+
+    # What happens
+
+    def admitted(self, visit: Visit, node: Node) -> None:
+        """A request resumes from `node`, which may be the root."""
+        if node.end:
+            self.used(node)
+
+    def stored(self, visit: Visit, node: Node) -> None:
+        """A request is making `node` a resume point."""
+        self.used(node)
+
+    def released(self, visit: Visit) -> None:
+        """A request has ended, or gone back to the queue."""
 
     def used(self, node: Node) -> None:
         """A snapshot has been taken or restored."""
 
     def dropping(self, node: Node, short: int | None) -> None:
         """The device is about to give up a resume point, because the pool `short` is."""
+
+    # Which checkpoints to have
+
+    def is_short(self, pool: int) -> bool:
+        """Whether checkpoints should keep no more of a window than resuming at their end needs."""
+        return False
+
+    def wants_chunk_end(self, visit: Visit, anchor: Node, depth: int) -> bool:
+        """Whether to take a periodic checkpoint. The request's last one is `anchor`."""
+        return True
+
+    def prefers_fork(self, visit: Visit, fork: int) -> bool:
+        """Whether a state at the fork is better than one at the prompt's end."""
+        return True
+
+    def spare(self, node: Node) -> Node | None:
+        """A point above the new point `node` that is not worth keeping even if there is room."""
+        return None
 
 
 def previous_point(node: Node) -> Node:

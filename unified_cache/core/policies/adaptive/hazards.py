@@ -1,0 +1,108 @@
+"""Learns when resume points are used, and so what holding one is worth at each age.
+
+The model is proportional hazards (Cox, 1972): a rate of use for each role and age, times a factor
+for each trait. Only + - * / are used, so that every rank computes the same bits.
+"""
+
+from array import array
+from collections.abc import Sequence
+from itertools import pairwise, product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[Any]
+
+AGES = (0, 4, 8, 12, *(12 * 3**n // 2**n for n in range(1, 18)))
+"""Where each stage of a point's life begins, in admissions. The last one ends its life."""
+STAGES = len(AGES) - 1
+TRAIT_VALUES = 4
+FIT_EVERY = 64
+
+_WIDTHS = np.array([end - start for start, end in pairwise(AGES)], dtype=float)
+_ENDS = np.array(AGES[1:], dtype=float)
+# Without evidence, the rate of use falls with age. That makes the order LRU's.
+_RECENCY = 3 * _WIDTHS / (_ENDS + 16)
+# A product of factors is rounded to one of these, so that few curves need computing.
+_FACTORS = np.cumprod([1 / 16] + [1.2] * 30)
+
+
+class Hazards:
+    """A *group* is a number that stands for a role and a value of each trait."""
+
+    def __init__(self, priors: Sequence[float], traits: int) -> None:
+        """`priors` are each role's chance of use in a stage, before there is any evidence."""
+        self._priors = np.array(priors)[:, None]
+        self._values = np.array(list(product(range(TRAIT_VALUES), repeat=traits)), dtype=int).T
+        self._factors = np.ones((traits, TRAIT_VALUES))
+        shape = len(priors), TRAIT_VALUES**traits, STAGES
+        self.uses, self.trials = (array("d", bytes(8 * int(np.prod(shape)))) for _ in range(2))
+        """At `group * STAGES + stage`. The caller adds to them."""
+        self._uses, self._trials = (
+            np.frombuffer(counts).reshape(shape) for counts in (self.uses, self.trials)
+        )
+        # Old stages see few points, and need longer to fill, so they remember for longer.
+        self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
+        self._scales = _FACTORS if traits else np.ones(1)
+        self.fit()
+
+    def worth(self, group: int, stage: int) -> float:
+        """Expected uses for each admission that a point is held, if it is held as long as pays."""
+        return self._curves[self._curve_of[group]][stage]
+
+    def fit(self) -> None:
+        """One round of iterative scaling. Each estimate shrinks towards a more general one."""
+        factors = self._products()
+        uses = self._uses.sum(1)
+        exposure = (self._trials * factors[:, None]).sum(1) * _RECENCY
+        by_role = _shrink(uses.sum(1)[:, None], exposure.sum(1)[:, None], self._priors)
+        by_age = _shrink(uses.sum(0), (exposure * by_role).sum(0), 1.0)
+        rates = _shrink(uses, exposure, by_role * by_age) * _RECENCY
+
+        used, expected = self._uses.sum((0, 2)), (self._trials * rates[:, None]).sum((0, 2))
+        for trait, values in enumerate(self._values):
+            others = factors / self._factors[trait, values]
+            self._factors[trait] = _shrink(
+                np.bincount(values, used), np.bincount(values, expected * others), 1.0, weight=4
+            )
+            factors = others * self._factors[trait, values]
+
+        scales = self._scales
+        rounded = np.searchsorted(scales, factors).clip(max=len(scales) - 1)
+        self._curve_of = (np.arange(len(rates))[:, None] * len(scales) + rounded).ravel().tolist()
+        self._curves = _worth((rates[:, None] * scales[:, None]).reshape(-1, STAGES)).tolist()
+        self._uses *= self._memory
+        self._trials *= self._memory
+
+    def _products(self) -> Floats:
+        products = np.ones(self._uses.shape[1])
+        for factors, values in zip(self._factors, self._values, strict=True):
+            products *= factors[values]
+        return products
+
+
+def _shrink(uses: Floats, exposure: Floats, prior: Floats | float, weight: float = 2) -> Floats:
+    """Uses for each unit of exposure, as if the prior had come from `weight` uses."""
+    return (uses + weight) / (exposure + weight / prior)
+
+
+def _worth(rates: Floats) -> Floats:
+    """The Gittins index of each stage: the best ratio of uses to time held, over all the stages at
+    which one could give up. It rises while a use draws nearer, as LHD's hit density does (Beckmann
+    et al., NSDI 2018), so a cache that thrashes holds some points to the end and drops the newest.
+    """
+    survives = 1 / (1 + rates + rates * rates / 2)
+    chance = 1 - survives
+    time = _WIDTHS * chance / rates
+    worth = np.zeros((len(rates), STAGES + 1))
+    # Row r, column s of these: from stage s to the stage `span` later.
+    uses, held, alive = chance, time, survives
+    worth[:, :-1] = uses / held
+    for span in range(1, STAGES):
+        alive = alive[:, :-1]
+        uses, held = uses[:, :-1] + alive * chance[:, span:], held[:, :-1] + alive * time[:, span:]
+        alive = alive * survives[:, span:]
+        best = worth[:, : STAGES - span]
+        np.maximum(best, uses / held, out=best)
+    return worth

@@ -1,0 +1,168 @@
+"""Keeps the resume points that are expected to save the most for what they hold."""
+
+from functools import partial
+
+from unified_cache.core.history import Record
+from unified_cache.core.node import FULL, STATE, WINDOW, Kind, Node
+from unified_cache.core.policies.adaptive import groups
+from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.policies.adaptive.watches import Watch, Watches
+from unified_cache.core.policies.base import Policy, previous_point
+from unified_cache.core.tier import Tier
+from unified_cache.core.visit import Visit
+
+# A pool counts as short for this many admissions after an eviction.
+_SHORT_FOR = 64
+# A path keeps this many of its latest points, and before them about one in each such share of it.
+_RECENT_POINTS = 5
+_SHARES = 16
+
+
+class Adaptive(Policy):
+    """A node's `credit` is the worth of its `watch` when that last changed stage."""
+
+    holds_snapshots = False
+
+    def __init__(self) -> None:
+        self._watches = Watches()
+        self._groups = Groups()
+        # For each window or state pool, the value of its last victim and until when that counts.
+        self._bars: dict[int, tuple[float, int]] = {}
+
+    def attach(self, device: Tier) -> None:
+        self._device = device
+
+    def attach_host(self, host: Tier) -> None:
+        self._host = host
+        host.on_drop.append(partial(self._bequeath, "host"))
+        host.on_copy.append(partial(self._follow_copy, "host"))
+        self._device.on_copy.append(partial(self._follow_copy, "device"))
+
+    def rank(self, pool: int, node: Node) -> tuple[float, int]:
+        if pool == FULL:  # KV saves as many tokens as it holds
+            return node.credit, node.used
+        return node.credit * self._leverage(pool, node.end - previous_point(node).end), node.used
+
+    def _leverage(self, pool: int, saved: int) -> float:
+        """Tokens saved for each slot held. Neighbours share the part where their windows meet."""
+        if pool == STATE:
+            return saved
+        return max(saved / self._device.windows[pool - WINDOW].length, 1)
+
+    # What happens
+
+    def admitted(self, visit: Visit, node: Node) -> None:
+        for watch in self._watches.tick():
+            worth = watch.worth()
+            if watch.device:
+                self._revalue(self._device, watch.device, worth)
+            if watch.host:
+                self._revalue(self._host, watch.host, worth)
+        self._groups.learn(self._watches.now)
+
+        origin = visit.origin
+        if origin is not None:
+            self._renew(origin, self._groups.of(origin, visit), used=True)
+        if node.record is not None:
+            if node.record is not origin:
+                self._renew(node.record, self._groups.of(node.record, visit))
+            self._assign("device", node, node.record.watch)
+            self._device.reorder(node)
+
+    def stored(self, visit: Visit, node: Node) -> None:
+        record = node.record
+        assert record is not None
+        if node.kind == Kind.PROMPT_END and not record.reuses:
+            # The next turn waits for this one to end, so the point does not age until then.
+            visit.prompt_end = record
+            roles = groups.LONE_PROMPT_END, groups.FOLLOWED_PROMPT_END
+            watch = max((self._groups.turn_end(role, visit) for role in roles), key=Watch.worth)
+            self._renew(record, watch, start=False)
+        elif record is not visit.origin:
+            self._renew(record, self._groups.of(record, visit))
+        self._assign("device", node, record.watch)
+
+    def released(self, visit: Visit) -> None:
+        record = visit.prompt_end
+        if record is not None and record.watch.open and not record.watch.born:
+            followed = visit.end > record.depth
+            role = groups.FOLLOWED_PROMPT_END if followed else groups.LONE_PROMPT_END
+            watch = record.watch
+            watch.group = self._groups.turn_end(role, visit).group
+            self._watches.start(watch)
+            if watch.device:
+                self._revalue(self._device, watch.device, watch.worth())
+
+    def dropping(self, node: Node, short: int | None) -> None:
+        if short is not None and short != FULL:
+            self._bars[short] = self.rank(short, node)[0], self._watches.now + _SHORT_FOR
+        self._bequeath("device", node)
+
+    def _renew(self, record: Record, watch: Watch, used: bool = False, start: bool = True) -> None:
+        if record.watch is not None:
+            record.watch.close(used)
+        record.watch = watch
+        if start:
+            self._watches.start(watch)
+
+    def _bequeath(self, side: str, node: Node, _: int | None = None) -> None:
+        """Whoever would have resumed from a dropped point will resume from the one before it."""
+        watch, heir = node.watch, previous_point(node)
+        if watch is not None and getattr(watch, side) is node:
+            setattr(watch, side, None)
+            if heir.end and node.credit > heir.credit:
+                self._assign(side, heir, watch)
+
+    def _follow_copy(self, side: str, copy: Node, original: Node) -> None:
+        if original.watch is not None:
+            self._assign(side, copy, original.watch)
+
+    @staticmethod
+    def _assign(side: str, node: Node, watch: Watch) -> None:
+        """A watch values one node of each tier. `side` names the tier."""
+        displaced = getattr(watch, side)
+        if displaced is not None:
+            displaced.credit = 0.0
+        if node.watch is not None and getattr(node.watch, side) is node:
+            setattr(node.watch, side, None)
+        setattr(watch, side, node)
+        node.watch, node.credit = watch, watch.worth()
+
+    @staticmethod
+    def _revalue(tier: Tier, node: Node, worth: float) -> None:
+        before, node.credit = node.credit, worth
+        if worth < before:
+            tier.reorder(node)
+
+    # Which checkpoints to have
+
+    def is_short(self, pool: int) -> bool:
+        return pool in self._bars and self._watches.now < self._bars[pool][1]
+
+    def wants_chunk_end(self, visit: Visit, anchor: Node, depth: int) -> bool:
+        """Only if it would outrank the last victims. Each one skipped adds to the next one's
+        value, so those taken are evenly spaced.
+        """
+        saved = depth - (anchor if anchor.resumable else previous_point(anchor)).end
+        worth = self._groups.other(groups.CHUNK_END).worth()
+        return not any(
+            self.is_short(pool) and worth * self._leverage(pool, saved) < bar
+            for pool, (bar, _) in self._bars.items()
+        )
+
+    def prefers_fork(self, visit: Visit, fork: int) -> bool:
+        origin = visit.origin
+        uses = origin.reuses + 1 if origin is not None and origin.depth >= fork else 0
+        at_fork = self._groups.other(min(groups.FORK + uses, groups.USED_OFTEN))
+        at_end = self._groups.turn_end(groups.FOLLOWED_PROMPT_END, visit)
+        return at_fork.worth() * (fork - visit.hit) > at_end.worth() * (visit.length - fork)
+
+    def spare(self, node: Node) -> Node | None:
+        """Thin a long conversation's old turns, which would make every walk down it longer."""
+        below = point = above = node
+        for _ in range(_RECENT_POINTS + 1):
+            if not above.end:
+                return None
+            below, point, above = point, above, previous_point(above)
+        close = (below.end - above.end) * _SHARES < node.end
+        return point if close and len(point.children) == 1 and point.restores <= 1 else None

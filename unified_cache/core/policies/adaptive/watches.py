@@ -1,0 +1,75 @@
+"""Follows resume points as they age, cached or not, and tells the model what becomes of them."""
+
+from collections.abc import Iterator
+
+from unified_cache.core.node import Node
+from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
+
+_MOST_WATCHES = 1 << 16
+_MILESTONES = tuple(enumerate(AGES))[1:-1]
+
+
+class Watch:
+    """One wait for a point's next use."""
+
+    __slots__ = ("born", "device", "group", "hazards", "host", "open", "stage")
+
+    def __init__(self, hazards: Hazards, group: int) -> None:
+        self.hazards = hazards
+        self.group = group
+        self.born = 0
+        """The admission at which it began to age, or 0 if it has not."""
+        self.stage = 0
+        self.open = True
+        # The cached points that the next use would resume from.
+        self.device: Node | None = None
+        self.host: Node | None = None
+
+    def worth(self) -> float:
+        return self.hazards.worth(self.group, self.stage)
+
+    def close(self, used: bool) -> None:
+        if used and self.open:
+            at = self.group * STAGES + self.stage
+            self.hazards.uses[at] += 1
+            if not self.born:
+                self.hazards.trials[at] += 0.5
+        self.open = False
+
+
+class Watches:
+    """A stage counts as half a trial on entry and half on leaving unused: on average, a point that
+    is still in it, or was used in it, has been there for half of it.
+    """
+
+    def __init__(self) -> None:
+        self.now = 1
+        self._cohorts: dict[int, list[Watch]] = {}
+        self._oldest = 1
+        self._count = 0
+
+    def start(self, watch: Watch) -> None:
+        watch.born = self.now
+        watch.hazards.trials[watch.group * STAGES] += 0.5
+        self._cohorts.setdefault(self.now, []).append(watch)
+        self._count += 1
+
+    def tick(self) -> Iterator[Watch]:
+        """Age everything by one admission. Yield the cached watches that enter a new stage."""
+        now = self.now = self.now + 1
+        cohorts = self._cohorts
+        for stage, age in _MILESTONES:
+            for watch in cohorts.get(now - age, ()):
+                watch.stage = stage
+                if watch.open:
+                    trials, at = watch.hazards.trials, watch.group * STAGES + stage
+                    trials[at - 1] += 0.5
+                    trials[at] += 0.5
+                if watch.device or watch.host:
+                    yield watch
+        while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
+            for watch in cohorts.pop(self._oldest, ()):
+                self._count -= 1
+                watch.stage, watch.open = STAGES, False
+                yield watch
+            self._oldest += 1
