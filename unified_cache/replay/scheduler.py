@@ -27,6 +27,10 @@ DECODE_STEPS = 128
 class StalledError(RuntimeError):
     """Nothing runs, and the pools are too small for what waits."""
 
+    def __init__(self, request: Request, problem: str) -> None:
+        super().__init__(f"{request} {problem}")
+        self.request = request
+
 
 class Scheduler:
     def __init__(
@@ -72,8 +76,9 @@ class Scheduler:
             self.engine.link.finish()
         elif self._unfinished:
             raise StalledError(
-                f"{self.chunked or self.waiting[0]} does not fit in {self.engine.capacity}."
-                " Make the pools larger, or the chunks smaller."
+                self.chunked or self.waiting[0],
+                f"does not fit in {self.engine.capacity}."
+                " Make the pools larger, or the chunks smaller.",
             )
 
     def run(self, decode_steps: int = DECODE_STEPS) -> None:
@@ -202,7 +207,7 @@ class Scheduler:
                 self.retract(self.running[-1])
             else:
                 raise StalledError(
-                    f"{self.running[0]} cannot decode in {engine.capacity}. Make the pools larger."
+                    self.running[0], f"cannot decode in {engine.capacity}. Make the pools larger."
                 )
 
     def _emit(self, request: Request, tokens: int) -> bool:

@@ -9,6 +9,8 @@ from unified_cache.plugin import BACKEND
 SHAPES = ("full", "swa", "mamba", "swa+mamba")
 PURE_SWA = "pure-swa"
 STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
+CHECKPOINT_LEVEL = "hybrid_cache_checkpoints_level"
+"""The field of `server_args` that tells stock SGLang 1.0.1 which states to keep."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,11 @@ class Settings:
             raise ValueError("only a hybrid shape without window_ring can have shared pools.")
         if self.more_windows and not (self.shared and self.has_window):
             raise ValueError("more_windows needs shared pools and a shape with a window.")
+
+    def describe_pools(self) -> str:
+        sizes = [] if self.all_window else [f"{self.tokens:,} FULL tokens"]
+        sizes += [f"{self.window_tokens:,} SWA tokens"] * self.has_window
+        return ", ".join(sizes + [f"{self.states:,} states"] * self.has_state)
 
     @property
     def has_window(self) -> bool:

@@ -4,6 +4,8 @@ import sys
 
 import click
 
+from unified_cache.tools.replay_command import replay
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="sglang-unified-cache", prog_name="unified-cache")
@@ -12,6 +14,9 @@ def main() -> None:
 
     To serve with it, give SGLang the flag --radix-cache-backend unified-cache.
     """
+
+
+main.add_command(replay)
 
 
 class _DemoCommand(click.Command):

@@ -1,0 +1,66 @@
+"""What a replay yields, and what can be told without one. Importing this does not import SGLang."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unified_cache.replay.settings import Settings
+from unified_cache.traces.trace import TraceError
+from unified_cache.traces.workload import Workload
+
+_STATES_A_REQUEST = 5
+"""A server runs no more requests at once than its mamba pool has this many states for."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The requests after the warm-up, in the trace's order."""
+
+    prompts: Sequence[int]
+    hits: Sequence[int]
+    cache_seconds: float | None = None
+    """CPU time inside the cache. None if it was not timed."""
+
+    @classmethod
+    def of(
+        cls, workload: Workload, hits: Sequence[int], warmup: int, seconds: float | None = None
+    ) -> "Outcome":
+        prompts = [record.input_length for record in workload.records[warmup:]]
+        return cls(prompts, hits[warmup:], seconds)
+
+    @property
+    def hit_rate(self) -> float:
+        return sum(self.hits) / sum(self.prompts)
+
+    @property
+    def computed(self) -> int:
+        """Prompt tokens that were not hits."""
+        return sum(self.prompts) - sum(self.hits)
+
+    def part(self, start: int, stop: int) -> "Outcome":
+        return Outcome(self.prompts[start:stop], self.hits[start:stop])
+
+
+def ceiling(workload: Workload, page: int, warmup: int = 0) -> Outcome:
+    """What no cache can beat, whatever its memory."""
+    return Outcome.of(workload, workload.ceilings(page), warmup)
+
+
+def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:
+    """Refuse at once what would otherwise fail minutes into a replay."""
+    if not 0 <= warmup < len(workload):
+        raise ValueError(
+            f"the warm-up is {warmup:,} of {len(workload):,} requests. Leave some to count."
+        )
+    if settings.has_state and settings.states < _STATES_A_REQUEST * settings.max_running:
+        raise ValueError(
+            f"SGLang needs {_STATES_A_REQUEST} states for each running request, and"
+            f" {settings.states} are too few for {settings.max_running}."
+            " Give more states, or lower the concurrency."
+        )
+    longest = max(workload.records, key=lambda record: record.input_length + record.output_length)
+    if longest.input_length + longest.output_length > settings.tokens:
+        raise TraceError(
+            longest.place,
+            f"the longest request, of {longest.input_length:,} + {longest.output_length:,} tokens,"
+            f" does not fit in {settings.tokens:,} FULL tokens. Make that pool larger.",
+        )

@@ -1,0 +1,98 @@
+"""Plays a workload against one cache."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from time import process_time_ns
+from typing import Any
+
+import torch
+
+from unified_cache.replay.engine import open_engine
+from unified_cache.replay.outcome import Outcome, check_playable
+from unified_cache.replay.request import Request
+from unified_cache.replay.scheduler import Scheduler, StalledError
+from unified_cache.replay.settings import Settings
+from unified_cache.traces.trace import TraceError
+from unified_cache.traces.workload import Workload
+
+
+def play(
+    workload: Workload,
+    settings: Settings,
+    *,
+    warmup: int = 0,
+    timed: bool = False,
+    advance: Callable[[], object] = lambda: None,
+) -> Outcome:
+    """Keep `settings.max_running` requests in flight, in the trace's order, until all are done.
+
+    The first `warmup` requests are played but not counted. `advance` is called once a request.
+    Raises TraceError for a request that does not fit in the pools.
+    """
+    check_playable(workload, settings, warmup)
+    longest = max(record.input_length + record.output_length for record in workload.records)
+    stopwatch = _Stopwatch()
+    hits: list[int] = []
+    with _one_thread(), open_engine(replace(settings, context=longest)) as engine:
+        scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
+        texts = iter(workload)
+        unreported: deque[Request] = deque()
+        while len(hits) < len(workload) or scheduler.unfinished:
+            for prompt, output in islice(texts, settings.max_running - scheduler.unfinished):
+                unreported.append(scheduler.submit(prompt, output))
+                if unreported[-1].number == warmup:
+                    stopwatch.nanoseconds = 0
+            try:
+                scheduler.step()
+            except StalledError as error:
+                raise _does_not_fit(workload, settings, error.request) from None
+            while unreported and unreported[0].hit is not None:
+                hits.append(unreported[0].hit)
+                unreported.popleft()
+                advance()
+        engine.link.finish()
+        engine.check_idle()
+    seconds = max(0, stopwatch.nanoseconds) / 1e9 if timed else None
+    return Outcome.of(workload, hits, warmup, seconds)
+
+
+def _does_not_fit(workload: Workload, settings: Settings, request: Request) -> TraceError:
+    return TraceError(
+        workload.records[request.number].place,
+        f"this request of {len(request.prompt):,} + {len(request.output):,} tokens does not fit in"
+        f" {settings.describe_pools()}. Make the pools larger, or the chunks smaller.",
+    )
+
+
+class _Stopwatch:
+    """Adds up the CPU time of the scheduler's calls to the cache."""
+
+    def __init__(self) -> None:
+        self.nanoseconds = 0
+        self._own_cost = statistics.median_low(
+            -process_time_ns() + process_time_ns() for _ in range(1001)
+        )
+
+    def wrap(self, _name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            start = process_time_ns()
+            result = method(*args, **kwargs)
+            self.nanoseconds += process_time_ns() - start - self._own_cost
+            return result
+
+        return timed
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The tensors are small, so more threads would only spin, and be counted as CPU time."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

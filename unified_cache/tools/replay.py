@@ -1,0 +1,125 @@
+"""`unified-cache replay`: play a trace against this cache and SGLang's own, and report on both."""
+
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from importlib.metadata import version
+from itertools import count
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from unified_cache.replay.outcome import Outcome, ceiling, check_playable
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
+from unified_cache.tools.terminal import waiting
+from unified_cache.traces.workload import Workload
+
+FORMAT_VERSION = 1
+_LOG_LINES = 5
+
+
+def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> dict[str, Any]:
+    """Replay for each of the caches, which differ only in backend and policy. Return the report."""
+    pools = next(iter(caches.values()))
+    check_playable(workload, pools, warmup)
+    best = ceiling(workload, pools.page, warmup)
+    results = {}
+    # SGLang's imports warn about a missing GPU, and standard output is for the report alone.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        with waiting("Loading SGLang"):
+            from unified_cache.replay.playback import play
+            from unified_cache.replay.policies import resolve_policy
+        gc.freeze()  # or a collection that walks SGLang's modules is timed as the cache's work
+        policies = {name: resolve_policy(settings) for name, settings in caches.items()}
+        for name, settings in caches.items():
+            with _progress(f"Replaying {name}", len(workload)) as advance:
+                outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
+            results[name] = {
+                "policy": policies[name],
+                "policy_config": settings.policy_config,
+                "checkpoint_level": settings.server_args.get(CHECKPOINT_LEVEL),
+                **_figures(outcome, best),
+            }
+    return {
+        "format_version": FORMAT_VERSION,
+        "versions": {
+            "sglang": sys.modules["sglang"].__version__,
+            "unified-cache": version("sglang-unified-cache"),
+        },
+        "trace": {
+            "stitch": workload.stitch,
+            "warmup": warmup,
+            "requests": len(best.prompts),
+            "prompt_tokens": sum(best.prompts),
+        },
+        "settings": {
+            "shape": pools.shape,
+            "tokens": pools.tokens,
+            "window_tokens": pools.window_tokens if pools.has_window else None,
+            "states": pools.states if pools.has_state else None,
+            "window": pools.window if pools.has_window else None,
+            "page": pools.page,
+            "chunk": pools.chunk,
+            "concurrency": pools.max_running,
+        },
+        "ceiling": {"hit_rate": best.hit_rate, "hit_tokens": sum(best.hits)},
+        "caches": results,
+    }
+
+
+def _figures(outcome: Outcome, best: Outcome) -> dict[str, Any]:
+    return {
+        "hit_rate": outcome.hit_rate,
+        "hit_tokens": sum(outcome.hits),
+        "computed_tokens": outcome.computed,
+        "recomputed_tokens": outcome.computed - best.computed,
+        "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
+    }
+
+
+def print_table(report: Mapping[str, Any], pools: Settings) -> None:
+    trace = report["trace"]
+    after = f" after a warm-up of {trace['warmup']:,}" if trace["warmup"] else ""
+    print(f"{trace['requests']:,} requests{after}, {trace['prompt_tokens']:,} prompt tokens")
+    print(f"SGLang {report['versions']['sglang']}, {pools.describe_pools()}\n")
+    table = Table("Cache", "Policy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("Hit rate", "Recomputed", "CPU a request"):
+        table.add_column(heading, justify="right")
+    for name, result in report["caches"].items():
+        level = result["checkpoint_level"]
+        table.add_row(
+            name,
+            result["policy"] + (f", level {level}" if level else ""),
+            f"{result['hit_rate']:.1%}",
+            f"{result['recomputed_tokens']:,}",
+            f"{result['cache_cpu_us_per_request']:,} us",
+        )
+    table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")
+    Console(markup=False, highlight=False).print(table)
+
+
+@contextmanager
+def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and a few lines in a log."""
+    console, done = Console(stderr=True), count(1)
+    step = max(1, total // (100 if console.is_interactive else _LOG_LINES))
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    # Drawn between the cache's calls: a drawing thread's time would be counted as the cache's.
+    bar = Progress(*columns, console=console, auto_refresh=False)
+    task = bar.add_task(title, total=total)
+
+    def advance() -> None:
+        if (completed := next(done)) % step and completed < total:
+            return
+        if console.is_interactive:
+            bar.update(task, completed=completed, refresh=True)
+        else:
+            console.out(f"{title}: {completed}/{total}", highlight=False)
+
+    with bar if console.is_interactive else nullcontext():
+        yield advance

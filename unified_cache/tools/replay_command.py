@@ -1,0 +1,135 @@
+"""The options of `unified-cache replay`."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from unified_cache.plugin import BACKEND
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
+from unified_cache.traces.reader import read_trace
+from unified_cache.traces.trace import BLOCK_SIZE
+from unified_cache.traces.workload import STITCHES, Workload
+
+_STOCK = "stock"
+_WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
+_TOKENS_A_STATE = 4096
+
+
+def _count(flag: str, text: str, default: int | None = None, least: int = 1) -> Any:
+    kind = click.IntRange(min=least)
+    shown = "" if default is None else f" Default: {default}."
+    return click.option(flag, type=kind, default=default, metavar="N", help=text + shown)
+
+
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    try:
+        if text is None or isinstance(value := json.loads(text), dict):
+            return text and value
+    except ValueError:
+        pass
+    raise click.BadParameter("""give a JSON object, such as '{"threshold": 4096}'.""")
+
+
+@click.command(short_help="Compare hit rates with stock SGLang's on a trace.")
+@click.argument("trace", type=click.Path(path_type=Path))
+@click.option(
+    "--shape",
+    type=click.Choice(SHAPES),
+    default="swa+mamba",
+    help="The kinds of layer beside full attention. Default: swa+mamba.",
+)
+@_count("--tokens", "Size of the FULL pool.", 1_000_000)
+@_count("--window-tokens", f"Size of the SWA pool. Default: {_WINDOW_SHARE} of --tokens.")
+@_count("--states", f"Size of the mamba pool. Default: one for {_TOKENS_A_STATE} of --tokens.")
+@_count("--window", "Tokens in the sliding window.", Settings.window)
+@_count("--page", "SGLang's --page-size.", Settings.page)
+@_count("--chunk", "SGLang's --chunked-prefill-size.", Settings.chunk)
+@_count("--concurrency", "Requests in flight.", Settings.max_running)
+@click.option("--policy", metavar="NAME", help="This cache's policy. Default: as in a server.")
+@click.option("--policy-config", metavar="JSON", callback=_json_object, help="Its options.")
+@click.option("--stock-policy", metavar="NAME", help="Stock's policy. Default: lru.")
+@click.option("--stock-policy-config", metavar="JSON", callback=_json_object, help="Its options.")
+@click.option(
+    "--stock-checkpoint-level",
+    type=click.Choice(["2", "3"]),
+    help="Stock's --hybrid-cache-checkpoints-level, on SGLang 1.0.1. Default: 2.",
+)
+@click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
+@click.option(
+    "--stitch",
+    type=click.Choice(STITCHES),
+    default="prompt",
+    help="What a follow-up turn shares with the turn before: only whole blocks, the whole prompt,"
+    " or the prompt and the output. Default: prompt.",
+)
+@_count("--block-size", "Tokens for each of the trace's hash ids.", BLOCK_SIZE)
+@_count("--requests", "Play only the first N requests, the warm-up included.")
+@_count("--warmup", "Leave the first N requests out of the figures.", 0, least=0)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+def replay(trace: Path, only: str | None, as_json: bool, **options: Any) -> None:
+    """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
+
+    It needs no model and no GPU. TRACE holds Mooncake JSON lines, plain or gzipped.
+
+    Exits with 2 if the trace or a setting is at fault.
+    """
+    from unified_cache.tools.replay import compare, print_table
+
+    try:
+        pools = _pools(options)
+        caches = {
+            name: settings
+            for name, settings in _caches(pools, options).items()
+            if only in (None, name)
+        }
+        requests = read_trace(trace, options["block_size"], options["requests"])
+        report = compare(Workload(requests, options["stitch"]), caches, options["warmup"])
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_table(report, pools)
+
+
+def _pools(options: dict[str, Any]) -> Settings:
+    tokens, shape = options["tokens"], options["shape"]
+    for name, layer in (
+        ("window_tokens", "swa"),
+        ("states", "mamba"),
+        ("stock_checkpoint_level", "mamba"),
+    ):
+        if options[name] and layer not in shape:
+            raise ValueError(f"--{name.replace('_', '-')} needs a --shape with {layer}.")
+    return Settings(
+        shape=shape,
+        tokens=tokens,
+        window_tokens=options["window_tokens"] or int(tokens * _WINDOW_SHARE),
+        states=options["states"] or max(1, tokens // _TOKENS_A_STATE),
+        window=options["window"],
+        page=options["page"],
+        chunk=options["chunk"],
+        max_running=options["concurrency"],
+    )
+
+
+def _caches(pools: Settings, options: dict[str, Any]) -> dict[str, Settings]:
+    level = options["stock_checkpoint_level"]
+    return {
+        BACKEND: replace(pools, policy=options["policy"], policy_config=options["policy_config"]),
+        _STOCK: replace(
+            pools,
+            backend=None,
+            policy=options["stock_policy"],
+            policy_config=options["stock_policy_config"],
+            server_args={CHECKPOINT_LEVEL: int(level)} if level else {},
+        ),
+    }

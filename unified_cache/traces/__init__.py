@@ -1,0 +1,6 @@
+"""Recorded traffic: reading it, and turning it into tokens. Nothing here imports SGLang.
+
+trace = read_trace("conversation_trace.jsonl")
+for prompt, output in Workload(trace, stitch="output"):
+    ...
+"""

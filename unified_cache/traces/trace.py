@@ -1,0 +1,77 @@
+"""A trace in memory, whatever form its file had."""
+
+from array import array
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+NO_BLOCK = -1
+BLOCK_SIZE = 512
+"""Of Mooncake's own traces."""
+
+
+class Place(NamedTuple):
+    file: str
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return self.file if self.line is None else f"{self.file}, line {self.line}"
+
+
+class TraceError(ValueError):
+    def __init__(self, place: Place, cause: str) -> None:
+        super().__init__(f"{place}: {cause}")
+
+
+class Record(NamedTuple):
+    """One request."""
+
+    place: Place
+    input_length: int
+    output_length: int
+    last_block: int
+    """It stands for all the blocks of the prompt: see `Trace.blocks`."""
+
+
+class Trace:
+    """Requests in order of arrival. Their prompts are paths in one tree of numbered blocks."""
+
+    def __init__(self, block_size: int = BLOCK_SIZE) -> None:
+        self.block_size = block_size
+        self.records: list[Record] = []
+        self._parents = array("q")
+        self._numbers: dict[tuple[int, Hashable], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def distinct_blocks(self) -> int:
+        return len(self._parents)
+
+    def add(
+        self, place: Place, input_length: int, output_length: int, ids: Iterable[Hashable]
+    ) -> None:
+        """Two prompts share a block if their ids agree up to and including it."""
+        block = NO_BLOCK
+        for name in ids:
+            parent, block = block, self._numbers.setdefault((block, name), len(self._parents))
+            if block == len(self._parents):
+                self._parents.append(parent)
+        # A request with no output still has its prompt computed, which yields one token.
+        self.records.append(Record(place, input_length, max(1, output_length), block))
+
+    def extend(self, other: "Trace", records: Iterable[Record], scope: Hashable) -> None:
+        """Append requests of another trace. They share blocks only with those of equal scope."""
+        if other.block_size != self.block_size:
+            raise ValueError(f"cannot join blocks of {self.block_size} and {other.block_size}.")
+        for record in records:
+            ids = ((scope, block) for block in other.blocks(record))
+            self.add(record.place, record.input_length, record.output_length, ids)
+
+    def blocks(self, record: Record) -> list[int]:
+        """The blocks of a prompt, first to last."""
+        path, block = [], record.last_block
+        while block != NO_BLOCK:
+            path.append(block)
+            block = self._parents[block]
+        return path[::-1]

@@ -1,0 +1,100 @@
+"""Tokens for a trace, which records only lengths and which blocks are equal.
+
+Each request writes two pieces of text: the new end of its prompt, and its output. Every token of a
+piece is that piece's number. So two texts agree exactly as far as the trace says, never by chance,
+and a prompt is a few runs of equal tokens that are spelled out only when it is played.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from unified_cache.traces.trace import Trace
+
+STITCHES = ("none", "prompt", "output")
+"""What a follow-up shares with the turn before: whole blocks, the prompt, or the output too."""
+
+_NO_PIECE = -1
+
+
+class _Run(NamedTuple):
+    piece: int
+    start: int
+    end: int
+
+
+class Workload:
+    """Yields each request's prompt and output, the same on every pass.
+
+    A request follows up an earlier one if it leaves the known blocks right after that one's last
+    whole block, and is long enough to hold its prompt and output. Sharing only the first block
+    does not count: that is a system prompt. A request has one follow-up at most.
+    """
+
+    def __init__(self, trace: Trace, stitch: str | Sequence[str] = "prompt") -> None:
+        """`stitch` is for all the requests, or has an entry for each."""
+        stitches = [stitch] * len(trace) if isinstance(stitch, str) else stitch
+        if unknown := set(stitches) - set(STITCHES):
+            raise ValueError(f"unknown stitch {min(unknown)!r}. Use one of: {', '.join(STITCHES)}.")
+        self.stitch = stitch
+        self.records = tuple(trace.records)
+        # Piece 2n ends the prompt of request n, and piece 2n + 1 is its output.
+        self._continues, self._starts = array("q"), array("q")
+        self._lay_out(trace, stitches)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __iter__(self) -> Iterator[tuple["array[int]", "array[int]"]]:
+        for number, record in enumerate(self.records):
+            prompt = array("q")
+            for piece, start, end in reversed(self._runs(number)):
+                prompt += array("q", [piece]) * (end - start)
+            yield prompt, array("q", [2 * number + 1]) * record.output_length
+
+    def ceilings(self, page: int) -> list[int]:
+        """Each request's hit if all earlier ones were kept, and could be resumed at any page."""
+        computed = array("q", self._starts)  # the position that each piece has reached
+        hits = []
+        for number, record in enumerate(self.records):
+            known = 0
+            for piece, start, end in self._runs(number):
+                if computed[piece] > start:
+                    known = max(known, min(end, computed[piece]))
+                computed[piece] = max(computed[piece], end)
+            # The last token of an output is never computed, and that of a prompt always is.
+            computed[2 * number + 1] += record.output_length - 1
+            hits.append(min(known, record.input_length - 1) // page * page)
+        return hits
+
+    def _runs(self, number: int) -> list[_Run]:
+        """A prompt, from its end back to its start."""
+        runs, piece, end = [], 2 * number, self.records[number].input_length
+        while end:
+            if (start := self._starts[piece]) < end:
+                runs.append(_Run(piece, start, end))
+                end = start
+            piece = self._continues[piece]
+        return runs
+
+    def _lay_out(self, trace: Trace, stitches: Sequence[str]) -> None:
+        size = trace.block_size
+        first_piece: dict[int, int] = {}
+        open_turns: dict[int, int] = {}  # requests with no follow-up yet, by last whole block
+        for number, (record, stitch) in enumerate(zip(self.records, stitches, strict=True)):
+            blocks, length = trace.blocks(record), record.input_length
+            known = len(blocks)
+            while known and blocks[known - 1] not in first_piece:
+                known -= 1
+                first_piece[blocks[known]] = 2 * number
+            piece, start = first_piece[blocks[known - 1]] if known else _NO_PIECE, known * size
+            if stitch != "none" and size < start < length and blocks[known - 1] in open_turns:
+                turn = self.records[open_turns[blocks[known - 1]]]
+                if turn.input_length + turn.output_length <= length:
+                    piece, start = 2 * open_turns.pop(blocks[known - 1]), turn.input_length
+                    if stitch == "output":
+                        piece, start = piece + 1, start + turn.output_length
+            self._continues.extend((piece, 2 * number))
+            self._starts.extend((start, length))
+            if length >= size:
+                open_turns[blocks[length // size - 1]] = number
