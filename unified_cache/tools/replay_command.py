@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from unified_cache.plugin import BACKEND
+from unified_cache.replay.outcome import STATES_A_REQUEST
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import BLOCK_SIZE
@@ -113,7 +114,8 @@ def _pools(options: dict[str, Any]) -> Settings:
         shape=shape,
         tokens=tokens,
         window_tokens=options["window_tokens"] or int(tokens * _WINDOW_SHARE),
-        states=options["states"] or max(1, tokens // _TOKENS_A_STATE),
+        states=options["states"]
+        or max(STATES_A_REQUEST * options["concurrency"], tokens // _TOKENS_A_STATE),
         window=options["window"],
         page=options["page"],
         chunk=options["chunk"],
