@@ -67,7 +67,6 @@ class Benchmark:
     def memory(self) -> None:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
-        from matplotlib.ticker import PercentFormatter
 
         stock = self._stock("lru")
         cells = self._cells(self.traffic, ["swa+mamba"], PLOTTED_BUDGETS, SPLITS)
@@ -95,7 +94,7 @@ class Benchmark:
             ticks = sorted({cell.budget for cell in cells})
             axes.set_xticks(ticks, [_millions(tick) for tick in ticks])
             axes.minorticks_off()
-            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axes.yaxis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
             axes.grid(alpha=0.3)
         figure.legend(
             *axes.get_legend_handles_labels(),
