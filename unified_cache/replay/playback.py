@@ -3,7 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from time import process_time_ns
@@ -37,7 +37,12 @@ def play(
     longest = max(record.input_length + record.output_length for record in workload.records)
     stopwatch = _Stopwatch()
     hits: list[int] = []
-    with _one_thread(), open_engine(replace(settings, context=longest)) as engine:
+    with (
+        _one_thread(),
+        # A tenth quicker, but it would also flatter the cache's own calls to torch.
+        nullcontext() if timed else torch.inference_mode(),
+        open_engine(replace(settings, context=longest)) as engine,
+    ):
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
         texts = iter(workload)
         unreported: deque[Request] = deque()
