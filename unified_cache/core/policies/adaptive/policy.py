@@ -67,13 +67,13 @@ class Adaptive(Policy):
             if node.record is not origin:
                 self._renew(node.record, self._groups.of(node.record, visit))
             self._assign("device", node, node.record.watch)
-            self._device.reorder(node)
 
     def stored(self, visit: Visit, node: Node) -> None:
         record = node.record
         assert record is not None
-        if node.kind == Kind.PROMPT_END and not record.reuses:
+        if node.kind == Kind.PROMPT_END and not record.reuses and visit.admitted:
             # The next turn waits for this one to end, so the point does not age until then.
+            self.released(visit)  # of an earlier prompt end, if it has one
             visit.prompt_end = record
             roles = groups.LONE_PROMPT_END, groups.FOLLOWED_PROMPT_END
             watch = max((self._groups.turn_end(role, visit) for role in roles), key=Watch.worth)
@@ -101,6 +101,8 @@ class Adaptive(Policy):
     def _renew(self, record: Record, watch: Watch, used: bool = False, start: bool = True) -> None:
         if record.watch is not None:
             record.watch.close(used)
+            if not record.watch.born:  # it may still value a node
+                self._watches.start(record.watch)
         record.watch = watch
         if start:
             self._watches.start(watch)
@@ -112,21 +114,23 @@ class Adaptive(Policy):
             setattr(watch, side, None)
             if heir.end and node.credit > heir.credit:
                 self._assign(side, heir, watch)
+        node.credit = 0.0  # a match may make it a point again
 
     def _follow_copy(self, side: str, copy: Node, original: Node) -> None:
         if original.watch is not None:
             self._assign(side, copy, original.watch)
 
-    @staticmethod
-    def _assign(side: str, node: Node, watch: Watch) -> None:
+    def _assign(self, side: str, node: Node, watch: Watch) -> None:
         """A watch values one node of each tier. `side` names the tier."""
-        displaced = getattr(watch, side)
-        if displaced is not None:
-            displaced.credit = 0.0
+        tier, displaced = self._device if side == "device" else self._host, getattr(watch, side)
+        if displaced is not None and displaced is not node:
+            displaced.watch = None
+            self._revalue(tier, displaced, 0.0)
         if node.watch is not None and getattr(node.watch, side) is node:
             setattr(node.watch, side, None)
         setattr(watch, side, node)
-        node.watch, node.credit = watch, watch.worth()
+        node.watch = watch
+        self._revalue(tier, node, watch.worth())
 
     @staticmethod
     def _revalue(tier: Tier, node: Node, worth: float) -> None:
@@ -165,4 +169,5 @@ class Adaptive(Policy):
                 return None
             below, point, above = point, above, previous_point(above)
         close = (below.end - above.end) * _SHARES < node.end
-        return point if close and len(point.children) == 1 and point.restores <= 1 else None
+        wanted = point.shield or len(point.children) > 1 or point.restores > 1
+        return point if close and not wanted else None

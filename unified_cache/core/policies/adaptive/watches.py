@@ -50,7 +50,8 @@ class Watches:
 
     def start(self, watch: Watch) -> None:
         watch.born = self.now
-        watch.hazards.trials[watch.group * STAGES] += 0.5
+        if watch.open:
+            watch.hazards.trials[watch.group * STAGES] += 0.5
         self._cohorts.setdefault(self.now, []).append(watch)
         self._count += 1
 
