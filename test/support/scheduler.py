@@ -9,7 +9,7 @@ import random
 from array import array
 from contextlib import contextmanager
 from functools import wraps
-from itertools import count
+from itertools import cycle
 
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -31,7 +31,7 @@ SMALL = {
 TRACK_INTERVAL = 64
 """Prefill and decode alike can keep a state at every multiple of this."""
 
-_unused_tokens = count(1)
+_unused_tokens = cycle(range(1, 1_000_000))  # SGLang takes higher ones for media
 
 
 def text(length):

@@ -322,7 +322,8 @@ def test_namespaces_stay_apart_on_the_host():
     ids=lambda model: "-".join(map(str, model.values())),
 )
 def test_random_conversations_with_slow_copies_and_interruptions(model, write_policy, seed=1):
-    rng, settings = random.Random(seed), POOLS | model
+    policy = "lru" if write_policy == "write_through_selective" else "adaptive"
+    rng, settings = random.Random(seed), POOLS | model | {"policy": policy}
     with serving_with_host(write_policy, 1.5, max_running=3, **settings) as server:
         requests = [server.serve(text(150))]
         while len(requests) < 50:

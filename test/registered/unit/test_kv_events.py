@@ -54,7 +54,7 @@ class Changes(TreeObserver):
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_a_subscriber_follows_the_tree(model):
     pools = {"tokens": 1536, "window_tokens": 512, "states": 16, "chunk": 64, "max_running": 2}
-    with serving(policy="lru", server_args=PUBLISHING, **pools, **model) as server:
+    with serving(policy="adaptive", server_args=PUBLISHING, **pools, **model) as server:
         cache, index, rng = server.engine.cache, Index(), random.Random(0)
 
         def compare():

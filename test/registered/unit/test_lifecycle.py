@@ -33,7 +33,7 @@ def model(request):
 
 @pytest.fixture
 def server(model):
-    with serving(policy="lru", **model) as server:
+    with serving(policy="adaptive", **model) as server:
         yield server
 
 
@@ -160,7 +160,7 @@ def test_cache_aware_schedules_put_cached_prefixes_first(shape, schedule):
         assert (warm.hit, cold.hit) == (128, 0)
 
 
-@pytest.mark.parametrize(("policy", "schedule"), [("lru", "fcfs"), ("frequency", "lpm")])
+@pytest.mark.parametrize(("policy", "schedule"), [("adaptive", "fcfs"), ("frequency", "lpm")])
 def test_random_conversations_with_interruptions_in_tight_pools(model, policy, schedule):
     rng, pools = random.Random(1), {"tokens": 3072, "window_tokens": 1024, "states": 20}
     with serving(policy=policy, schedule=schedule, max_running=4, **pools, **model) as server:

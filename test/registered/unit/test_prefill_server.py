@@ -18,7 +18,7 @@ PREFILL = {"disaggregation_mode": "prefill"}
 @pytest.mark.parametrize("length", [127, 128, 129, 600])
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 def test_the_window_to_send_outlasts_any_eviction(shape, length):
-    with serving(policy="lru", shape=shape, page=16, window=20, server_args=PREFILL) as server:
+    with serving(policy="adaptive", shape=shape, page=16, window=20, server_args=PREFILL) as server:
         request = server.submit(text(length), 2)
         while not server.running:
             server.prefill()
@@ -31,7 +31,7 @@ def test_the_window_to_send_outlasts_any_eviction(shape, length):
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 def test_chunks_that_await_a_decode_server_are_not_published(shape):
-    with serving(policy="lru", shape=shape, server_args=PREFILL | host_tier()) as server:
+    with serving(policy="adaptive", shape=shape, server_args=PREFILL | host_tier()) as server:
         prompt = text(1000)
         req = server.submit(prompt).req
         for chunks in (1, 2, 3):
@@ -47,7 +47,7 @@ def test_chunks_that_await_a_decode_server_are_not_published(shape):
 @pytest.mark.skipif(sglang.__version__.startswith("0."), reason="only 1.0 sends this early")
 @pytest.mark.parametrize("shape", ["full", "swa"])
 def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape):
-    with serving(policy="lru", shape=shape, server_args=PREFILL) as server:
+    with serving(policy="adaptive", shape=shape, server_args=PREFILL) as server:
         prompt, held = text(100), []
         for _ in range(2):
             server.submit(prompt, 2)

@@ -130,7 +130,7 @@ def test_a_session_that_loses_its_last_turn_holds_the_one_before(shape, backend)
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_session_is_evicted_last_from_the_host_too(write_policy, closed):
     server_args = SESSIONS | host_tier(write_policy)
-    with serving(policy="lru", shape="swa+mamba", page=64, server_args=server_args) as server:
+    with serving(policy="adaptive", shape="swa+mamba", page=64, server_args=server_args) as server:
         chat, other = turn(server, "chat", text(70)), server.serve(text(70))
         server.evict(full=128)
         assert not holds(server, chat.prompt)

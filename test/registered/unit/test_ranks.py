@@ -60,7 +60,7 @@ def run_rank(meeting, layout, write_policy, rank):
     with (
         patch.object(engine, "CacheInitParams", params),
         serving(
-            policy="lru", shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
+            policy="adaptive", shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
         ) as server,
     ):
         result = play(server, rank)

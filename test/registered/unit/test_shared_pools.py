@@ -31,8 +31,9 @@ def model(request):
     return request.param
 
 
-def test_random_conversations_in_tight_shared_pools(model):
-    with serving(policy="lru", **TIGHT, **model) as server:
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_random_conversations_in_tight_shared_pools(model, policy):
+    with serving(policy=policy, **TIGHT, **model) as server:
         requests = server.converse()
         assert sum(bool(request.hit) for request in requests) >= 10
         assert server.cached(requests[0].prompt) == 0, "nothing had to be evicted"
@@ -71,7 +72,7 @@ def test_a_window_moves_onto_slots_that_another_request_has_locked(shape):
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 @pytest.mark.parametrize("page", [1, 16])
 def test_random_conversations_with_several_window_pools(shape, page):
-    with serving(policy="lru", **TIGHT, shape=shape, page=page, more_windows=(96,)) as server:
+    with serving(policy="adaptive", **TIGHT, shape=shape, page=page, more_windows=(96,)) as server:
         assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 
@@ -106,7 +107,7 @@ def copies_on_cpu(monkeypatch):
 )
 def test_a_host_tier_behind_shared_pools(shape, write_policy):
     host = host_tier(write_policy, ratio=4)
-    with serving(policy="lru", **TIGHT, **shape, page=16, server_args=host) as server:
+    with serving(policy="adaptive", **TIGHT, **shape, page=16, server_args=host) as server:
         server.engine.link.delay = 2
         turns = [server.serve(text(256)) for _ in range(16)]
         assert server.cached(turns[0].prompt) == 0

@@ -35,8 +35,9 @@ def test_a_pure_swa_model_that_keeps_its_whole_prompt_stores_only_that():
         assert server.serve(follow_up(first)).hit == 100
 
 
-def test_random_conversations_on_a_pure_swa_model():
-    with serving(policy="lru", shape="pure-swa", window_tokens=2048, max_running=4) as server:
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_random_conversations_on_a_pure_swa_model(policy):
+    with serving(policy=policy, shape="pure-swa", window_tokens=2048, max_running=4) as server:
         requests = server.converse()
         assert sum(bool(request.hit) for request in requests) >= 10
         assert server.cached(requests[0].prompt) == 0, "nothing had to be evicted"
@@ -52,9 +53,10 @@ def test_a_window_that_is_rebuilt_never_shortens_a_match(window):
 
 
 @pytest.mark.parametrize("window", REBUILT.values(), ids=REBUILT)
-def test_random_conversations_with_a_window_that_is_rebuilt(window):
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_random_conversations_with_a_window_that_is_rebuilt(window, policy):
     pools = {"tokens": 3072, "window_tokens": 1024, "max_running": 4}
-    with serving(policy="lru", shape="swa", page=16, **pools, **window) as server:
+    with serving(policy=policy, shape="swa", page=16, **pools, **window) as server:
         assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 

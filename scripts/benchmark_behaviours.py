@@ -1,0 +1,240 @@
+"""What each behaviour of the cache adds to the token hit rate: replays with one taken out.
+
+The behaviours are patched out here, so the cache itself needs no switches for them. Skipping a
+window's dead head is not among them: it saves work, and changes no hit.
+"""
+
+import gc
+import multiprocessing
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import click
+
+from hit_cells import SPLITS, Cache, Cell, Traffic
+from unified_cache.core import tier
+from unified_cache.core.history import History
+from unified_cache.core.node import FULL, Node
+from unified_cache.core.policies.adaptive import Adaptive
+from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.usage import Usage
+from unified_cache.plugin import BACKEND
+from unified_cache.replay.settings import SHAPES
+from unified_cache.traces.reader import read_trace
+from unified_cache.traces.workload import STITCHES
+
+CELLS = (("swa", 3_000_000, "lean"), ("swa+mamba", 3_000_000, "lean"))
+Removal = Callable[[], AbstractContextManager[Any]]
+
+
+def _returning(owner: type, method: str, value: Any) -> Removal:
+    return partial(patch.object, owner, method, lambda *_: value)
+
+
+def _after(owner: type, method: str, extra: Callable[..., None]) -> AbstractContextManager[Any]:
+    original = getattr(owner, method)
+
+    def extended(*args: Any) -> None:
+        original(*args)
+        extra(*args)
+
+    return patch.object(owner, method, extended)
+
+
+@contextmanager
+def _one_clock() -> Iterator[None]:
+    """Whatever passes a snapshot uses it."""
+
+    def refresh(usage: Usage, node: Node) -> None:
+        while node.end:
+            node.used, node = usage.clock, node.parent
+
+    with _after(Usage, "touch", refresh), _after(Usage, "wish", refresh):
+        yield
+
+
+@contextmanager
+def _tails_kept() -> Iterator[None]:
+    """KV that leads to no resume point stays until the FULL pool is short."""
+    from unified_cache.replay.engine import Engine
+
+    drop, tidy, pruning = tier.Tier.drop, tier.Tier._tidy, False
+
+    def drop_for(self: tier.Tier, point: Node, short: int | None = None) -> None:
+        nonlocal pruning
+        pruning = short == FULL
+        if point.resumable:
+            drop(self, point, short)
+        else:
+            self.queues[FULL].discard(point)
+            tidy(self, point)
+        pruning = False
+
+    def tidy_unless_tail(self: tier.Tier, node: Node) -> None:
+        if pruning or node.children or self.shape.resumes_anywhere:
+            tidy(self, node)
+        else:
+            self.queues[FULL].push(node)
+
+    with (
+        patch.multiple(tier.Tier, drop=drop_for, _tidy=tidy_unless_tail),
+        patch.object(tier, "_is_free_leaf", lambda n: n.end and not (n.children or n.locks)),
+        patch.object(Engine, "check_idle", lambda _: None),  # it would object to the tails
+    ):
+        yield
+
+
+def _counts_die() -> AbstractContextManager[Any]:
+    def reset(_usage: Usage, _visit: Any, _key: Any, node: Node, _kind: Any) -> None:
+        if not node.resumable and node.record is not None:
+            node.record.reuses = 0
+
+    return _after(Usage, "stamp", reset)
+
+
+def _forks_from_kv_only() -> AbstractContextManager[Any]:
+    def forget(_usage: Usage, visit: Any, *_: Any) -> None:
+        visit.fork = visit.kv_depth
+
+    return _after(Usage, "survey", forget)
+
+
+_late_freeing = partial(
+    patch.dict, os.environ, SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS="0"
+)
+
+
+class Behaviour(NamedTuple):
+    name: str
+    policy: str
+    """One that the behaviour bears on."""
+    removed: Removal
+
+
+BEHAVIOURS = (
+    Behaviour("snapshot-clock", "lru", _one_clock),
+    Behaviour("early-window-freeing", "lru", _late_freeing),
+    Behaviour("tail-pruning", "lru", _tails_kept),
+    Behaviour("lasting-counts", "frequency", _counts_die),
+    Behaviour("early-window-freeing", "adaptive", _late_freeing),
+    Behaviour("tail-pruning", "adaptive", _tails_kept),
+    Behaviour("learning", "adaptive", _returning(Groups, "learn", None)),
+    Behaviour("evicted-history", "adaptive", _returning(History, "recall", (0, None))),
+    Behaviour("remembered-forks", "adaptive", _forks_from_kv_only),
+    Behaviour("tokens-saved", "adaptive", _returning(Adaptive, "_leverage", 1)),
+    Behaviour("skipped-chunk-ends", "adaptive", _returning(Adaptive, "wants_chunk_end", True)),
+    Behaviour("fork-or-prompt-end", "adaptive", _returning(Adaptive, "prefers_fork", True)),
+    Behaviour("thinned-turns", "adaptive", _returning(Adaptive, "spare", None)),
+    Behaviour("early-unlock", "adaptive", partial(patch.object, Adaptive, "holds_snapshots", True)),
+    Behaviour("queue-protection", "adaptive", _returning(Usage, "wish", None)),
+)
+
+_jobs: list[tuple[Behaviour, Cell]] = []  # forked workers inherit them, traces and all
+
+
+def _replay(index: int) -> float | None:
+    from unified_cache.replay.playback import play
+
+    behaviour, cell = _jobs[index]
+    settings = cell.settings(Cache(BACKEND, behaviour.policy))
+    try:
+        with behaviour.removed():
+            return play(cell.traffic.workload, settings, warmup=cell.traffic.warmup).hit_rate
+    except ValueError as error:  # most likely, the pools are too small
+        print(error, file=sys.stderr)
+        return None
+
+
+def report(behaviours: Sequence[Behaviour], cells: Sequence[Cell], processes: int) -> None:
+    """Print a row for each policy as it is, then the points that each removal gains or loses."""
+    warnings.simplefilter("ignore")  # about the missing GPU
+    from unified_cache.replay import playback  # noqa: F401 (once, for all workers)
+
+    rows = []
+    for policy in dict.fromkeys(each.policy for each in behaviours):
+        rows += [Behaviour("", policy, nullcontext), *(b for b in behaviours if b.policy == policy)]
+    _jobs[:] = product(rows, cells)
+    names = [f"{c.traffic.name}, {c.shape}, {c.budget / 1e6:g}M, {c.split}" for c in cells]
+    _print_row("Policy", "Taken out", *names)
+    _print_row(*["---"] * (2 + len(cells)))
+    gc.freeze()
+    with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as workers:
+        replays = workers.imap(_replay, range(len(_jobs)))
+        for row in rows:
+            rates = [next(replays) for _ in cells]
+            if not row.name:
+                whole = rates
+            shown = map(_describe, rates, whole if row.name else [None] * len(cells))
+            _print_row(row.policy, row.name or "nothing", *shown)
+
+
+def _describe(rate: float | None, whole: float | None) -> str:
+    if rate is None:
+        return "does not fit"
+    return f"{rate:.1%}" + ("" if whole is None else f" ({100 * (rate - whole):+.1f})")
+
+
+def _print_row(*fields: str) -> None:
+    print("|", " | ".join(fields), "|", flush=True)
+
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command(help=__doc__, context_settings={"max_content_width": 100})
+@click.option(
+    "--trace",
+    "traces",
+    type=(click.Path(dir_okay=False, path_type=Path), click.Choice(STITCHES), click.IntRange(0)),
+    metavar="FILE STITCH WARMUP",
+    multiple=True,
+    required=True,
+    help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
+)
+@click.option(
+    "--cell",
+    "cells",
+    type=(click.Choice(SHAPES), _POSITIVE, click.Choice(list(SPLITS))),
+    metavar="SHAPE BUDGET SPLIT",
+    multiple=True,
+    default=CELLS,
+    show_default=True,
+    help="As in benchmark_hits.py. Can be repeated.",
+)
+@click.option(
+    "--only",
+    type=click.Choice(list(dict.fromkeys(each.name for each in BEHAVIOURS))),
+    multiple=True,
+    help="Take out only this behaviour. Can be repeated.",
+)
+@click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
+@click.option("--jobs", type=_POSITIVE, default=1, help="Replays to run at once.")
+def main(
+    traces: Sequence[tuple[Path, str, int]],
+    cells: Sequence[tuple[str, int, str]],
+    only: Sequence[str],
+    requests: int | None,
+    jobs: int,
+) -> None:
+    try:
+        played = []
+        for path, stitch, warmup in traces:
+            trace = read_trace(path, limit=requests)
+            traffic = Traffic(path.name.split(".")[0], trace, [stitch] * len(trace), warmup)
+            played += [Cell(traffic, *cell) for cell in cells]
+        report([each for each in BEHAVIOURS if not only or each.name in only], played, jobs)
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

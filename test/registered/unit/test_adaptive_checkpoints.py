@@ -1,0 +1,162 @@
+"""Which checkpoints the adaptive policy takes, keeps and unlocks."""
+
+import sys
+from array import array
+from itertools import pairwise
+
+import pytest
+from sglang.srt.mem_cache.base_prefix_cache import InsertParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.session.session_controller import Session
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.host import serving_with_host
+from support.scheduler import follow_up, serving, text
+from unified_cache.replay.host import WRITE_POLICIES
+from unified_cache.replay.versions import BEFORE_1_0
+
+register_cpu_ci(est_time=15, suite="unit")
+
+
+def points(server, prompt):
+    """Every depth at which a prompt can be resumed."""
+    depths = [server.cached(prompt)]
+    while depths[-1]:
+        depths.append(server.cached(prompt[: depths[-1] - 1]))
+    return depths[-2::-1]
+
+
+@pytest.mark.parametrize("shape", ["swa", "mamba", "swa+mamba"])
+@pytest.mark.parametrize(
+    ("fields", "hit"), [({}, 320), ({"extra_key": "a"}, 0), ({"cache_salt": "a"}, 0)]
+)
+def test_a_fork_from_an_evicted_prompt_gets_a_checkpoint_in_its_own_namespace(shape, fields, hit):
+    with serving(policy="adaptive", shape=shape, page=64, chunk=512) as server:
+        shared = text(330)
+        server.serve(shared + text(700))
+        server.engine.drain()
+        assert server.serve(shared + text(700), **fields).hit == 0
+        assert server.serve(shared + text(700), **fields).hit == hit
+
+
+def test_a_fork_that_was_passed_over_gets_its_state_in_the_end():
+    with serving(policy="adaptive", shape="mamba", page=64, chunk=1024) as server:
+        shared = text(128)
+        hits = [server.serve(shared + text(800)).hit for _ in range(8)]
+        assert hits[2] == (0 if BEFORE_1_0 else 128)
+        assert hits[-1] == 128
+
+
+def test_chunk_ends_are_thinned_evenly_when_states_are_short():
+    pools = {"tokens": 32_768, "states": 16, "max_running": 1}
+    with serving(policy="adaptive", shape="mamba", page=64, chunk=128, **pools) as server:
+        prompt = server.serve(text(8192)).prompt
+        depths = points(server, prompt)
+        gaps = [deeper - depth for depth, deeper in pairwise([0, *depths])]
+        assert depths[-1] == 8192
+        assert max(gaps) <= 2 * 8192 // len(depths) <= 2048
+
+
+def test_a_long_conversation_keeps_its_last_turns_its_forks_and_a_few_more():
+    with serving(policy="adaptive", shape="mamba", page=64, states=128) as server:
+        prompt = []
+        for turn in range(80):
+            prompt = [*server.serve(prompt + text(64)).prompt]
+            if turn == 50:
+                server.serve(prompt + text(64))
+        depths = points(server, prompt)
+        assert depths[-5:] == list(range(76 * 64, 81 * 64, 64))
+        assert 51 * 64 in depths
+        assert len(depths) < 50
+        assert max(deeper - depth for depth, deeper in pairwise(depths)) <= len(prompt) // 16
+
+
+def test_thinning_spares_a_point_that_a_queued_request_waits_for():
+    with serving(policy="adaptive", shape="mamba", page=64, chunk=64, states=128) as server:
+        for awaited in (60 * 64, 61 * 64):  # of two neighbours, one would go
+            prompt = text(70 * 64)
+            server.serve(prompt[:awaited])
+            longer = server.submit(prompt)
+            server.prefill()
+            server.cache.touch_prefix(RadixKey(array("q", prompt[:awaited])))
+            server.run()
+            assert awaited in points(server, longer.prompt)
+            server.flush()
+
+
+@pytest.mark.parametrize(("policy", "locked"), [("adaptive", (0, 0)), ("lru", (32, 1))])
+def test_a_running_request_gives_up_the_snapshot_that_it_has_passed(policy, locked):
+    with serving(policy=policy, shape="swa+mamba", page=16) as server:
+        request = server.submit(text(128), 600)
+        server.prefill()
+        assert server.engine.protected().window == 32
+        for _ in range(10):  # SGLang frees windows only now and then
+            server.decode(50)
+        assert server.engine.protected() == (128, *locked)
+        server.evict(window=1000, state=10)
+        server.run()
+        assert server.serve(follow_up(request)).hit == 704
+
+
+@pytest.mark.parametrize("write_policy", WRITE_POLICIES)
+@pytest.mark.parametrize(("policy", "left"), [("adaptive", [256, 0]), ("lru", [0, 64])])
+def test_the_host_gives_up_the_state_that_saves_least(write_policy, policy, left):
+    with serving_with_host(write_policy, policy=policy, shape="mamba", page=64) as server:
+        prompts = [text(256), text(64)]
+        for prompt in prompts:
+            server.serve(prompt)
+            server.serve(prompt + text(1))
+            server.engine.drain()
+        server.engine.cache.evict_host(1, list(server.engine.cache.components)[-1])
+        assert [server.host.resumes_at(prompt) for prompt in prompts] == left
+
+
+def assert_every_credit_ages(server):
+    cache = server.engine.cache
+    tiers = {"device": cache._tier} | ({"host": cache._host.tier} if cache._host else {})
+    credited = [(side, n) for side, tier in tiers.items() for n in tier.tree.nodes() if n.credit]
+    assert credited
+    for side, node in credited:
+        assert node.watch.born, f"{node} on the {side} has not begun to age"
+        assert getattr(node.watch, side) is node, f"{node} on the {side} is not watched"
+
+
+@pytest.mark.parametrize("shape", ["full", "swa", "swa+mamba"])
+@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
+def test_credit_ages_after_aborts_retractions_and_copies(shape, write_policy):
+    pools = {"page": 16, "tokens": 3072, "window_tokens": 1024, "states": 20, "max_running": 4}
+    with serving_with_host(write_policy, policy="adaptive", shape=shape, **pools) as server:
+        server.converse()
+        assert_every_credit_ages(server)
+
+
+def test_credit_ages_where_a_running_requests_prompt_end_was_evicted_and_stored_again():
+    with serving(policy="adaptive", shape="mamba", page=64) as server:
+        first = server.submit(text(128), 100)
+        server.prefill()
+        server.submit([*first.prompt, *text(1)], 100)
+        server.prefill()
+        server.evict(state=1)
+        server.run()
+        assert_every_credit_ages(server)
+
+
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+def test_credit_ages_while_a_streaming_session_is_open(shape):
+    with serving(policy="adaptive", shape=shape, page=64) as server:
+        server.check = lambda: None  # the oracle does not know a session's slots
+        server.serve(text(128), 5, session=Session(1000, "chat", streaming=True))
+        assert "chat" in server.cache.session_records()
+        assert_every_credit_ages(server)
+        server.cache.release_session("chat")
+
+
+def test_credit_ages_for_a_prefix_that_no_request_holds():
+    with serving(policy="adaptive") as server:
+        slots = server.engine.allocator.alloc(10)
+        server.engine.cache.insert(InsertParams(key=RadixKey(array("q", text(10))), value=slots))
+        assert_every_credit_ages(server)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

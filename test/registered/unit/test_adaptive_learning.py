@@ -1,0 +1,106 @@
+"""What the adaptive policy learns from traffic, and that it forgets in time."""
+
+import gc
+import sys
+
+import pytest
+from sglang.srt.runtime_context import get_memory
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from support.traffic import traffic
+from unified_cache.core import history
+from unified_cache.core.node import Node
+from unified_cache.core.policies.adaptive import watches
+
+register_cpu_ci(est_time=15, suite="unit")
+
+# Room for one point of each of 8 conversations, but not for two.
+FEW_STATES = {"shape": "mamba", "states": 14}
+
+
+def test_naming_the_policy_changes_nothing():
+    def hits(policy):
+        pools = {"tokens": 3072, "window_tokens": 1024, "states": 20, "max_running": 4}
+        with serving(policy=policy, shape="swa+mamba", page=16, **pools) as server:
+            return [request.hit for request in server.converse(60)]
+
+    assert hits(None) == hits("adaptive") != hits("lru")
+
+
+@pytest.mark.parametrize("policy", [None, "adaptive"])
+def test_what_a_queued_request_waits_for_goes_last(policy):
+    with serving(policy=policy, shape="mamba") as server:
+        # SGLang's condition for telling the cache about its queue.
+        assert get_memory().radix_eviction_policy == "lru"
+        awaited, other = (server.serve(text(length)).prompt for length in (64, 256))
+        server.refuse(queued := server.submit([*awaited, *text(1)]))
+        server.evict(state=1)
+        server.run()
+        assert (queued.hit, server.cached(other)) == (64, 0)
+
+
+@pytest.mark.parametrize("sends_output", [True, False])
+def test_it_learns_whether_clients_send_the_output_back(sends_output):
+    shares = {}
+    for policy in ("adaptive", "lru"):
+        with traffic(policy, **FEW_STATES) as server:
+            server.chat(96, sends_output=sends_output, users=8)
+            shares[policy] = server.chat(32, sends_output=sends_output, users=8)
+    assert shares["adaptive"] >= 0.9 > 0.7 >= shares["lru"]
+
+
+def test_it_learns_anew_when_the_clients_change():
+    with traffic("adaptive", **FEW_STATES) as server:
+        server.chat(96, sends_output=True, users=8)
+        before = server.chat(16, sends_output=False, users=8)
+        server.chat(240, sends_output=False, users=8)
+        assert server.chat(32, sends_output=False, users=8) >= 0.9 > 0.5 >= before
+
+
+def cyclic_share(policy, **pools):
+    with traffic(policy, **pools) as server:
+        prompts = [text(1024) for _ in range(24)]
+        server.cycle(prompts, 5)
+        return server.cycle(prompts, 3)
+
+
+@pytest.mark.parametrize(
+    "pools",
+    [
+        {"shape": "full", "tokens": 24_000},
+        {"shape": "swa", "tokens": 65_536, "window_tokens": 1280},
+        {"shape": "mamba", "tokens": 65_536, "states": 18},
+    ],
+    ids=lambda pools: pools["shape"],
+)
+def test_a_cycle_that_makes_lru_thrash(pools):
+    assert cyclic_share("lru", **pools) == 0
+    assert cyclic_share("adaptive", **pools) >= 0.15
+
+
+def test_the_same_cycle_loses_nothing_with_ample_memory():
+    ample = {"tokens": 65_536, "window_tokens": 65_536, "states": 512}
+    assert cyclic_share("adaptive", shape="swa+mamba", **ample) == 1
+
+
+def test_no_node_record_or_watch_is_kept_for_ever(monkeypatch):
+    def alive():
+        gc.collect()
+        kinds = [type(each) for each in gc.get_objects()]
+        return [kinds.count(kind) for kind in (Node, history.Record, watches.Watch)]
+
+    # Lower limits are reached sooner.
+    monkeypatch.setattr(history, "_MOST_BLOCKS", 256)
+    monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
+    before = alive()
+    with traffic("adaptive", **FEW_STATES) as server:
+        server.chat(240, sends_output=True)  # makes 480 points, and 720 watches
+        nodes, records, watched = (now - was for now, was in zip(alive(), before, strict=True))
+    assert nodes < 100
+    assert records < 150
+    assert watched < 250
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

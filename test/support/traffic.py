@@ -1,0 +1,44 @@
+"""Enough requests for a policy to learn from. Slots are checked only at the end, for speed."""
+
+from contextlib import contextmanager
+
+from support.scheduler import SMALL, TRACK_INTERVAL, text
+from unified_cache.replay.engine import open_engine
+from unified_cache.replay.scheduler import Scheduler
+from unified_cache.replay.settings import Settings
+
+
+class Traffic(Scheduler):
+    def serve(self, prompt, output=1, **fields):
+        request = self.submit(prompt, text(output), **fields)
+        self.run()
+        return request
+
+    def cycle(self, prompts, rounds):
+        """Each prompt in turn, continued by a page each round. Returns the share reused."""
+        hits = known = 0
+        for _ in range(rounds):
+            for prompt in prompts:
+                known += len(prompt)
+                prompt += text(TRACK_INTERVAL)
+                hits += self.serve(prompt).hit
+        return hits / known
+
+    def chat(self, count, *, sends_output, users=4):
+        """Conversations of two turns, a few at a time. Returns the share that lost no hit."""
+        resumed = 0
+        for _ in range(count // users):
+            for first in [self.serve(text(128), 65) for _ in range(users)]:
+                history = [*first.prompt, *(first.output if sends_output else ())]
+                resumed += self.serve(history + text(10)).hit == (192 if sends_output else 128)
+        return resumed / count
+
+
+@contextmanager
+def traffic(policy, **settings):
+    settings = SMALL | {"page": 64, "max_running": 1} | settings
+    server_args = {"mamba_track_interval": TRACK_INTERVAL}
+    with open_engine(Settings(policy=policy, server_args=server_args, **settings)) as engine:
+        yield Traffic(engine)
+        engine.cache.sanity_check()
+        engine.drain()
