@@ -12,7 +12,7 @@ from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import compare
 from unified_cache.tools.conversations import Turn, write_turns
 
-OUR_CACHE = ["--radix-cache-backend", "unified-cache", "--radix-eviction-policy", "lru"]
+OUR_CACHE = ["--radix-cache-backend", "unified-cache"]
 
 
 def shared_length(first, second):

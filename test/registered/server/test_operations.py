@@ -101,9 +101,9 @@ def test_streaming_sessions_keep_their_history_through_eviction(served):
                 turn = session.say(text(70, seed + reply_length), reply_length)
                 assert matches_oracle(MODEL, turn)
                 assert turn.reply.cached_tokens in (before - 1, before)
+            if not before:  # the first prompt is everyone's, until its snapshot is evicted
+                assert exactly(served.client, one.history[:70]).reply.cached_tokens == 64
             overflow(served.client)
-        # The first prompt is everyone's.
-        assert exactly(served.client, one.history[:70]).reply.cached_tokens == 64
     # Only closed sessions leave room for this.
     exactly(served.client, text(TOKENS - 8 * PAGE, 0))
 
