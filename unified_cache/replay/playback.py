@@ -1,8 +1,9 @@
 """Plays a workload against one cache."""
 
 import statistics
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -18,6 +19,9 @@ from unified_cache.replay.scheduler import Scheduler, StalledError
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
+
+Text = tuple[Iterable[int], Iterable[int]]
+"""A prompt and its output."""
 
 
 def play(
@@ -35,34 +39,40 @@ def play(
     """
     check_playable(workload, settings, warmup)
     longest = max(record.input_length + record.output_length for record in workload.records)
-    stopwatch = _Stopwatch()
+    stopwatch = Stopwatch()
     hits: list[int] = []
     with (
-        _one_thread(),
+        one_thread(),
         # A tenth quicker, but it would also flatter the cache's own calls to torch.
         nullcontext() if timed else torch.inference_mode(),
         open_engine(replace(settings, context=longest)) as engine,
     ):
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
-        texts = iter(workload)
-        unreported: deque[Request] = deque()
-        while len(hits) < len(workload) or scheduler.unfinished:
-            for prompt, output in islice(texts, settings.max_running - scheduler.unfinished):
-                unreported.append(scheduler.submit(prompt, output))
-                if unreported[-1].number == warmup:
-                    stopwatch.nanoseconds = 0
-            try:
-                scheduler.step()
-            except StalledError as error:
-                raise _does_not_fit(workload, settings, error.request) from None
-            while unreported and unreported[0].hit is not None:
-                hits.append(unreported[0].hit)
-                unreported.popleft()
+        try:
+            for hit in feed(scheduler, stopwatch.after(warmup, workload)):
+                hits.append(hit)
                 advance()
+        except StalledError as error:
+            raise _does_not_fit(workload, settings, error.request) from None
         engine.link.finish()
         engine.check_idle()
-    seconds = max(0, stopwatch.nanoseconds) / 1e9 if timed else None
+    seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
     return Outcome.of(workload, hits, warmup, seconds)
+
+
+def feed(scheduler: Scheduler, texts: Iterable[Text], **fields: Any) -> Iterator[int]:
+    """Keep the scheduler full until every request is done, and yield their hits in order."""
+    texts, most = iter(texts), scheduler.engine.settings.max_running
+    unreported: deque[Request] = deque()
+    while True:
+        for prompt, output in islice(texts, most - scheduler.unfinished):
+            unreported.append(scheduler.submit(prompt, output, **fields))
+        if not scheduler.unfinished:
+            return
+        scheduler.step()
+        while unreported and (hit := unreported[0].hit) is not None:
+            unreported.popleft()
+            yield hit
 
 
 def _does_not_fit(workload: Workload, settings: Settings, request: Request) -> TraceError:
@@ -73,11 +83,11 @@ def _does_not_fit(workload: Workload, settings: Settings, request: Request) -> T
     )
 
 
-class _Stopwatch:
-    """Adds up the CPU time of the scheduler's calls to the cache."""
+class Stopwatch:
+    """Takes the CPU time of each of the scheduler's calls to the cache, in nanoseconds."""
 
     def __init__(self) -> None:
-        self.nanoseconds = 0
+        self.calls = array("q")
         self._own_cost = statistics.median_low(
             -process_time_ns() + process_time_ns() for _ in range(1001)
         )
@@ -86,14 +96,22 @@ class _Stopwatch:
         def timed(*args: Any, **kwargs: Any) -> Any:
             start = process_time_ns()
             result = method(*args, **kwargs)
-            self.nanoseconds += process_time_ns() - start - self._own_cost
+            spent = process_time_ns() - start
+            self.calls.append(spent - self._own_cost)
             return result
 
         return timed
 
+    def after(self, warmup: int, texts: Iterable[Text]) -> Iterator[Text]:
+        """Pass the texts on, and start afresh at the first one that counts."""
+        for number, text in enumerate(texts):
+            if number == warmup:
+                del self.calls[:]
+            yield text
+
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """The tensors are small, so more threads would only spin, and be counted as CPU time."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -1,0 +1,153 @@
+"""The scheduler's CPU time and host memory that this cache takes, with slot tensors on a CPU."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cpu_cases import (
+    BUILT_IN,
+    HYBRID,
+    Case,
+    in_fork,
+    time_among_leaves,
+    time_calls,
+    trace_case,
+    weigh_passes,
+)
+from unified_cache.plugin import BACKEND
+from unified_cache.replay.settings import Settings
+from unified_cache.traces.reader import read_trace
+from unified_cache.traces.workload import STITCHES, Workload
+
+Row = Sequence[str]
+
+
+@dataclass
+class Benchmark:
+    """Each experiment yields its table's headings, and then its rows."""
+
+    traces: list[Case]
+    options: dict[str, Any]
+
+    def ratios(self) -> Iterable[Row]:
+        cases = self._chosen([BUILT_IN[0], *self.traces, *BUILT_IN[1:]])
+        yield "Case", f"{BACKEND}, µs a request", "stock, µs a request", "Ratio"
+        for case in cases:
+            counted = case.requests - case.warmup
+            ours, stock = (min(map(sum, rounds)) / counted for rounds in self._take_turns(case))
+            yield case.name, _micros(ours), _micros(stock), f"{ours / stock:.2f}"
+
+    def stalls(self) -> Iterable[Row]:
+        cases = self._chosen(self.traces)
+        yield "Case", "Cache", "Calls", "99.9th percentile, µs", "Longest, µs"
+        for case in cases:
+            for name, rounds in zip((BACKEND, "stock"), self._take_turns(case), strict=True):
+                tail = min(sorted(calls)[len(calls) * 999 // 1000] for calls in rounds)
+                longest = min(map(max, rounds))
+                yield case.name, name, f"{len(rounds[0]):,}", _micros(tail), _micros(longest)
+
+    def growth(self) -> Iterable[Row]:
+        counts, settings = self.options["leaves"], self._ours(Settings(shape=HYBRID))
+        yield "Call", *(f"{count:,} leaves, µs" for count in counts), "Ratio"
+        rounds = [
+            [in_fork(time_among_leaves, count, settings) for count in counts]
+            for _ in range(self.options["rounds"])
+        ]
+        for call in rounds[0][0]:
+            few, many = (min(each[size][call] for each in rounds) for size in range(2))
+            yield call, f"{few / 1e3:.1f}", f"{many / 1e3:.1f}", f"{many / few:.2f}"
+
+    def memory(self) -> Iterable[Row]:
+        cases = self._chosen(self.traces)
+        yield "Case", "Requests", "Cached tokens", "Host, MB", "Host, B a token", "Slots, B a token"
+        for case in cases:
+            passes = in_fork(weigh_passes, case, self._ours(case.settings), self.options["passes"])
+            for number, (tokens, host, slots) in enumerate(passes, 1):
+                sizes = host / 1e6, host / max(tokens, 1), slots / max(tokens, 1)
+                counts = f"{number * case.requests:,}", f"{tokens:,}"
+                yield case.name, *counts, *(f"{size:.1f}" for size in sizes)
+
+    def _ours(self, settings: Settings) -> Settings:
+        return replace(settings, policy=self.options["policy"])
+
+    def _chosen(self, cases: list[Case]) -> list[Case]:
+        if not cases:
+            raise ValueError("this experiment needs a --trace.")
+        names = [case.name for case in cases]
+        if unknown := set(self.options["case"]) - set(names):
+            raise ValueError(f"unknown case {min(unknown)!r}. Use one of: {', '.join(names)}.")
+        return [case for case in cases if case.name in (self.options["case"] or names)]
+
+    def _take_turns(self, case: Case) -> Iterable[Sequence[Sequence[int]]]:
+        """For this cache and then for stock's, the times of every round's calls."""
+        sides = self._ours(case.settings), replace(case.settings, backend=None)
+        rounds = [
+            [in_fork(time_calls, case, side, self.options["enable_metrics"]) for side in sides]
+            for _ in range(self.options["rounds"])
+        ]
+        return zip(*rounds, strict=True)
+
+
+def _micros(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1e3:,.0f}"
+
+
+def _print_table(rows: Iterable[Row]) -> None:
+    for number, row in enumerate(rows):
+        print("|", " | ".join(row), "|", flush=True)
+        if not number:
+            print("|", " | ".join(["---"] * len(row)), "|", flush=True)
+
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command(context_settings={"max_content_width": 100, "show_default": True})
+@click.argument("experiment", type=click.Choice(["ratios", "stalls", "growth", "memory"]))
+@click.option(
+    "--trace",
+    "traces",
+    type=(click.Path(dir_okay=False, path_type=Path), click.Choice(STITCHES), click.IntRange(0)),
+    metavar="FILE STITCH WARMUP",
+    multiple=True,
+    help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
+)
+@click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
+@click.option("--case", multiple=True, help="Measure only the cases with these names.")
+@click.option("--policy", default="adaptive", help="This cache's policy. Stock's is lru.")
+@click.option("--rounds", type=_POSITIVE, default=3, help="The fastest one counts.")
+@click.option("--enable-metrics", is_flag=True, help="For `ratios` and `stalls`, in both caches.")
+@click.option(
+    "--leaves", type=click.IntRange(min=2), nargs=2, default=(10_000, 100_000), help="For `growth`."
+)
+@click.option("--passes", type=_POSITIVE, default=10, help="For `memory`.")
+def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: Any) -> None:
+    """Measure an experiment, and print a Markdown table. Use an idle machine.
+
+    \b
+    ratios  CPU time a request, against stock's: short prompts, each trace, a 128k prompt,
+            and a conversation's thousandth turn.
+    stalls  The slowest single calls on each trace, against stock's.
+    growth  One match, and one eviction for each pool, in a small tree and a large one.
+    memory  What the cache holds while each trace is played again and again under new salts.
+    """
+    try:
+        cases = []
+        for path, stitch, warmup in traces:
+            workload = Workload(read_trace(path, limit=options["requests"]), stitch)
+            name = path.name.split(".")[0]
+            cases += [trace_case(name, workload, warmup, shape) for shape in ("full", HYBRID)]
+        _print_table(getattr(Benchmark(cases, options), experiment)())
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    print(f"\nSGLang {version('sglang')}, {options['policy']} policy, slot tensors on a CPU.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""The traffic that benchmark_cpu.py plays, and its measurements, each in a process of its own."""
+
+import gc
+import multiprocessing
+import random
+import warnings
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any, TypeVar
+
+from unified_cache.replay.outcome import check_playable
+from unified_cache.replay.settings import Settings
+from unified_cache.traces.workload import Workload
+
+HYBRID = "swa+mamba"
+_OUTPUT = 64
+_GROWTH_SAMPLES = 200
+
+_Text = tuple["array[int]", "array[int]"]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    settings: Settings
+    texts: Callable[[], Iterable[_Text]]
+    requests: int
+    warmup: int
+
+
+def trace_case(name: str, workload: Workload, warmup: int, shape: str) -> Case:
+    longest = max(record.input_length + record.output_length for record in workload.records)
+    settings = Settings(
+        shape=shape, tokens=2_000_000, window_tokens=400_000, states=488, context=longest
+    )
+    check_playable(workload, settings, warmup)
+    return Case(f"{name} {shape}", settings, workload.__iter__, len(workload), warmup)
+
+
+def _unrelated(length: int, count: int) -> Iterator[_Text]:
+    for number in range(count):
+        yield array("q", [2 * number]) * length, array("q", [2 * number + 1]) * _OUTPUT
+
+
+def _conversation(length: int, count: int) -> Iterator[_Text]:
+    history = array("q")
+    for question, answer in _unrelated(length, count):
+        yield history + question, answer
+        history += question + answer
+
+
+_SHORT = Settings(tokens=1_000_000, context=512 + _OUTPUT)
+_ALONE = Settings(shape=HYBRID, max_running=1, tokens=300_000, window=128, context=140_000)
+_LONG = replace(_ALONE, window_tokens=30_000, states=73)
+_DEEP = replace(_ALONE, window_tokens=300_000, states=2343)
+BUILT_IN = (
+    Case("short prompts", _SHORT, partial(_unrelated, 512, 3000), 3000, 2000),
+    Case("128k prompt", _LONG, partial(_unrelated, 1 << 17, 14), 14, 4),
+    Case("1000th turn", _DEEP, partial(_conversation, 64, 1000), 1000, 950),
+)
+
+
+def in_fork(measure: Callable[..., _Result], *args: Any) -> _Result:
+    """No measurement inherits another's heap, and SGLang is imported only once."""
+    warnings.simplefilter("ignore")  # about the missing GPU
+    from unified_cache.replay import playback  # noqa: F401
+
+    gc.freeze()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+        return worker.submit(measure, *args).result()
+
+
+def time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
+    """The nanoseconds of each call to the cache after the warm-up."""
+    from sglang.srt.runtime_context import get_parallel
+
+    from unified_cache.replay.engine import open_engine
+    from unified_cache.replay.playback import Stopwatch, feed, one_thread
+    from unified_cache.replay.scheduler import Scheduler
+
+    stopwatch = Stopwatch()
+    with one_thread(), open_engine(settings) as engine:
+        if metrics:
+            with get_parallel().override(tp_rank=0, pp_rank=0):  # the metrics' labels
+                engine.cache.init_metrics_collector()
+        scheduler = Scheduler(engine, wrap=stopwatch.wrap)
+        gc.freeze()  # as a server does once it has started
+        list(feed(scheduler, stopwatch.after(case.warmup, case.texts())))
+        engine.check_idle()
+    return stopwatch.calls
+
+
+def time_among_leaves(count: int, settings: Settings) -> dict[str, float]:
+    """The median nanoseconds of a match, and of evicting one leaf for each pool."""
+    from unified_cache.replay.engine import open_engine
+    from unified_cache.replay.hooks import intercept
+    from unified_cache.replay.leaves import ONE_LEAF, Leaves, pools_for
+    from unified_cache.replay.playback import Stopwatch, one_thread
+
+    stopwatch, rng = Stopwatch(), random.Random(0)
+    times: dict[str, list[int]] = {"match": []}
+    with one_thread(), open_engine(replace(settings, **pools_for(count))) as engine:
+        leaves, cache = Leaves(engine), intercept(engine.cache, stopwatch.wrap)
+        for pool in ONE_LEAF:
+            for _ in range(_GROWTH_SAMPLES):
+                leaves.match(cache, rng.randrange(count // 2))
+                times["match"].append(stopwatch.calls[-1])
+                leaves.evict(cache, pool)
+                times.setdefault(f"evict {pool}", []).append(stopwatch.calls[-1])
+                leaves.refill()
+    return {name: median(samples) for name, samples in times.items()}
+
+
+def weigh_passes(case: Case, settings: Settings, passes: int) -> list[tuple[int, int, int]]:
+    """After each pass: the cached tokens, and the bytes of host memory and of slot tensors."""
+    import torch
+
+    from unified_cache.replay.engine import open_engine
+    from unified_cache.replay.footprint import footprint
+    from unified_cache.replay.playback import feed, one_thread
+    from unified_cache.replay.scheduler import Scheduler
+
+    rows = []
+    with one_thread(), torch.inference_mode(), open_engine(settings) as engine:
+        scheduler, empty = Scheduler(engine), footprint(engine)
+        for number in range(passes):
+            list(feed(scheduler, case.texts(), cache_salt=f"pass {number}"))
+            now = footprint(engine)
+            rows.append((engine.used().full, now.host, now.tensors - empty.tensors))
+    return rows
