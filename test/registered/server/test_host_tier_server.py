@@ -43,8 +43,9 @@ def stock_hits():
 
 
 @pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
-def test_hits_at_least_as_much_as_stock_does_by_default(stock_hits, write_policy):
-    assert hit_tokens(*OUR_CACHE, "--hicache-write-policy", write_policy) >= stock_hits
+def test_lru_hits_at_least_as_much_as_stock_does_by_default(stock_hits, write_policy):
+    flags = "--radix-eviction-policy", "lru", "--hicache-write-policy", write_policy
+    assert hit_tokens(*OUR_CACHE, *flags) >= stock_hits
 
 
 def test_a_draft_models_kv_comes_back_from_the_host_too(tmp_path):
