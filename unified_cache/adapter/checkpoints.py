@@ -38,6 +38,7 @@ class Checkpoints:
         self._host = host
         self._reprefill_tail = reprefill_tail
         self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
+        self._decode_server = is_decode_server()
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
         self._policy = usage.policy
@@ -48,7 +49,7 @@ class Checkpoints:
     def take(self, req: Any, visit: Visit, up_to: int) -> None:
         key = self._pools.request_key(req, self._pools.cacheable_length(req, up_to))
         finished = req.finished()
-        if not finished and is_decode_server():
+        if self._decode_server and not finished:
             free_unwritten_windows(self._pools, req)
         if req.last_node.end != req.kv.cache_protected_len:
             self.skipped += 1  # its row does not continue from its lock

@@ -71,7 +71,7 @@ class Pools(ABC):
         """Free the request's window slots before a page boundary."""
         start = max(self.window_start(req, window), self.window_floor(req))
         if start < up_to:
-            self.free_window(window, self.row(req)[start:up_to])
+            self.free_window(window, self.rows.req_to_token[req.kv.req_pool_idx, start:up_to])
             req.kv.set_evicted_seqlen(self.window_names[window], up_to)
 
     def rebind_pages(self, table: Any, source: Tensor, target: Tensor) -> None:

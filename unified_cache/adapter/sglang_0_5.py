@@ -159,6 +159,14 @@ class UnifiedRadixCache(Cache):
     def swa_reprefill_tail_tokens(self, req: Any = None) -> int:
         return self._reprefill_tail(req)
 
+    def free_kv_row(self, kv: Any, ranges: list[tuple[int, int]]) -> None:
+        """What a checkpoint leaves is one short range with all its slots, which needs no plan."""
+        if len(ranges) != 1 or kv.get_evicted_seqlen(ComponentType.SWA) > ranges[0][0]:
+            super().free_kv_row(kv, ranges)
+        elif (start := ranges[0][0]) < (end := ranges[0][1]):
+            slots = self.req_to_token_pool.req_to_token[kv.req_pool_idx, start:end]
+            self.token_to_kv_pool_allocator.free_segment(slots, start_pos=start)
+
     def evict_sliding_windows(self, req: Any, pre_len: int, **options: Any) -> None:
         super().evict_sliding_windows(req, pre_len, **options)
         self._checkpoints.unlock_passed_window(req)

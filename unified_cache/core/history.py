@@ -17,6 +17,7 @@ _POOLS_A_GENERATION = 64
 _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 14, 1 << 17
 _BLOCKS_A_RECORD = 8
 _OFFSETS_A_BLOCK = 8
+_STRIDE = 8
 
 
 class Record:
@@ -91,9 +92,14 @@ class History:
     def recall(self, chain: Chain, key: Key) -> tuple[int, Record | None]:
         """How deep the key is known, in whole blocks, and the deepest point that it passes."""
         young, old, hashes = self._young, self._old, chain.hashes
-        at = len(hashes) - 1
+        # In strides from the end: an old conversation's head may be forgotten before its tail.
+        at = (len(hashes) - 1) // _STRIDE * _STRIDE
         while at and hashes[at] not in young.blocks and hashes[at] not in old.blocks:
-            at -= 1
+            at -= _STRIDE
+        for block_hash in hashes[at + 1 : at + _STRIDE]:
+            if block_hash not in young.blocks and block_hash not in old.blocks:
+                break
+            at += 1
         seen = start = (chain.first + at) * self.block
         for block_hash in hashes[at::-1]:
             offsets = young.offsets.get(block_hash) or old.offsets.get(block_hash)

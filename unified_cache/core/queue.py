@@ -23,13 +23,15 @@ class EvictionQueue:
         self._rank = rank
 
     def push(self, node: Node) -> None:
+        queued = self.entries.get(node)
         if self.evictable(node):
-            entry, queued = self._entry(node), self.entries.get(node)
+            entry = node.shield, self._rank(node), -node.end, node.id, node
             if queued is None or entry < queued:
                 self.entries[node] = entry
                 heappush(self.heap, entry)
-                self._compact()
-        else:
+                if len(self.heap) > 2 * len(self.entries):
+                    self._compact()
+        elif queued is not None:
             self.discard(node)
 
     def restore(self, node: Node) -> None:
@@ -38,7 +40,7 @@ class EvictionQueue:
             self.push(node)
 
     def discard(self, node: Node) -> None:
-        if self.entries.pop(node, None):
+        if self.entries.pop(node, None) and len(self.heap) > 2 * len(self.entries):
             self._compact()
 
     def first(self) -> Node | None:
@@ -51,17 +53,13 @@ class EvictionQueue:
             elif not self.evictable(node):
                 heappop(self.heap)
                 self.discard(node)
-            elif (entry := self._entry(node)) > queued:
+            elif (entry := (node.shield, self._rank(node), -node.end, node.id, node)) > queued:
                 self.entries[node] = entry
                 heapreplace(self.heap, entry)
             else:
                 return node
         return None
 
-    def _entry(self, node: Node) -> Entry:
-        return node.shield, self._rank(node), -node.end, node.id, node
-
     def _compact(self) -> None:
-        if len(self.heap) > 2 * len(self.entries):
-            self.heap = list(self.entries.values())
-            heapify(self.heap)
+        self.heap = list(self.entries.values())
+        heapify(self.heap)
