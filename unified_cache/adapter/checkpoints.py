@@ -144,7 +144,12 @@ class Checkpoints:
         self._snapshots.forget(req)
 
     def _is_wanted(self, req: Any, visit: Visit, depth: int, kind: Kind) -> bool:
-        return kind != Kind.CHUNK_END or self._policy.wants_chunk_end(visit, req.last_node, depth)
+        if kind == Kind.CHUNK_END:
+            return self._policy.wants_chunk_end(visit, req.last_node, depth)
+        if kind == Kind.OUTPUT_END:
+            visit.output = max(depth - visit.length, 1)
+            return self._policy.wants_output_end(visit)
+        return True
 
     def _has_point(self, anchor: Node, key: Key, depth: int) -> bool:
         node, shared = self._tier.tree.descend(anchor, key, depth)

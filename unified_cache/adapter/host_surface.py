@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.unified_cache.components import ComponentType
 from sglang.srt.runtime_context import get_memory
@@ -13,13 +12,11 @@ from sglang.srt.runtime_context import get_memory
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.disaggregation import is_decode_server
 from unified_cache.adapter.host import HostHit, HostTier
-from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.parts import Parts
 from unified_cache.adapter.ranks import Ranks
 from unified_cache.adapter.retraction import Retraction
-from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.node import FULL, STATE, WINDOW
-from unified_cache.core.policies.base import Policy
 from unified_cache.core.tier import Lock, Tier
 
 _NO_STORAGE = "unified-cache has no storage back end. Remove --radix-cache-backend to use one."
@@ -41,19 +38,13 @@ class Component:
     full_window_pages: int = 0
 
 
-class HostSurface(Retraction, BasePrefixCache):
+class HostSurface(Retraction, Parts):
     # SGLang reads these from any cache that passes for its own.
     enable_storage = False
     storage_metrics_collector = None
     linker = None
     linker_attachment = None
     host_pool_group: Any = None
-
-    _host: HostTier | None = None
-    _pools: Pools
-    _tier: Tier
-    _policy: Policy
-    _snapshots: Snapshots
 
     def _describe_components(self) -> None:
         shape, pools = self._pools.shape, self._pools

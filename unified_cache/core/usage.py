@@ -96,7 +96,6 @@ class Usage:
         if visit.chain is None:
             visit.chain = self.history.chain(key)
         self.history.note(visit.chain, key, node.end)
-        visit.end = node.end
         self.touch(node)
         node.record = self.history.record(visit.chain, key, node.end, kind)
         node.record.lost_to = None

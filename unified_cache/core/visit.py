@@ -28,8 +28,8 @@ class Visit:
 
     length: int = 0
     """Of the prompt."""
-    end: int = 0
-    """Its deepest checkpoint."""
+    output: int = 0
+    """How much of the output could be kept, once the request has finished."""
 
     turn: int = 0
     """How many turns of its conversation came before it."""

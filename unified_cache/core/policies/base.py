@@ -55,6 +55,10 @@ class Policy:
         """Whether to take a periodic checkpoint. The request's last one is `anchor`."""
         return True
 
+    def wants_output_end(self, visit: Visit) -> bool:
+        """Whether to keep what the request has generated."""
+        return True
+
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
         """Whether a state at the fork is better than one at the prompt's end."""
         return True

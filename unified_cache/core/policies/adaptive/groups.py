@@ -32,7 +32,7 @@ class Groups:
             visit.turn,
             _magnitude((visit.length - visit.seen) // 256),  # what was new in the prompt
             _magnitude(visit.length // 2048),
-            _magnitude(max(visit.end - visit.length, 0) // 128),  # the output
+            _magnitude(visit.output // 128),
         ):
             group = group * TRAIT_VALUES + min(trait, TRAIT_VALUES - 1)
         return Watch(self._turn_ends, group)

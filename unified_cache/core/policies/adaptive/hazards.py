@@ -51,6 +51,10 @@ class Hazards:
         """Expected uses for each admission that a point is held, if it is held as long as pays."""
         return self._curves[self._curve_of[group]][stage]
 
+    def chance(self, group: int) -> float:
+        """That a new point is ever used."""
+        return self._chances[self._curve_of[group]]
+
     def fit(self) -> None:
         """One round of iterative scaling. Each estimate shrinks towards a more general one."""
         factors = self._products()
@@ -71,7 +75,10 @@ class Hazards:
         scales = self._scales
         rounded = np.searchsorted(scales, factors).clip(max=len(scales) - 1)
         self._curve_of = (np.arange(len(rates))[:, None] * len(scales) + rounded).ravel().tolist()
-        self._curves = _worth((rates[:, None] * scales[:, None]).reshape(-1, STAGES)).tolist()
+        rates = (rates[:, None] * scales[:, None]).reshape(-1, STAGES)
+        survives = 1 / (1 + rates + rates * rates / 2)
+        self._curves = _worth(rates, survives).tolist()
+        self._chances = (1 - survives.cumprod(1)[:, -1]).tolist()
         self._uses *= self._memory
         self._trials *= self._memory
 
@@ -87,12 +94,11 @@ def _shrink(uses: Floats, exposure: Floats, prior: Floats | float, weight: float
     return (uses + weight) / (exposure + weight / prior)
 
 
-def _worth(rates: Floats) -> Floats:
+def _worth(rates: Floats, survives: Floats) -> Floats:
     """The Gittins index of each stage: the best ratio of uses to time held, over all the stages at
     which one could give up. It rises while a use draws nearer, as LHD's hit density does (Beckmann
     et al., NSDI 2018), so a cache that thrashes holds some points to the end and drops the newest.
     """
-    survives = 1 / (1 + rates + rates * rates / 2)
     chance = 1 - survives
     time = _WIDTHS * chance / rates
     worth = np.zeros((len(rates), STAGES + 1))

@@ -16,6 +16,11 @@ _SHORT_FOR = 64
 # A path keeps this many of its latest points, and before them about one in each such share of it.
 _RECENT_POINTS = 5
 _SHARES = 16
+import os
+
+_LEAST_GAIN = 1 / float(os.environ.get("LG", 256))
+_LEAST_CHANCE = 1 / float(os.environ.get("LC", 16))
+_LAST = float(os.environ.get("LAST", 1))
 
 
 class Adaptive(Policy):
@@ -65,7 +70,11 @@ class Adaptive(Policy):
             self._renew(origin, self._groups.of(origin, visit), used=True)
         if node.record is not None:
             if node.record is not origin:
-                self._renew(node.record, self._groups.of(node.record, visit))
+                self._renew(
+                    node.record,
+                    self._groups.of(node.record, visit),
+                    used=os.environ.get("FB") and node.kind == Kind.CHUNK_END,
+                )
             self._assign("device", node, node.record.watch)
 
     def stored(self, visit: Visit, node: Node) -> None:
@@ -85,7 +94,7 @@ class Adaptive(Policy):
     def released(self, visit: Visit) -> None:
         record = visit.prompt_end
         if record is not None and record.watch.open and not record.watch.born:
-            followed = visit.end > record.depth
+            followed = visit.output > 0
             role = groups.FOLLOWED_PROMPT_END if followed else groups.LONE_PROMPT_END
             watch = record.watch
             watch.group = self._groups.turn_end(role, visit).group
@@ -148,11 +157,24 @@ class Adaptive(Policy):
         value, so those taken are evenly spaced.
         """
         saved = depth - (anchor if anchor.resumable else previous_point(anchor)).end
-        worth = self._groups.other(groups.CHUNK_END).worth()
+        watch = self._groups.other(groups.CHUNK_END)
+        if (
+            not self._device.shape.resumes_anywhere
+            and visit.length - depth > saved * _LAST
+            and watch.chance() * saved < visit.length * _LEAST_GAIN
+        ):
+            return False
+        worth = watch.worth()
         return not any(
             self.is_short(pool) and worth * self._leverage(pool, saved) < bar
             for pool, (bar, _) in self._bars.items()
         )
+
+    def wants_output_end(self, visit: Visit) -> bool:
+        """Not once it is plain that next turns resume from the prompt's end instead."""
+        roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
+        output_end, prompt_end = (self._groups.turn_end(role, visit).chance() for role in roles)
+        return output_end >= prompt_end * _LEAST_CHANCE
 
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
         origin = visit.origin

@@ -28,6 +28,9 @@ class Watch:
     def worth(self) -> float:
         return self.hazards.worth(self.group, self.stage)
 
+    def chance(self) -> float:
+        return self.hazards.chance(self.group)
+
     def close(self, used: bool) -> None:
         if used and self.open:
             at = self.group * STAGES + self.stage
