@@ -95,9 +95,8 @@ class Checkpoints:
         if key.length >= prompt:
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
-            if req.kv.cache_protected_len < depth <= end and self._is_wanted(
-                req, visit, depth, kind
-            ):
+            due = req.kv.cache_protected_len < depth <= end
+            if due and self._is_wanted(req, visit, key, depth, kind):
                 resent = min(self._resent(req, prompt), depth) if depth <= prompt else depth
                 # A client may send back only part of the output.
                 firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
@@ -127,7 +126,7 @@ class Checkpoints:
                 kind = Kind.OUTPUT_END if finished else Kind.CHUNK_END
             else:
                 kind = Kind.PROMPT_END if key.length >= prompt else Kind.CHUNK_END
-            wanted = self._is_wanted(req, visit, depth, kind)
+            wanted = self._is_wanted(req, visit, key, depth, kind)
             firsts = self._windows_to_keep(req, depth, depth, keep_all=False) if wanted else None
             if firsts is not None:
                 if self._has_point(req.last_node, key, depth):
@@ -143,12 +142,14 @@ class Checkpoints:
                         self._store(req, visit, key, depth, kind, firsts, state)
         self._snapshots.forget(req)
 
-    def _is_wanted(self, req: Any, visit: Visit, depth: int, kind: Kind) -> bool:
+    def _is_wanted(self, req: Any, visit: Visit, key: Key, depth: int, kind: Kind) -> bool:
         if kind == Kind.CHUNK_END:
             return self._policy.wants_chunk_end(visit, req.last_node, depth)
         if kind == Kind.OUTPUT_END:
             visit.output = max(depth - visit.length, 1)
-            return self._policy.wants_output_end(visit)
+            if not self._policy.wants_output_end(visit):
+                self._usage.pass_over(visit, key, depth, kind)
+                return False
         return True
 
     def _has_point(self, anchor: Node, key: Key, depth: int) -> bool:

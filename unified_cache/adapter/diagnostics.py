@@ -1,6 +1,5 @@
 """What SGLang asks for when it checks the cache, or has run out of memory."""
 
-
 import torch
 from torch import Tensor
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from unified_cache.core.history import History
+from unified_cache.core.history import History, Record
 from unified_cache.core.key import Key
 from unified_cache.core.node import Kind, Node
 from unified_cache.core.policies.base import Policy
@@ -68,8 +68,8 @@ class Usage:
         visit.admitted = True
         assert visit.chain is not None, "survey comes first"
         self.history.note(visit.chain, key, 0)
-        if visit.passed_fork:  # if others follow, it will have earned one
-            self.history.record(visit.chain, key, visit.passed_fork, Kind.FORK)
+        if visit.passed_fork:
+            self.pass_over(visit, key, visit.passed_fork, Kind.FORK)
         if node.end:
             node.accessed = node.used = self.clock
             known = node.record
@@ -93,17 +93,26 @@ class Usage:
 
     def stamp(self, visit: Visit, key: Key, node: Node, kind: Kind) -> None:
         """The request has stored its prefix down to `node`. Call before marking it."""
-        if visit.chain is None:
-            visit.chain = self.history.chain(key)
-        self.history.note(visit.chain, key, node.end)
         self.touch(node)
-        node.record = self.history.record(visit.chain, key, node.end, kind)
+        node.record = self._record(visit, key, node.end, kind)
         node.record.lost_to = None
-        node.record.turn = max(node.record.turn, visit.turn)
         if not node.resumable:
             node.used, node.kind, node.restores = self.clock, kind, 0
             self.policy.stored(visit, node)
         self._count_hit(visit, node)
+
+    def pass_over(self, visit: Visit, key: Key, depth: int, kind: Kind) -> None:
+        """Remember a point that the policy has declined, so that it learns if it was wrong."""
+        self.policy.passed_over(visit, self._record(visit, key, depth, kind))
+
+    def _record(self, visit: Visit, key: Key, depth: int, kind: Kind) -> Record:
+        if visit.chain is None:
+            visit.chain = self.history.chain(key)
+        self.history.note(visit.chain, key, depth)
+        record = self.history.record(visit.chain, key, depth, kind)
+        if record.turn < visit.turn:
+            record.turn = visit.turn
+        return record
 
     def touch(self, node: Node) -> None:
         """The KV down to `node` is in use."""

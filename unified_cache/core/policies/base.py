@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unified_cache.core.history import Record
 from unified_cache.core.node import FULL, Node
 from unified_cache.core.tier import Tier
 from unified_cache.core.visit import Visit
@@ -35,6 +36,9 @@ class Policy:
     def stored(self, visit: Visit, node: Node) -> None:
         """A request is making `node` a resume point."""
         self.used(node)
+
+    def passed_over(self, visit: Visit, record: Record) -> None:
+        """A fork or an output's end gets no checkpoint, but the history remembers it."""
 
     def released(self, visit: Visit) -> None:
         """A request has ended, or gone back to the queue."""

@@ -16,11 +16,10 @@ _SHORT_FOR = 64
 # A path keeps this many of its latest points, and before them about one in each such share of it.
 _RECENT_POINTS = 5
 _SHARES = 16
-import os
-
-_LEAST_GAIN = 1 / float(os.environ.get("LG", 256))
-_LEAST_CHANCE = 1 / float(os.environ.get("LC", 16))
-_LAST = float(os.environ.get("LAST", 1))
+# A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
+_LEAST_GAIN = 1 / 256
+# An output's end is kept if it is used at least this often for each use of the prompt's end.
+_LEAST_USE = 1 / 16
 
 
 class Adaptive(Policy):
@@ -70,11 +69,9 @@ class Adaptive(Policy):
             self._renew(origin, self._groups.of(origin, visit), used=True)
         if node.record is not None:
             if node.record is not origin:
-                self._renew(
-                    node.record,
-                    self._groups.of(node.record, visit),
-                    used=os.environ.get("FB") and node.kind == Kind.CHUNK_END,
-                )
+                # A chunk's end exists to be fallen back on, so for it that counts as a use.
+                used = node.kind == Kind.CHUNK_END
+                self._renew(node.record, self._groups.of(node.record, visit), used)
             self._assign("device", node, node.record.watch)
 
     def stored(self, visit: Visit, node: Node) -> None:
@@ -90,6 +87,10 @@ class Adaptive(Policy):
         elif record is not visit.origin:
             self._renew(record, self._groups.of(record, visit))
         self._assign("device", node, record.watch)
+
+    def passed_over(self, visit: Visit, record: Record) -> None:
+        if record.watch is None:
+            self._renew(record, self._groups.of(record, visit))
 
     def released(self, visit: Visit) -> None:
         record = visit.prompt_end
@@ -153,16 +154,15 @@ class Adaptive(Policy):
         return pool in self._bars and self._watches.now < self._bars[pool][1]
 
     def wants_chunk_end(self, visit: Visit, anchor: Node, depth: int) -> bool:
-        """Only if it would outrank the last victims. Each one skipped adds to the next one's
-        value, so those taken are evenly spaced.
+        """Only if it would repay its cost and outrank the last victims. Each one skipped adds to
+        the next one's value, so those taken are evenly spaced.
         """
+        if self._device.shape.resumes_anywhere:
+            return True  # it holds nothing extra, and lets other requests share the prefill
         saved = depth - (anchor if anchor.resumable else previous_point(anchor)).end
         watch = self._groups.other(groups.CHUNK_END)
-        if (
-            not self._device.shape.resumes_anywhere
-            and visit.length - depth > saved * _LAST
-            and watch.chance() * saved < visit.length * _LEAST_GAIN
-        ):
+        near_end = visit.length - depth <= saved  # where prompts most often part
+        if not near_end and watch.chance() * saved < visit.length * _LEAST_GAIN:
             return False
         worth = watch.worth()
         return not any(
@@ -174,7 +174,7 @@ class Adaptive(Policy):
         """Not once it is plain that next turns resume from the prompt's end instead."""
         roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
         output_end, prompt_end = (self._groups.turn_end(role, visit).chance() for role in roles)
-        return output_end >= prompt_end * _LEAST_CHANCE
+        return output_end >= prompt_end * _LEAST_USE
 
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
         origin = visit.origin
