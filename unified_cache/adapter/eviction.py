@@ -7,6 +7,10 @@ from time import perf_counter
 from unified_cache.adapter.parts import Parts
 from unified_cache.core.node import FULL, STATE
 
+# Freeing window slots costs the same for one victim as for several, and more than all the rest.
+_BATCH_VICTIMS = 4
+_BATCH_SHARE = 64
+
 
 class Eviction(Parts):
     def _evict(
@@ -21,6 +25,10 @@ class Eviction(Parts):
             for pool, amount in amounts:
                 if amount > 0:
                     tier.evict(pool, amount - before[pool] + tier.components[pool].size)
+                    if tier.windows and self._policy.evicts_ahead:
+                        gone = before[pool] - tier.components[pool].size
+                        ahead = tier.evictable(pool) // _BATCH_SHARE - gone
+                        tier.evict_ahead(pool, ahead, _BATCH_VICTIMS)
             self._free_evicted()
         else:
             targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]

@@ -65,12 +65,13 @@ class Pools(ABC):
     def window_start(self, req: Any, window: int) -> int:
         """Where the window slots that the request owns begin."""
         kv = req.kv
-        return max(kv.get_evicted_seqlen(self.window_names[window]), kv.cache_protected_len)
+        cursor = kv.get_evicted_seqlen(self.window_names[window])
+        return cursor if cursor > kv.cache_protected_len else kv.cache_protected_len
 
     def retire_window(self, req: Any, window: int, up_to: int) -> None:
         """Free the request's window slots before a page boundary."""
-        start = max(self.window_start(req, window), self.window_floor(req))
-        if start < up_to:
+        start = self.window_start(req, window)
+        if start < up_to and (start := max(start, self.window_floor(req))) < up_to:
             self.free_window(window, self.rows.req_to_token[req.kv.req_pool_idx, start:up_to])
             req.kv.set_evicted_seqlen(self.window_names[window], up_to)
 

@@ -152,13 +152,13 @@ class Tier:
         for number, first in enumerate(firsts):
             window = self.windows[number]
             for node in window.unpin(lock.node, first):
-                if node in window.claimed_from:
-                    self.queues[WINDOW + number].restore(node)
+                self.queues[WINDOW + number].restore(node)
 
     def unlock(self, lock: Lock) -> None:
-        self.release_snapshot(lock)
-        self.tree.unlock(lock.node)
-        self._tidy(lock.node)
+        if lock.node.end:
+            self.release_snapshot(lock)
+            self.tree.unlock(lock.node)
+            self._tidy(lock.node)
 
     def evict(self, pool: int, amount: int) -> None:
         """Give up `amount` of a pool, or all that is not locked."""
@@ -171,6 +171,16 @@ class Tier:
                     component.claim(victim, first)  # it can resume without the rest
                     continue
             self.drop(victim, pool)
+
+    def evict_ahead(self, pool: int, amount: int, victims: int) -> None:
+        """Give up a few more victims that nobody waits for, until `amount` has gone."""
+        component, queue = self.components[pool], self.queues.get(pool)
+        target = component.size - amount
+        for _ in range(victims):
+            victim = queue.first() if queue and component.size > target else None
+            if victim is None or victim.shield > 0:
+                return
+            self.evict(pool, 1)
 
     def can_drop(self, point: Node) -> bool:
         """False while a request may be resuming from the point."""

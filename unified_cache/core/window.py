@@ -101,20 +101,22 @@ class Window(TreeObserver):
     def pin(self, node: Node, first: int) -> None:
         while node.end > first:
             span = self._span(node)
-            span.pins[first] = span.pins.get(first, 0) + 1
-            self._settle(node, span, free=False)
+            count = span.pins[first] = span.pins.get(first, 0) + 1
+            if count == 1:
+                self._settle(node, span, free=False)
             node = node.parent
 
     def unpin(self, node: Node, first: int) -> list[Node]:
-        """Undo `pin`, and return the nodes that it covered."""
-        covered = []
+        """Undo `pin`, and return the points that may no longer be pinned."""
+        loosened = []
         while node.end > first:
             span = self.spans[node]
-            _take_one(span.pins, first)
-            self._settle(node, span)
-            covered.append(node)
+            if _take_one(span.pins, first):
+                self._settle(node, span)
+                if node in self.claimed_from:
+                    loosened.append(node)
             node = node.parent
-        return covered
+        return loosened
 
     def can_shrink(self, point: Node) -> bool:
         """Whether the point claims anything that no lock pins."""
@@ -171,13 +173,14 @@ class Window(TreeObserver):
     def _settle(self, node: Node, span: Span, free: bool = True) -> None:
         """Recount what is pinned, and free what nobody needs."""
         needed = min(span.pins) if span.pins else node.end
-        pinned = node.end - max(span.start, needed)
+        pinned = node.end - (needed if needed > span.start else span.start)
         self.locked += pinned - span.pinned
         span.pinned = pinned
         if not free:
             return
         if span.claims:
-            needed = min(needed, *span.claims)
+            claimed = min(span.claims)
+            needed = claimed if claimed < needed else needed
         if needed > span.start:
             self.freed.append(self._slots(node, span, span.start, needed))
             if span.slots is not None:
@@ -188,8 +191,9 @@ class Window(TreeObserver):
             del self.spans[node]
 
 
-def _take_one(counts: dict[int, int], first: int) -> None:
-    if counts[first] == 1:
-        del counts[first]
-    else:
-        counts[first] -= 1
+def _take_one(counts: dict[int, int], first: int) -> bool:
+    """Return whether it was the last."""
+    others = counts.pop(first) - 1
+    if others:
+        counts[first] = others
+    return not others

@@ -26,6 +26,7 @@ class Adaptive(Policy):
     """A node's `credit` is the worth of its `watch` when that last changed stage."""
 
     holds_snapshots = False
+    evicts_ahead = True
 
     def __init__(self) -> None:
         self._watches = Watches()

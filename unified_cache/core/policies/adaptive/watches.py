@@ -6,13 +6,14 @@ from unified_cache.core.node import Node
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
 
 _MOST_WATCHES = 1 << 16
+_LIKELY = 1 / 16
 _MILESTONES = tuple(enumerate(AGES))[1:-1]
 
 
 class Watch:
     """One wait for a point's next use."""
 
-    __slots__ = ("born", "device", "group", "hazards", "host", "open", "stage")
+    __slots__ = ("born", "device", "group", "hazards", "host", "likely", "open", "stage")
 
     def __init__(self, hazards: Hazards, group: int) -> None:
         self.hazards = hazards
@@ -21,6 +22,7 @@ class Watch:
         """The admission at which it began to age, or 0 if it has not."""
         self.stage = 0
         self.open = True
+        self.likely = True
         # The cached points that the next use would resume from.
         self.device: Node | None = None
         self.host: Node | None = None
@@ -52,7 +54,7 @@ class Watches:
         self._count = 0
 
     def start(self, watch: Watch) -> None:
-        watch.born = self.now
+        watch.born, watch.likely = self.now, watch.chance() >= _LIKELY
         if watch.open:
             watch.hazards.trials[watch.group * STAGES] += 0.5
         self._cohorts.setdefault(self.now, []).append(watch)
@@ -69,7 +71,8 @@ class Watches:
                     trials, at = watch.hazards.trials, watch.group * STAGES + stage
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
-                if watch.device or watch.host:
+                # The order of unlikely points matters too little to mend at every stage.
+                if (watch.device or watch.host) and (watch.likely or stage % 2 == 0):
                     yield watch
         while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
             for watch in cohorts.pop(self._oldest, ()):
