@@ -50,6 +50,7 @@ def adopt(
 def _give_up_duplicates(
     tier: Tier, pools: Pools, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
 ) -> None:
+    pools.free(tier)  # windows that await freeing are named by FULL slots that are about to go
     spare = row[start : node.end].to(torch.int64, copy=True)
     frees: list[Callable[[], None]] = []
     for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):

@@ -191,7 +191,7 @@ class Checkpoints:
         tier, pools = self._tier, self._pools
         starts = []
         for number, first in enumerate(firsts):
-            pools.retire_window(req, number, first)
+            pools.retire_window(req, number, first, tier.windows[number].freed)
             starts.append(pools.window_start(req, number))
         node = adopt(tier, pools, req.last_node, key, depth, pools.row(req), starts)
         self._usage.stamp(visit, key, node, kind)

@@ -68,11 +68,17 @@ class Pools(ABC):
         cursor = kv.get_evicted_seqlen(self.window_names[window])
         return cursor if cursor > kv.cache_protected_len else kv.cache_protected_len
 
-    def retire_window(self, req: Any, window: int, up_to: int) -> None:
-        """Free the request's window slots before a page boundary."""
+    def retire_window(
+        self, req: Any, window: int, up_to: int, batch: list[Tensor] | None = None
+    ) -> None:
+        """Free the request's window slots before a page boundary, or add them to a batch."""
         start = self.window_start(req, window)
         if start < up_to and (start := max(start, self.window_floor(req))) < up_to:
-            self.free_window(window, self.rows.req_to_token[req.kv.req_pool_idx, start:up_to])
+            partners = self.rows.req_to_token[req.kv.req_pool_idx, start:up_to]
+            if batch is None:
+                self.free_window(window, partners)
+            else:
+                batch.append(partners.long())
             req.kv.set_evicted_seqlen(self.window_names[window], up_to)
 
     def rebind_pages(self, table: Any, source: Tensor, target: Tensor) -> None:
