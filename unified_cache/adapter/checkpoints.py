@@ -144,6 +144,8 @@ class Checkpoints:
 
     def _is_wanted(self, req: Any, visit: Visit, key: Key, depth: int, kind: Kind) -> bool:
         if kind == Kind.CHUNK_END:
+            if self._tier.windows and not self._frees_early:
+                return True  # only in the tree can the prefill's window slots be evicted
             return self._policy.wants_chunk_end(visit, req.last_node, depth)
         if kind == Kind.OUTPUT_END:
             visit.output = max(depth - visit.length, 1)

@@ -41,6 +41,18 @@ def test_a_prompt_may_be_longer_than_the_window_pool():
         assert server.serve(follow_up(server.serve(text(4000)))).hit == 4000
 
 
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_with_the_switch_off_it_may_too_while_windows_are_short(policy, shape):
+    settings = {"page": 64, "window_tokens": 1024, "environment": SWITCHED_OFF}
+    with serving(policy=policy, shape=shape, **settings) as server:
+        for _ in range(20):
+            prompt = server.serve(text(128)).prompt
+            for _ in range(3):
+                server.serve([*prompt, *text(1)])
+        assert server.serve(follow_up(server.serve(text(4096)))).hit == 4096
+
+
 @pytest.mark.parametrize("eagle", [False, True])
 @pytest.mark.parametrize("page", [1, 16, 64])
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])

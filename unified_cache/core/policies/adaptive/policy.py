@@ -14,8 +14,8 @@ from unified_cache.core.visit import Visit
 # A pool counts as short for this many admissions after an eviction.
 _SHORT_FOR = 64
 # A path keeps this many of its latest points, and before them about one in each such share of it.
-_RECENT_POINTS = int(__import__('os').environ.get('RP',5))
-_SHARES = int(__import__('os').environ.get('SH',16))
+_RECENT_POINTS = 4
+_SHARES = 12
 # A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
 _LEAST_GAIN = 1 / 256
 # An output's end is kept if it is used at least this often for each use of the prompt's end.
