@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 from unified_cache.adapter.parts import Parts
 from unified_cache.core.node import FULL, STATE
@@ -13,6 +14,16 @@ _BATCH_SHARE = 64
 
 
 class Eviction(Parts):
+    _allocating = False
+
+    def _for_allocation(self, evict: Callable[[Any], Any], request: Any) -> Any:
+        """Unlike a plain call to `evict`, an allocation does not mind getting a little more."""
+        self._allocating = True
+        try:
+            return evict(request)
+        finally:
+            self._allocating = False
+
     def _evict(
         self, amounts: list[tuple[int, int]], satisfied: Callable[[], bool] | None = None
     ) -> list[int]:
@@ -25,7 +36,7 @@ class Eviction(Parts):
             for pool, amount in amounts:
                 if amount > 0:
                     tier.evict(pool, amount - before[pool] + tier.components[pool].size)
-                    if tier.windows and self._policy.evicts_ahead:
+                    if self._allocating and tier.windows and self._policy.evicts_ahead:
                         gone = before[pool] - tier.components[pool].size
                         ahead = tier.evictable(pool) // _BATCH_SHARE - gone
                         tier.evict_ahead(pool, ahead, _BATCH_VICTIMS)

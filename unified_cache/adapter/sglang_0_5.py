@@ -187,9 +187,11 @@ class UnifiedRadixCache(Cache):
     def evict_for_alloc(
         self, params: Any, *, allocation_reclaim_satisfied: Callable[[], bool] | None = None
     ) -> Any:
-        donor = params.mamba_num and self.token_to_kv_pool_allocator.mamba_full_cache_donor()
-        if not donor or allocation_reclaim_satisfied is not None:
+        if allocation_reclaim_satisfied is not None:
             return self._evict_params(params, allocation_reclaim_satisfied)
+        donor = params.mamba_num and self.token_to_kv_pool_allocator.mamba_full_cache_donor()
+        if not donor:
+            return self._for_allocation(self.evict, params)
 
         # In shared memory a state needs a free id and free bytes, and FULL KV can give the bytes.
         states = self.req_to_token_pool.mamba_allocator

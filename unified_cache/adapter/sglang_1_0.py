@@ -333,7 +333,7 @@ class UnifiedRadixCache(Cache):
             free = self.token_to_kv_pool_allocator.state_slots.schedulable_available_size()
             short = max(demand.state_slots - free, 0)
             demand = KVDemand(demand.full_tokens, demand.window_tokens, short, demand.request_rows)
-        return super().evict_pool_shortfalls(demand)
+        return self._for_allocation(super().evict_pool_shortfalls, demand)
 
     def reclaim_jointly(self, demand: Any, *, windows_first: bool = False) -> Any:
         allocator = self.token_to_kv_pool_allocator

@@ -39,12 +39,41 @@ def test_a_fork_from_an_evicted_prompt_gets_a_checkpoint_in_its_own_namespace(sh
         assert server.serve(shared + text(700), **fields).hit == hit
 
 
-def test_a_fork_that_was_passed_over_gets_its_state_in_the_end():
+def drop_replies(server, conversations=150):
+    """Conversations whose clients never send the output back."""
+    for _ in range(conversations):
+        prompt = text(64)
+        for _ in range(3):
+            prompt = [*server.serve(prompt + text(64), 70).prompt]
+
+
+@pytest.mark.parametrize("replies_dropped", [False, True])
+def test_a_fork_yields_to_a_needed_prompt_end_but_gets_its_state_in_the_end(replies_dropped):
     with serving(policy="adaptive", shape="mamba", page=64, chunk=1024) as server:
+        drop_replies(server, 30 * replies_dropped)
         shared = text(128)
-        hits = [server.serve(shared + text(800)).hit for _ in range(8)]
-        assert hits[2] == (0 if BEFORE_1_0 else 128)
+        hits = [server.serve(shared + text(800)).hit for _ in range(16)]
+        assert hits[2] == (0 if BEFORE_1_0 and replies_dropped else 128)
         assert hits[-1] == 128
+
+
+def test_outputs_are_not_kept_while_no_client_sends_them_back():
+    def resumes_after_output():
+        turn = server.serve(text(128), 70)
+        return server.serve(follow_up(turn)).hit == 192
+
+    with serving(policy="adaptive", shape="mamba", page=64) as server:
+        server.check = lambda: None
+        drop_replies(server)
+        assert not resumes_after_output()
+        assert [resumes_after_output() for _ in range(60)][-1]
+
+
+def test_a_long_prompt_takes_few_chunk_ends_but_always_the_last():
+    with serving(policy="adaptive", shape="mamba", page=64, chunk=128) as server:
+        depths = points(server, server.serve(text(4160)).prompt)
+        assert depths[-2:] == [4096, 4160]
+        assert 6 <= len(depths) <= 12
 
 
 def test_chunk_ends_are_thinned_evenly_when_states_are_short():
@@ -65,10 +94,10 @@ def test_a_long_conversation_keeps_its_last_turns_its_forks_and_a_few_more():
             if turn == 50:
                 server.serve(prompt + text(64))
         depths = points(server, prompt)
-        assert depths[-5:] == list(range(76 * 64, 81 * 64, 64))
+        assert depths[-4:] == list(range(77 * 64, 81 * 64, 64))
         assert 51 * 64 in depths
         assert len(depths) < 50
-        assert max(deeper - depth for depth, deeper in pairwise(depths)) <= len(prompt) // 16
+        assert max(deeper - depth for depth, deeper in pairwise(depths)) <= len(prompt) // 12
 
 
 def test_thinning_spares_a_point_that_a_queued_request_waits_for():

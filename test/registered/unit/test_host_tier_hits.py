@@ -16,10 +16,10 @@ POOLS = {"page": 16, "tokens": 1024, "window_tokens": 768, "states": 12, "max_ru
 USERS = 20
 
 
-def hit_tokens(**settings):
+def hit_tokens(policy="lru", **settings):
     """Conversations that overflow the device many times, and the host as well."""
     rng, hits = random.Random(0), 0
-    with serving(policy="lru", **POOLS, **settings) as server:
+    with serving(policy=policy, **POOLS | settings) as server:
         server.check = lambda: None  # it checks our cache's own books
         system_prompts, histories = [text(80), text(80)], {}
         for user in rng.choices(range(USERS), k=5 * USERS):
@@ -45,6 +45,13 @@ def test_write_back_hits_more_than_write_through_and_nearly_as_much_as_stock(sha
     hits = hit_tokens(**settings)
     assert hits > hit_tokens(shape=shape, server_args=host_tier("write_through", 4))
     assert hits >= 0.95 * hit_tokens(backend=None, **settings)
+
+
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+def test_the_default_policy_uses_the_host_as_well_as_it_would_a_device_of_that_size(shape):
+    larger = {pool: 4 * POOLS[pool] for pool in ("tokens", "window_tokens", "states")}
+    hits = hit_tokens(None, shape=shape, server_args=host_tier("write_through", 4))
+    assert hits >= 0.99 * hit_tokens(None, shape=shape, **larger)
 
 
 if __name__ == "__main__":

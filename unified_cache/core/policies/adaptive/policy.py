@@ -128,8 +128,13 @@ class Adaptive(Policy):
         node.credit = 0.0  # a match may make it a point again
 
     def _follow_copy(self, side: str, copy: Node, original: Node) -> None:
-        if original.watch is not None:
-            self._assign(side, copy, original.watch)
+        """What the original has inherited is the copy's only if this tier has nothing deeper."""
+        watches = original.record and original.record.watch, original.watch, copy.watch
+        free = [watch for watch in watches if watch and getattr(watch, side) in (None, copy)]
+        if free:
+            self._assign(side, copy, max(free, key=Watch.worth))
+        else:
+            copy.credit = 0.0
 
     def _assign(self, side: str, node: Node, watch: Watch) -> None:
         """A watch values one node of each tier. `side` names the tier."""
@@ -178,10 +183,12 @@ class Adaptive(Policy):
         return output_end >= prompt_end * _LEAST_USE
 
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
-        origin = visit.origin
-        uses = origin.reuses + 1 if origin is not None and origin.depth >= fork else 0
-        at_fork = self._groups.other(min(groups.FORK + uses, groups.USED_OFTEN))
         at_end = self._groups.turn_end(groups.FOLLOWED_PROMPT_END, visit)
+        if at_end.chance() <= self._groups.turn_end(groups.OUTPUT_END, visit).chance():
+            return True  # the next turn will resume from the output's end
+        if (origin := visit.origin) and origin.depth >= fork and origin.kind == Kind.FORK:
+            return True  # a third request passes here, and one checkpoint will serve all the rest
+        at_fork = self._groups.other(groups.FORK)
         return at_fork.worth() * (fork - visit.hit) > at_end.worth() * (visit.length - fork)
 
     def spare(self, node: Node) -> Node | None:
