@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import click
@@ -11,19 +10,11 @@ import click
 from unified_cache.plugin import BACKEND
 from unified_cache.replay.outcome import STATES_A_REQUEST
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
-from unified_cache.traces.reader import read_trace
-from unified_cache.traces.trace import BLOCK_SIZE
-from unified_cache.traces.workload import STITCHES, Workload
+from unified_cache.tools.trace_options import count_option, load_workload, trace_options
 
 _STOCK = "stock"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
 _TOKENS_A_STATE = 4096
-
-
-def _count(flag: str, text: str, default: int | None = None, least: int = 1) -> Any:
-    kind = click.IntRange(min=least)
-    shown = "" if default is None else f" Default: {default}."
-    return click.option(flag, type=kind, default=default, metavar="N", help=text + shown)
 
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
@@ -36,20 +27,21 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 
 
 @click.command(short_help="Compare hit rates with stock SGLang's on a trace.")
-@click.argument("trace", type=click.Path(path_type=Path))
 @click.option(
     "--shape",
     type=click.Choice(SHAPES),
     default="swa+mamba",
     help="The kinds of layer beside full attention. Default: swa+mamba.",
 )
-@_count("--tokens", "Size of the FULL pool.", 1_000_000)
-@_count("--window-tokens", f"Size of the SWA pool. Default: {_WINDOW_SHARE} of --tokens.")
-@_count("--states", f"Size of the mamba pool. Default: one for {_TOKENS_A_STATE} of --tokens.")
-@_count("--window", "Tokens in the sliding window.", Settings.window)
-@_count("--page", "SGLang's --page-size.", Settings.page)
-@_count("--chunk", "SGLang's --chunked-prefill-size.", Settings.chunk)
-@_count("--concurrency", "Requests in flight.", Settings.max_running)
+@count_option("--tokens", "Size of the FULL pool.", 1_000_000)
+@count_option("--window-tokens", f"Size of the SWA pool. Default: {_WINDOW_SHARE} of --tokens.")
+@count_option(
+    "--states", f"Size of the mamba pool. Default: one for {_TOKENS_A_STATE} of --tokens."
+)
+@count_option("--window", "Tokens in the sliding window.", Settings.window)
+@count_option("--page", "SGLang's --page-size.", Settings.page)
+@count_option("--chunk", "SGLang's --chunked-prefill-size.", Settings.chunk)
+@count_option("--concurrency", "Requests in flight.", Settings.max_running)
 @click.option("--policy", metavar="NAME", help="This cache's policy. Default: as in a server.")
 @click.option("--policy-config", metavar="JSON", callback=_json_object, help="Its options.")
 @click.option("--stock-policy", metavar="NAME", help="Stock's policy. Default: lru.")
@@ -60,18 +52,9 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     help="Stock's --hybrid-cache-checkpoints-level, on SGLang 1.0.1. Default: 2.",
 )
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
-@click.option(
-    "--stitch",
-    type=click.Choice(STITCHES),
-    default="prompt",
-    help="What a follow-up turn shares with the turn before: only whole blocks, the whole prompt,"
-    " or the prompt and the output. Default: prompt.",
-)
-@_count("--block-size", "Tokens for each of the trace's hash ids.", BLOCK_SIZE)
-@_count("--requests", "Play only the first N requests, the warm-up included.")
-@_count("--warmup", "Leave the first N requests out of the figures.", 0, least=0)
+@trace_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
-def replay(trace: Path, only: str | None, as_json: bool, **options: Any) -> None:
+def replay(only: str | None, as_json: bool, **options: Any) -> None:
     """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
 
     It needs no model and no GPU. TRACE holds Mooncake JSON lines, plain or gzipped.
@@ -87,8 +70,7 @@ def replay(trace: Path, only: str | None, as_json: bool, **options: Any) -> None
             for name, settings in _caches(pools, options).items()
             if only in (None, name)
         }
-        requests = read_trace(trace, options["block_size"], options["requests"])
-        report = compare(Workload(requests, options["stitch"]), caches, options["warmup"])
+        report = compare(load_workload(options), caches, options["warmup"])
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
