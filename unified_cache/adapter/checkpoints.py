@@ -65,17 +65,18 @@ class Checkpoints:
 
     def unlock_passed_window(self, req: Any) -> None:
         """Unlock the window of the request's last checkpoint, once its own lies wholly past it."""
-        if self._policy.holds_snapshots or req.lock is None:
+        if self._policy.holds_snapshots or req.lock is None or not req.lock.receipt.firsts:
             return
-        lock, pools = req.lock.receipt, self._pools
-        windows = range(len(lock.firsts))
-        if windows and all(pools.window_start(req, number) > lock.node.end for number in windows):
-            self._tier.release_snapshot(lock)
-            pools.free(self._tier)
+        lock = req.lock.receipt
+        for number in range(len(lock.firsts)):
+            if self._pools.window_start(req, number) <= lock.node.end:
+                return
+        self._tier.release_snapshot(lock)
+        self._pools.free(self._tier)
 
     def retire_windows(self, req: Any, key_length: int) -> None:
         """Free the window slots that a prefill has left behind."""
-        if self._frees_early:
+        if self._frees_early and self._tier.windows:
             depth = self._resent(req, key_length)
             for number, window in enumerate(self._tier.windows):
                 self._pools.retire_window(req, number, window.first(depth))
@@ -97,7 +98,8 @@ class Checkpoints:
         for depth, kind in sorted(stops.items()):
             due = req.kv.cache_protected_len < depth <= end
             if due and self._is_wanted(req, visit, key, depth, kind):
-                resent = min(self._resent(req, prompt), depth) if depth <= prompt else depth
+                may_be_resent = depth <= prompt and self._tier.windows
+                resent = min(self._resent(req, prompt), depth) if may_be_resent else depth
                 # A client may send back only part of the output.
                 firsts = self._windows_to_keep(req, depth, resent, kind == Kind.OUTPUT_END)
                 if firsts is not None:

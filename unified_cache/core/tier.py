@@ -71,6 +71,7 @@ class Tier:
             self.queues[STATE] = EvictionQueue(partial(rank, STATE), self.states.can_free)
         for pool, window in enumerate(self._needed_windows, WINDOW):
             self.queues[pool] = EvictionQueue(partial(rank, pool), window.can_shrink)
+        self._snapshot_queues = list(self.queues.values())[1:]
 
     def evictable(self, pool: int) -> int:
         component = self.components[pool]
@@ -123,8 +124,9 @@ class Tier:
 
     def reorder(self, node: Node) -> None:
         """Call when a node's rank may have fallen."""
-        for queue in self.queues.values():
-            queue.push(node)
+        if node.resumable:
+            for queue in self._snapshot_queues if node.children else self.queues.values():
+                queue.push(node)
 
     def lock(
         self, node: Node, with_state: bool = True, firsts: Sequence[int] | None = None
@@ -225,7 +227,8 @@ class Tier:
             if self._anywhere:
                 node.resumable = True
         if not node.children:
-            self.queues[FULL].push(node)
+            if not node.locks:
+                self.queues[FULL].push(node)
         elif not node.resumable and len(node.children) == 1:
             (child,) = node.children.values()
             if (

@@ -10,6 +10,8 @@ from unified_cache.core.visit import Visit
 # on whether clients send the output back.
 LONE_PROMPT_END, FOLLOWED_PROMPT_END, OUTPUT_END = range(3)
 _TURN_END_PRIORS = 0.05, 0.02, 0.05
+_TRAITS = 4
+_GROUPS_A_ROLE = TRAIT_VALUES**_TRAITS
 # The roles of all other points.
 CHUNK_END, FORK, USED_ONCE, USED_TWICE, USED_OFTEN = range(5)
 _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
@@ -17,7 +19,7 @@ _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
 
 class Groups:
     def __init__(self) -> None:
-        self._turn_ends = Hazards(_TURN_END_PRIORS, traits=4)
+        self._turn_ends = Hazards(_TURN_END_PRIORS, _TRAITS)
         self._others = Hazards(_OTHER_PRIORS, traits=0)
 
     def learn(self, now: int) -> None:
@@ -26,16 +28,16 @@ class Groups:
         elif now % FIT_EVERY == FIT_EVERY // 2:
             self._others.fit()
 
-    def turn_end(self, role: int, visit: Visit) -> Watch:
-        group = role
+    def turn_ends(self, visit: Visit, *roles: int) -> list[Watch]:
+        traits = 0
         for trait in (
             visit.turn,
             _magnitude((visit.length - visit.seen) // 256),  # what was new in the prompt
             _magnitude(visit.length // 2048),
             _magnitude(visit.output // 128),
         ):
-            group = group * TRAIT_VALUES + min(trait, TRAIT_VALUES - 1)
-        return Watch(self._turn_ends, group)
+            traits = traits * TRAIT_VALUES + (trait if trait < TRAIT_VALUES else TRAIT_VALUES - 1)
+        return [Watch(self._turn_ends, role * _GROUPS_A_ROLE + traits) for role in roles]
 
     def other(self, role: int) -> Watch:
         return Watch(self._others, role)
@@ -44,9 +46,9 @@ class Groups:
         if record.reuses:
             return self.other(min(FORK + record.reuses, USED_OFTEN))
         if record.kind == Kind.PROMPT_END:
-            return self.turn_end(LONE_PROMPT_END, visit)
+            return self.turn_ends(visit, LONE_PROMPT_END)[0]
         if record.kind == Kind.OUTPUT_END:
-            return self.turn_end(OUTPUT_END, visit)
+            return self.turn_ends(visit, OUTPUT_END)[0]
         return self.other(FORK if record.kind == Kind.FORK else CHUNK_END)
 
 

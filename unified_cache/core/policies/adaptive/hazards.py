@@ -45,15 +45,10 @@ class Hazards:
         # Old stages see few points, and need longer to fill, so they remember for longer.
         self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
         self._scales = _FACTORS if traits else np.ones(1)
+        self.curves: list[list[float]] = []
+        """For each group and stage: the expected uses for each admission that a point is held, if
+        it is held as long as pays. Last, the chance that a new point is ever used."""
         self.fit()
-
-    def worth(self, group: int, stage: int) -> float:
-        """Expected uses for each admission that a point is held, if it is held as long as pays."""
-        return self._curves[self._curve_of[group]][stage]
-
-    def chance(self, group: int) -> float:
-        """That a new point is ever used."""
-        return self._chances[self._curve_of[group]]
 
     def fit(self) -> None:
         """One round of iterative scaling. Each estimate shrinks towards a more general one."""
@@ -74,11 +69,11 @@ class Hazards:
 
         scales = self._scales
         rounded = np.searchsorted(scales, factors).clip(max=len(scales) - 1)
-        self._curve_of = (np.arange(len(rates))[:, None] * len(scales) + rounded).ravel().tolist()
+        rows = (np.arange(len(rates))[:, None] * len(scales) + rounded).ravel().tolist()
         rates = (rates[:, None] * scales[:, None]).reshape(-1, STAGES)
         survives = 1 / (1 + rates + rates * rates / 2)
-        self._curves = _worth(rates, survives).tolist()
-        self._chances = (1 - survives.cumprod(1)[:, -1]).tolist()
+        curves = np.hstack([_worth(rates, survives), 1 - survives.cumprod(1)[:, -1:]]).tolist()
+        self.curves = [curves[row] for row in rows]
         self._uses *= self._memory
         self._trials *= self._memory
 

@@ -46,13 +46,15 @@ class Adaptive(Policy):
     def rank(self, pool: int, node: Node) -> tuple[float, int]:
         if pool == FULL:  # KV saves as many tokens as it holds
             return node.credit, node.used
-        return node.credit * self._leverage(pool, node.end - previous_point(node).end), node.used
+        above = node.parent if node.parent.resumable else previous_point(node)
+        return node.credit * self._leverage(pool, node.end - above.end), node.used
 
     def _leverage(self, pool: int, saved: int) -> float:
         """Tokens saved for each slot held. Neighbours share the part where their windows meet."""
         if pool == STATE:
             return saved
-        return max(saved / self._device.windows[pool - WINDOW].length, 1)
+        window = self._device.windows[pool - WINDOW].length
+        return saved / window if saved > window else 1
 
     # What happens
 
@@ -83,7 +85,7 @@ class Adaptive(Policy):
             self.released(visit)  # of an earlier prompt end, if it has one
             visit.prompt_end = record
             roles = groups.LONE_PROMPT_END, groups.FOLLOWED_PROMPT_END
-            watch = max((self._groups.turn_end(role, visit) for role in roles), key=Watch.worth)
+            watch = max(self._groups.turn_ends(visit, *roles), key=Watch.worth)
             self._renew(record, watch, start=False)
         elif record is not visit.origin:
             self._renew(record, self._groups.of(record, visit))
@@ -99,7 +101,7 @@ class Adaptive(Policy):
             followed = visit.output > 0
             role = groups.FOLLOWED_PROMPT_END if followed else groups.LONE_PROMPT_END
             watch = record.watch
-            watch.group = self._groups.turn_end(role, visit).group
+            watch.group = self._groups.turn_ends(visit, role)[0].group
             self._watches.start(watch)
             if watch.device:
                 self._revalue(self._device, watch.device, watch.worth())
@@ -179,12 +181,13 @@ class Adaptive(Policy):
     def wants_output_end(self, visit: Visit) -> bool:
         """Not once it is plain that next turns resume from the prompt's end instead."""
         roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
-        output_end, prompt_end = (self._groups.turn_end(role, visit).chance() for role in roles)
-        return output_end >= prompt_end * _LEAST_USE
+        output_end, prompt_end = self._groups.turn_ends(visit, *roles)
+        return output_end.chance() >= prompt_end.chance() * _LEAST_USE
 
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
-        at_end = self._groups.turn_end(groups.FOLLOWED_PROMPT_END, visit)
-        if at_end.chance() <= self._groups.turn_end(groups.OUTPUT_END, visit).chance():
+        roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
+        output_end, at_end = self._groups.turn_ends(visit, *roles)
+        if at_end.chance() <= output_end.chance():
             return True  # the next turn will resume from the output's end
         if (origin := visit.origin) and origin.depth >= fork and origin.kind == Kind.FORK:
             return True  # a third request passes here, and one checkpoint will serve all the rest

@@ -1,7 +1,5 @@
 """Follows resume points as they age, cached or not, and tells the model what becomes of them."""
 
-from collections.abc import Iterator
-
 from unified_cache.core.node import Node
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
 
@@ -28,10 +26,10 @@ class Watch:
         self.host: Node | None = None
 
     def worth(self) -> float:
-        return self.hazards.worth(self.group, self.stage)
+        return self.hazards.curves[self.group][self.stage]
 
     def chance(self) -> float:
-        return self.hazards.chance(self.group)
+        return self.hazards.curves[self.group][-1]
 
     def close(self, used: bool) -> None:
         if used and self.open:
@@ -60,11 +58,13 @@ class Watches:
         self._cohorts.setdefault(self.now, []).append(watch)
         self._count += 1
 
-    def tick(self) -> Iterator[Watch]:
-        """Age everything by one admission. Yield the cached watches that enter a new stage."""
+    def tick(self) -> list[Watch]:
+        """Age everything by one admission. Return the cached watches whose worth is out of date."""
         now = self.now = self.now + 1
-        cohorts = self._cohorts
+        cohorts, aged = self._cohorts, []
         for stage, age in _MILESTONES:
+            if age >= now:
+                break
             for watch in cohorts.get(now - age, ()):
                 watch.stage = stage
                 if watch.open:
@@ -73,10 +73,11 @@ class Watches:
                     trials[at] += 0.5
                 # The order of unlikely points matters too little to mend at every stage.
                 if (watch.device or watch.host) and (watch.likely or stage % 2 == 0):
-                    yield watch
+                    aged.append(watch)
         while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
             for watch in cohorts.pop(self._oldest, ()):
                 self._count -= 1
                 watch.stage, watch.open = STAGES, False
-                yield watch
+                aged.append(watch)
             self._oldest += 1
+        return aged
