@@ -3,7 +3,8 @@
 import copy
 import ipaddress
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -13,6 +14,8 @@ import httpx
 __all__ = ["Client", "ClientError", "Generation"]
 
 _FLUSH_WAIT_SECONDS = 30
+_CONNECT_SECONDS = 10
+_QUOTED_CHARACTERS = 400
 
 
 class ClientError(RuntimeError):
@@ -31,18 +34,22 @@ class Generation:
 
 
 class Client:
-    """Safe to share between threads."""
+    """Safe to share between threads. It follows no redirect, so the key goes to `url` alone."""
 
     def __init__(self, url: str, api_key: str | None = None, *, timeout: float = 600) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError(f"Bad server URL {url!r}: write it like http://127.0.0.1:30000.")
+        host = _host_of(url)
         self.url = url.rstrip("/")
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise ValueError("The API key must be one line of printable ASCII characters.")
         self._cache_salt: str | None = None
+        self._temperature = 0
+        self._routing: dict[str, int] = {}
         self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=timeout,
-            trust_env=not _is_loopback(parts.hostname),
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else {},
+            follow_redirects=False,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            trust_env=not _is_loopback(host),
             # With no idle connection there is none to close, and none for the server to drop.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
@@ -53,6 +60,24 @@ class Client:
         client._cache_salt = uuid.uuid4().hex
         return client
 
+    def sampling(self) -> Self:
+        """Return a client that draws tokens from the model's own distribution."""
+        client = copy.copy(self)
+        client._temperature = 1
+        return client
+
+    def on_rank(self, rank: int) -> Self:
+        """Return a client whose requests all go to one data-parallel rank, and so to one cache."""
+        client = copy.copy(self)
+        client._routing = {"routed_dp_rank": rank}
+        return client
+
+    def server_info(self) -> dict[str, Any]:
+        """The server's settings. They may include its API keys, so never show them whole."""
+        response = self._send("GET", "/server_info")
+        with self.expecting_sglang("/server_info"):
+            return {**response.json()}
+
     def generate(
         self,
         input_ids: Sequence[int],
@@ -61,15 +86,16 @@ class Client:
         logprobs: bool = False,
         cache_salt: str | None = None,
     ) -> Generation:
-        """Decode greedily for exactly `max_new_tokens` tokens."""
+        """Decode exactly `max_new_tokens` tokens: greedily, unless this client is `sampling`."""
         reply = self._generate(input_ids, max_new_tokens, cache_salt, return_logprob=logprobs)
-        meta = reply["meta_info"]
-        return Generation(
-            output_ids=reply["output_ids"],
-            logprobs=[entry[0] for entry in meta.get("output_token_logprobs", ())],
-            cached_tokens=meta["cached_tokens"],
-            verify_steps=meta.get("spec_verify_ct", 0),
-        )
+        with self.expecting_sglang("/generate"):
+            meta = reply["meta_info"]
+            return Generation(
+                output_ids=list(reply["output_ids"]),
+                logprobs=[entry[0] for entry in meta["output_token_logprobs"]] if logprobs else [],
+                cached_tokens=int(meta["cached_tokens"]),
+                verify_steps=meta.get("spec_verify_ct", 0),
+            )
 
     def score(
         self, input_ids: Sequence[int], output_ids: Sequence[int], *, cache_salt: str | None = None
@@ -82,38 +108,91 @@ class Client:
             return_logprob=True,
             logprob_start_len=len(input_ids) - 1,  # the first token in range gets no logprob
         )["meta_info"]
-        logprobs = [entry[0] for entry in meta["input_token_logprobs"][1:]]
-        return Generation(list(output_ids), logprobs, meta["cached_tokens"])
+        with self.expecting_sglang("/generate"):
+            logprobs = [entry[0] for entry in meta["input_token_logprobs"][1:]]
+            return Generation(list(output_ids), logprobs, int(meta["cached_tokens"]))
 
     def flush(self) -> None:
         """Empty the prefix cache, once the requests in flight have finished."""
-        self._post("/flush_cache", params={"timeout": _FLUSH_WAIT_SECONDS})
+        self._send("POST", "/flush_cache", params={"timeout": _FLUSH_WAIT_SECONDS})
+
+    @contextmanager
+    def expecting_sglang(self, path: str) -> Iterator[None]:
+        """Blame the server if its answer from `path` cannot be read."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else "it has another form"
+            raise ClientError(
+                f"The answer from {self.url}{path} is not SGLang's: {cause}."
+            ) from error
 
     def _generate(
         self, input_ids: Sequence[int], max_new_tokens: int, cache_salt: str | None, **options: Any
     ) -> Any:
-        sampling = {"temperature": 0, "max_new_tokens": max_new_tokens, "ignore_eos": True}
+        sampling = {
+            "temperature": self._temperature,
+            "max_new_tokens": max_new_tokens,
+            "ignore_eos": True,
+        }
         body = {"input_ids": list(map(int, input_ids)), "sampling_params": sampling, **options}
         if salt := cache_salt or self._cache_salt:
             body["cache_salt"] = salt
-        reply = self._post("/generate", json=body).json()
-        finish = reply["meta_info"]["finish_reason"]
-        if finish["type"] == "abort":
-            raise ClientError(f"{self.url} aborted the request: {finish.get('message')}")
+        response = self._send("POST", "/generate", json=body | self._routing)
+        with self.expecting_sglang("/generate"):
+            reply = response.json()
+            finish = reply["meta_info"]["finish_reason"]
+            if finish["type"] == "abort":
+                message = self.quote(finish.get("message"))
+                raise ClientError(f"{self.url} aborted the request: {message}")
         return reply
 
-    def _post(self, path: str, **request: Any) -> httpx.Response:
+    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         try:
-            response = self._http.post(self.url + path, **request)
+            response = self._http.request(method, self.url + path, **request)
         except httpx.HTTPError as error:
             raise ClientError(
-                f"No answer from {self.url} ({error!r}). Check that the server is running."
+                f"No answer from {self.url} ({self.quote(repr(error))}). "
+                "Check that the server is running."
             ) from error
-        if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise ClientError(f"{self.url} refused the request. Give the server's API key.")
-        if not response.is_success:
-            raise ClientError(f"{self.url}{path} answered {response.status_code}: {response.text}")
-        return response
+        if response.is_success:
+            return response
+        status = response.status_code
+        if status in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+            refused = "the API key" if self._api_key else "the request"
+            raise ClientError(
+                f"{self.url} refused {refused} ({status}). Give the server's API key."
+            )
+        if response.has_redirect_location:
+            raise ClientError(
+                f"{self.url}{path} redirects to {self.quote(response.headers['location'])}. "
+                "Redirects are not followed: give the server's own URL."
+            )
+        if status in (httpx.codes.NOT_FOUND, httpx.codes.METHOD_NOT_ALLOWED):
+            raise ClientError(
+                f"{self.url}{path} answered {status}, so this is not SGLang's native API. "
+                "Give the server's root URL, without /v1."
+            )
+        raise ClientError(f"{self.url}{path} answered {status}: {self.quote(response.text)}")
+
+    def quote(self, said: object) -> str:
+        """Make the server's words fit to print: short, on one line, and without the key."""
+        text = str(said).replace(self._api_key, "[API key]") if self._api_key else str(said)
+        return "".join(c if c.isprintable() else " " for c in text[:_QUOTED_CHARACTERS])
+
+
+def _host_of(url: str) -> str:
+    # These parts may hold a secret, and every message names the URL.
+    if set(url) & set("@?#"):
+        raise ValueError("Bad server URL: leave out any user name, password, query or fragment.")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            httpx.URL(url).host.encode("idna")
+            return parts.hostname
+    except (ValueError, httpx.InvalidURL):
+        pass
+    raise ValueError(f"Bad server URL {url!r}: write it like http://127.0.0.1:30000.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -38,14 +38,22 @@ class Report:
         return [request.cached_tokens for request in self.requests]
 
     @property
+    def misses(self) -> list[Comparison]:
+        return [request for request in self.requests if not request.cached_tokens]
+
+    @property
+    def hits(self) -> list[Comparison]:
+        return [request for request in self.requests if request.cached_tokens]
+
+    @property
     def prefill_vs_decode(self) -> float:
         """The worst KL of the turns that hit nothing."""
-        return _worst(request for request in self.requests if not request.cached_tokens)
+        return _worst(self.misses)
 
     @property
     def hit_vs_cold(self) -> float:
         """The worst KL of the turns that hit. NaN, which passes no limit, if none did."""
-        return _worst(request for request in self.requests if request.cached_tokens)
+        return _worst(self.hits)
 
 
 def compare(client: Client, turns: Sequence[Turn], *, concurrency: int = 4) -> Report:
@@ -91,7 +99,8 @@ def kl_divergence(sampled: Sequence[float], other: Sequence[float]) -> float:
             f"Give logprobs of the same one or more tokens, not {len(sampled)} and {len(other)}."
         )
     log_ratio = np.array(other, np.float64) - np.array(sampled, np.float64)
-    return float(np.mean(np.expm1(log_ratio) - log_ratio))
+    with np.errstate(over="ignore", invalid="ignore"):  # the result passes no limit
+        return float(np.mean(np.expm1(log_ratio) - log_ratio))
 
 
 def _worst(requests: Iterable[Comparison]) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from unified_cache.tools.client import Client, Generation
 
-__all__ = ["PlayedTurn", "Turn", "play", "reusable_tokens", "write_turns"]
+__all__ = ["PlayedTurn", "Turn", "play", "reusable_tokens", "write_text", "write_turns"]
 
 _TOKEN_IDS = range(16, 256)  # in every vocabulary, and past the special tokens that open most
 _SYSTEM_PROMPT_SHARES = (6, 3, 1)
@@ -27,12 +27,18 @@ class Turn:
     """The index of the turn that this one continues."""
     tokens: tuple[int, ...]
     reply_length: int
+    after: int | None = None
+    """The index of an earlier turn to wait for, though this one does not continue it."""
 
 
 @dataclass(frozen=True)
 class PlayedTurn:
     prompt: list[int]
     reply: Generation
+
+
+def write_text(rng: random.Random, length: int) -> tuple[int, ...]:
+    return tuple(rng.choices(_TOKEN_IDS, k=length))
 
 
 def write_turns(count: int, *, users: int = 8, seed: int = 0) -> list[Turn]:
@@ -46,7 +52,7 @@ def write_turns(count: int, *, users: int = 8, seed: int = 0) -> list[Turn]:
     rng = random.Random(seed)
 
     def text(lengths: tuple[int, int]) -> tuple[int, ...]:
-        return tuple(rng.choices(_TOKEN_IDS, k=rng.randint(*lengths)))
+        return write_text(rng, rng.randint(*lengths))
 
     system_prompts = [text(_SYSTEM_PROMPT_TOKENS) for _ in _SYSTEM_PROMPT_SHARES]
     histories: list[list[int]] = [[] for _ in range(users)]
@@ -75,6 +81,8 @@ def play(
     results: list[Future[PlayedTurn]] = []
 
     def send(turn: Turn) -> PlayedTurn:
+        if turn.after is not None:
+            results[turn.after].result()
         prompt = list(turn.tokens)
         if turn.parent is not None:
             parent = results[turn.parent].result()
