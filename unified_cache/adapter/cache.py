@@ -18,6 +18,7 @@ from unified_cache.adapter.events import Events
 from unified_cache.adapter.eviction import Eviction
 from unified_cache.adapter.host_surface import HostSurface, Receipt
 from unified_cache.adapter.matching import Matching
+from unified_cache.adapter.monitor import Monitor
 from unified_cache.adapter.parts import visit_of
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.sessions import RadixSessions, end_streaming_turn
@@ -47,8 +48,6 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        if params.enable_metrics:
-            self.init_metrics_collector()
         self._new_policy = choose_policy(params)
         self._pools = pools
         self._shape = pools.shape
@@ -57,7 +56,14 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         self._replays_window = params.decoder_swa_bounded_replay
         self._rebuilds_window = is_unified_kv_triton()
         self._describe_components()
+        self.monitor = Monitor(params, pools)
         self.reset()
+        if params.enable_metrics:
+            self.init_metrics_collector()
+
+    def init_metrics_collector(self) -> None:
+        super().init_metrics_collector()
+        self.monitor.export(self.metrics_collector)
 
     def reset(self) -> None:
         """Forget everything. The caller clears the device pools."""
@@ -74,6 +80,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         self._checkpoints = Checkpoints(
             self._usage, pools, self._snapshots, self._host, self._reprefill_tail
         )
+        self.monitor.watch(self._usage, self._checkpoints, self._state_grid)
         self._radix_sessions = RadixSessions(self._tier, self._host.tier if self._host else None)
 
         tiers = {StorageMedium.GPU: self._tier}
@@ -128,8 +135,10 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
 
     def maybe_hand_to_session(self, req: Any) -> None:
         """Called once a chunk has its slots: the first sure sign that a match is really used."""
-        if isinstance(req.last_node, Node):
-            self._admit(req)
+        visit = self._admit(req) if isinstance(req.last_node, Node) else None
+        if not hasattr(req, "unified_cache_misses"):
+            # A streaming session's turn resumes from the session, whatever the tree has.
+            self.monitor.admitted(req, visit or Visit())
         self.session.take(req)
 
     def checkpoint(self, req: Any, *, up_to: int, **_: Any) -> None:
@@ -173,6 +182,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
     def _end_visit(self, req: Any) -> None:
         self._policy.released(visit_of(req))
         req.unified_cache_visit = None
+        self.monitor.released(req)
 
     def _admit(self, req: Any) -> Visit:
         visit = visit_of(req)

@@ -47,7 +47,8 @@ class Eviction(Parts):
                 tier.evict(next_pool, 1)
                 self._free_evicted()
         freed = [size - part.size for size, part in zip(before, tier.components, strict=True)]
-        self.update_eviction_metrics(freed[FULL], started)
+        if freed[FULL] > 0 and (metrics := self.monitor.metrics) is not None:
+            metrics.evictions.append((freed[FULL], perf_counter() - started))
         return freed
 
     def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:

@@ -51,7 +51,7 @@ class Matching(Parts):
         state_fork = kv_depth - kv_depth % self._state_grid if self._state_grid else 0
         if req is not None:
             visit = visit_of(req)
-            visit.kv_depth = kv_depth
+            visit.limit, visit.offered, visit.kv_depth = key.length, node.end, kv_depth
             if restores and not visit.admitted:
                 # The scheduler must know now where to track; other forks can wait for admission.
                 self._usage.survey(visit, key, node, depth, kv_depth)

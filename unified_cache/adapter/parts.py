@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
 from unified_cache.adapter.host import HostTier
+from unified_cache.adapter.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.policies.base import Policy
@@ -14,6 +15,7 @@ from unified_cache.core.visit import Visit
 
 
 class Parts(BasePrefixCache):
+    monitor: Monitor
     _shape: Shape
     _pools: Pools
     _snapshots: Snapshots

@@ -1,19 +1,25 @@
-"""Reads the operator's choice of policy."""
+"""Reads the operator's settings."""
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from sglang.srt.runtime_context import get_context, get_memory
+from sglang.srt.runtime_context import get_context, get_memory, get_parallel
 
 from unified_cache.adapter import StartupError
+from unified_cache.adapter.recorder import Recorder
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.plugin import BACKEND, OWN_POLICIES
 
 POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
 DEFAULT_POLICY = "adaptive"
+RECORD_VARIABLE = "UNIFIED_CACHE_RECORD"
+RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD_MAX_MIB"
+DEFAULT_RECORD_CAP = "1024"
 
 
 def choose_policy(params: Any) -> Callable[[], Policy]:
@@ -35,3 +41,24 @@ def choose_policy(params: Any) -> Callable[[], Policy]:
         # Only under that name does the scheduler say what its queue is waiting for.
         get_context().override(BACKEND, radix_eviction_policy="lru")
     return new_policy
+
+
+def open_recorder(page: int) -> Recorder | None:
+    if not (name := os.environ.get(RECORD_VARIABLE, "").strip()):
+        return None
+    cap = os.environ.get(RECORD_CAP_VARIABLE, "").strip() or DEFAULT_RECORD_CAP
+    if not (cap.isdecimal() and int(cap)):
+        raise StartupError(f"{RECORD_CAP_VARIABLE} is {cap!r}. Give a whole number, at least 1.")
+    path = Path(os.path.expanduser(name))
+    if name.endswith("/") or os.path.isdir(path):
+        raise StartupError(f"{RECORD_VARIABLE} names the folder {name}. Give a file's path.")
+    # Each data-parallel replica has a cache and traffic of its own, and so a trace of its own.
+    with suppress(RuntimeError):  # outside a server there are no ranks
+        if (replica := get_parallel().dp_rank) is not None:
+            path = path.with_stem(f"{path.stem}.dp{replica}")
+    try:
+        return Recorder(path, int(cap) << 20, page)
+    except OSError as error:
+        raise StartupError(
+            f"cannot record to {path}: {error.strerror}. Check {RECORD_VARIABLE}."
+        ) from None

@@ -21,6 +21,8 @@ class Usage:
         self.history = history
         self.policy = policy
         self.clock = 0
+        self.declined = 0
+        """Checkpoints that the policy did not want."""
         self._admissions = 0
         self._wishes: OrderedDict[Node, int] = OrderedDict()
         policy.attach(tier)
@@ -103,6 +105,7 @@ class Usage:
 
     def pass_over(self, visit: Visit, key: Key, depth: int, kind: Kind) -> None:
         """Remember a point that the policy has declined, so that it learns if it was wrong."""
+        self.declined += 1
         self.policy.passed_over(visit, self._record(visit, key, depth, kind))
 
     def _record(self, visit: Visit, key: Key, depth: int, kind: Kind) -> Record:

@@ -15,6 +15,10 @@ class Visit:
 
     hit: int = 0
     """Where it resumes."""
+    limit: int = 0
+    """How deep the scheduler let it match."""
+    offered: int = 0
+    """Where the device could resume it."""
     kv_depth: int = 0
     """How deep cached FULL KV matches."""
     seen: int = 0

@@ -1,6 +1,6 @@
 """What a replay yields, and what can be told without one. Importing this does not import SGLang."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from unified_cache.replay.settings import Settings
@@ -19,6 +19,8 @@ class Outcome:
     hits: Sequence[int]
     cache_seconds: float | None = None
     """CPU time inside the cache. None if it was not timed."""
+    misses: Mapping[str, int] | None = None
+    """`computed`, by each of `core.misses.REASONS`. None for stock's cache, and for a part."""
 
     @classmethod
     def of(

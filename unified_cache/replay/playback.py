@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
+from operator import add
 from time import process_time_ns
 from typing import Any
 
 import torch
 
+from unified_cache.adapter.settings import RECORD_VARIABLE
+from unified_cache.core.misses import REASONS
 from unified_cache.replay.engine import open_engine
 from unified_cache.replay.outcome import Outcome, check_playable
 from unified_cache.replay.request import Request
@@ -41,15 +44,21 @@ def play(
     longest = max(record.input_length + record.output_length for record in workload.records)
     stopwatch = Stopwatch()
     hits: list[int] = []
+    misses = [0] * len(REASONS)
+    environment = {RECORD_VARIABLE: "", **settings.environment}
     with (
         one_thread(),
         # A tenth quicker, but it would also flatter the cache's own calls to torch.
         nullcontext() if timed else torch.inference_mode(),
-        open_engine(replace(settings, context=longest)) as engine,
+        open_engine(replace(settings, context=longest, environment=environment)) as engine,
     ):
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
+        if (monitor := getattr(engine.cache, "monitor", None)) is not None:
+            monitor.advice = None  # it names a server's flags
         try:
-            for hit in feed(scheduler, stopwatch.after(warmup, workload)):
+            for request, hit in _admit_all(scheduler, stopwatch.after(warmup, workload), {}):
+                if monitor is not None and len(hits) >= warmup:
+                    misses = list(map(add, misses, request.req.unified_cache_misses))
                 hits.append(hit)
                 advance()
         except StalledError as error:
@@ -57,11 +66,18 @@ def play(
         engine.link.finish()
         engine.check_idle()
     seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
-    return Outcome.of(workload, hits, warmup, seconds)
+    reasons = None if monitor is None else dict(zip(REASONS, misses, strict=True))
+    return replace(Outcome.of(workload, hits, warmup, seconds), misses=reasons)
 
 
 def feed(scheduler: Scheduler, texts: Iterable[Text], **fields: Any) -> Iterator[int]:
     """Keep the scheduler full until every request is done, and yield their hits in order."""
+    return (hit for _, hit in _admit_all(scheduler, texts, fields))
+
+
+def _admit_all(
+    scheduler: Scheduler, texts: Iterable[Text], fields: dict[str, Any]
+) -> Iterator[tuple[Request, int]]:
     texts, most = iter(texts), scheduler.engine.settings.max_running
     unreported: deque[Request] = deque()
     while True:
@@ -71,8 +87,7 @@ def feed(scheduler: Scheduler, texts: Iterable[Text], **fields: Any) -> Iterator
             return
         scheduler.step()
         while unreported and (hit := unreported[0].hit) is not None:
-            unreported.popleft()
-            yield hit
+            yield unreported.popleft(), hit
 
 
 def _does_not_fit(workload: Workload, settings: Settings, request: Request) -> TraceError:

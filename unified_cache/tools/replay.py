@@ -78,6 +78,7 @@ def _figures(outcome: Outcome, best: Outcome) -> dict[str, Any]:
         "hit_tokens": sum(outcome.hits),
         "computed_tokens": outcome.computed,
         "recomputed_tokens": outcome.computed - best.computed,
+        "miss_tokens": outcome.misses,
         "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
     }
 
@@ -87,6 +88,9 @@ def print_table(report: Mapping[str, Any], pools: Settings) -> None:
     after = f" after a warm-up of {trace['warmup']:,}" if trace["warmup"] else ""
     print(f"{trace['requests']:,} requests{after}, {trace['prompt_tokens']:,} prompt tokens")
     print(f"SGLang {report['versions']['sglang']}, {pools.describe_pools()}\n")
+    for name, result in report["caches"].items():
+        if result["miss_tokens"] is not None:
+            _print_misses(name, result["miss_tokens"], trace["prompt_tokens"])
     table = Table("Cache", "Policy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("Hit rate", "Recomputed", "CPU a request"):
         table.add_column(heading, justify="right")
@@ -101,6 +105,16 @@ def print_table(report: Mapping[str, Any], pools: Settings) -> None:
         )
     table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")
     Console(markup=False, highlight=False).print(table)
+
+
+def _print_misses(cache: str, misses: Mapping[str, int], prompt_tokens: int) -> None:
+    table = Table(f"Why {cache} missed", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in ("Tokens", "Of the prompts"):
+        table.add_column(heading, justify="right")
+    for reason, tokens in misses.items():
+        table.add_row(reason, f"{tokens:,}", f"{tokens / prompt_tokens:.1%}")
+    Console(markup=False, highlight=False).print(table)
+    print()
 
 
 @contextmanager

@@ -1,0 +1,117 @@
+"""Why the tokens of a prompt were not hits. Nothing here steers the cache."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from unified_cache.core.history import History, Record
+from unified_cache.core.key import Key
+from unified_cache.core.node import WINDOW
+from unified_cache.core.tier import Shape
+from unified_cache.core.visit import Visit
+
+# The first three are numbered as their pools are.
+KV_EVICTED, STATE_EVICTED, WINDOW_EVICTED, NO_CHECKPOINT, ALIGNMENT, NEVER_SEEN = range(6)
+REASONS = (
+    "kv_evicted",
+    "state_evicted",
+    "window_evicted",
+    "no_checkpoint",
+    "alignment",
+    "never_seen",
+)
+
+_RECENT_VISITS = 32
+_POINTS_TRIED = 3
+# Below this share of the prompts, a pool's misses are not worth an operator's attention.
+_NOTABLE_SHARE = 0.05
+
+
+class Misses:
+    """`step` is the spacing of the positions where a checkpoint can be."""
+
+    def __init__(self, shape: Shape, history: History, step: int, bigram: bool) -> None:
+        self._page = shape.page
+        self._has_state = shape.has_state
+        self._anywhere = shape.resumes_anywhere
+        self._history = history
+        self._step = step
+        self._bigram = bigram
+        self._recent: deque[Visit] = deque(maxlen=_RECENT_VISITS)
+
+    def explain(
+        self, visit: Visit, prompt: int, hit: int, key_of: Callable[[int], Key]
+    ) -> list[int]:
+        """Tokens for each reason, `prompt - hit` in all. `key_of` gives the key of so many."""
+        tokens = [0] * len(REASONS)
+        last, seen, at = prompt - 1 - self._bigram, visit.seen, hit
+        if seen - hit >= self._page:
+            at = self._explain_known(visit, prompt, hit, key_of, tokens)
+        if seen and seen >= last - last % self._page:
+            seen = last  # no hit can reach into the last page, whatever it holds
+        if (new := last - (seen if seen > at else at)) > 0:
+            tokens[NEVER_SEEN] = new
+        tokens[ALIGNMENT] = prompt - at - tokens[NEVER_SEEN]
+        if self._anywhere:
+            self._recent.append(visit)
+        return tokens
+
+    def _explain_known(
+        self, visit: Visit, prompt: int, hit: int, key_of: Callable[[int], Key], tokens: list[int]
+    ) -> int:
+        """Share out what a cache could have served. Return where that ends."""
+        limit = min(visit.limit, prompt) // self._page * self._page
+        end = max(min(visit.seen // self._step * self._step, limit), hit)
+        # The scheduler may turn down what the match offers. Nothing was evicted there.
+        start = min(max(hit, visit.offered), end)
+        pool, depth = self._loss(visit, prompt, start, key_of)
+        lost = max(min(depth, limit) - start, 0)
+        end = max(end, start + lost)
+        tokens[min(pool, WINDOW)] = lost
+        tokens[NO_CHECKPOINT] = end - hit - lost
+        return end
+
+    def _loss(
+        self, visit: Visit, prompt: int, start: int, key_of: Callable[[int], Key]
+    ) -> tuple[int, int]:
+        """The pool that has cost the prompt a hit past `start`, and how deep that hit was."""
+        if self._anywhere:
+            return KV_EVICTED, self._computed_before(visit)
+        history, point = self._history, visit.origin
+        if not self._has_state and visit.length - visit.seen < history.block:
+            # The same prompt again resumes just short of the point at its own end.
+            key = key_of(prompt)
+            point = history.recall(history.chain(key, point), key)[1] or point
+        for _ in range(_POINTS_TRIED):
+            if point is None or point.depth <= start:
+                break
+            if point.lost_to is not None:
+                return point.lost_to, point.depth
+            point = self._point_before(visit, point, key_of)  # it was declined or thinned
+        return KV_EVICTED, 0
+
+    def _point_before(
+        self, visit: Visit, point: Record, key_of: Callable[[int], Key]
+    ) -> Record | None:
+        assert visit.chain is not None
+        return self._history.recall(visit.chain, key_of(point.depth - 1 + self._bigram))[1]
+
+    def _computed_before(self, visit: Visit) -> int:
+        """The history also knows prompts that are still being computed for the first time."""
+        depth, chain, number = visit.seen, visit.chain, visit.seen // self._history.block
+        assert chain is not None
+        ours = chain.hashes[number - chain.first :][:1]
+        for other in self._recent:
+            theirs, stored = other.chain, other.counted_at
+            if theirs is None or stored is None or stored.end >= visit.seen:
+                continue
+            at = number - theirs.first
+            if at >= 0 and theirs.hashes[at : at + 1] == ours:
+                depth = min(depth, max(other.seen, stored.end))
+        return depth
+
+
+def short_pool(misses: Sequence[int], prompt_tokens: int) -> int | None:
+    """The pool that has caused most of the avoidable misses, if they matter."""
+    pool = max((KV_EVICTED, STATE_EVICTED, WINDOW_EVICTED), key=misses.__getitem__)
+    is_most = 2 * misses[pool] > sum(misses[: NO_CHECKPOINT + 1])
+    return pool if is_most and misses[pool] >= _NOTABLE_SHARE * prompt_tokens else None
