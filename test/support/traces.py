@@ -2,6 +2,8 @@
 
 import json
 
+from unified_cache.traces.workload import Workload
+
 
 def row(input_length, output_length, hash_ids):
     return {"input_length": input_length, "output_length": output_length, "hash_ids": hash_ids}
@@ -18,3 +20,8 @@ def conversations(count, turns):
 def write_trace(folder, rows, name="trace.jsonl"):
     (folder / name).write_text("".join(json.dumps(each) + "\n" for each in rows))
     return folder / name
+
+
+def as_played(trace):
+    """Everything that a replay takes from a trace."""
+    return trace.block_size, list(Workload(trace, "output"))

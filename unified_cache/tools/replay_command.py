@@ -57,7 +57,8 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 def replay(only: str | None, as_json: bool, **options: Any) -> None:
     """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
 
-    It needs no model and no GPU. TRACE holds Mooncake JSON lines, plain or gzipped.
+    It needs no model and no GPU. TRACE is a file, a folder, or - for standard input. It holds
+    Mooncake lines, WEKA conversations or OpenAI-style requests, plain or gzipped.
 
     Exits with 2 if the trace or a setting is at fault.
     """

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import click
 
 from unified_cache.traces.reader import read_trace
-from unified_cache.traces.trace import BLOCK_SIZE
 from unified_cache.traces.workload import STITCHES, Workload
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -18,10 +17,17 @@ def count_option(flag: str, text: str, default: int | None = None, least: int = 
     return click.option(flag, type=kind, default=default, metavar="N", help=text + shown)
 
 
+def _only_one(_context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]) -> Any:
+    # Click's own complaint would print the other file names, control characters and all.
+    if len(paths) > 1:
+        raise click.BadParameter(f"give one file or folder, but {paths[1]!r} follows {paths[0]!r}.")
+    return paths[0] if paths else None
+
+
 def trace_options(command: Command) -> Command:
     """The command takes these as `**options`, for `load_workload`. It applies `warmup` itself."""
     parameters = (
-        click.argument("trace"),
+        click.argument("trace", nargs=-1, required=True, metavar="TRACE", callback=_only_one),
         click.option(
             "--stitch",
             type=click.Choice(STITCHES),
@@ -29,7 +35,12 @@ def trace_options(command: Command) -> Command:
             help="What a follow-up turn shares with the turn before: only whole blocks, the whole"
             " prompt, or the prompt and the output. Default: prompt.",
         ),
-        count_option("--block-size", "Tokens for each of the trace's hash ids.", BLOCK_SIZE),
+        count_option("--block-size", "Tokens for each hash id. Default: what the trace shows."),
+        click.option(
+            "--tokenizer",
+            metavar="NAME_OR_FOLDER",
+            help="The Hugging Face tokenizer for a log of OpenAI-style requests.",
+        ),
         count_option("--requests", "Play only the first N requests, the warm-up included."),
         count_option("--warmup", "Leave the first N requests out of the figures.", 0, least=0),
     )
@@ -40,5 +51,9 @@ def trace_options(command: Command) -> Command:
 
 def load_workload(options: Mapping[str, Any]) -> Workload:
     """Raises a ValueError that names the file, the line and the cause."""
-    trace = read_trace(options["trace"], options["block_size"], options["requests"])
+    trace = read_trace(
+        options["trace"], options["block_size"], options["requests"], options["tokenizer"]
+    )
+    for warning in trace.warnings:
+        click.echo(f"warning: {warning}", err=True)
     return Workload(trace, options["stitch"])

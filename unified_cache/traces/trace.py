@@ -1,7 +1,8 @@
 """A trace in memory, whatever form its file had."""
 
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 NO_BLOCK = -1
@@ -9,17 +10,40 @@ BLOCK_SIZE = 512
 """Of Mooncake's own traces."""
 
 
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on. File names and traces come from anywhere."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 class Place(NamedTuple):
     file: str
     line: int | None = None
+    within: str = ""
+    """Which of the line's requests, if it has several."""
 
     def __str__(self) -> str:
-        return self.file if self.line is None else f"{self.file}, line {self.line}"
+        line = "" if self.line is None else f"line {self.line}"
+        return printable(", ".join(filter(None, (self.file, line, self.within))))
+
+    def inside(self, part: str) -> "Place":
+        return self._replace(within=f"{self.within}, {part}" if self.within else part)
 
 
 class TraceError(ValueError):
     def __init__(self, place: Place, cause: str) -> None:
-        super().__init__(f"{place}: {cause}")
+        super().__init__(f"{place}: {printable(cause)}")
+
+
+class Arrival(NamedTuple):
+    """One request, as a reader found it."""
+
+    place: Place
+    time: float | datetime | None
+    input_length: int
+    output_length: int
+    ids: Sequence[Hashable]
+    scope: Hashable = None
+    """Requests share blocks only with those of equal scope."""
 
 
 class Record(NamedTuple):
@@ -38,6 +62,8 @@ class Trace:
     def __init__(self, block_size: int = BLOCK_SIZE) -> None:
         self.block_size = block_size
         self.records: list[Record] = []
+        self.warnings: list[str] = []
+        """What reading it skipped or assumed."""
         self._parents = array("q")
         self._numbers: dict[tuple[int, Hashable], int] = {}
 
@@ -47,6 +73,9 @@ class Trace:
     @property
     def distinct_blocks(self) -> int:
         return len(self._parents)
+
+    def warn(self, place: Place, text: str) -> None:
+        self.warnings.append(f"{place}: {printable(text)}")
 
     def add(
         self, place: Place, input_length: int, output_length: int, ids: Iterable[Hashable]

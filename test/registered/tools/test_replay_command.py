@@ -1,5 +1,6 @@
 """`unified-cache replay` and the benchmark built on it, on small traces."""
 
+import gzip
 import json
 import sys
 from xml.etree import ElementTree
@@ -98,6 +99,20 @@ def test_faults_are_named(trace, flags, message):
     result = replay(trace, *flags)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_trace_on_standard_input_with_its_warnings(trace):
+    flags = "--shape", "full", "--only", "stock", "--block-size", "512"
+    piped = gzip.compress(trace.read_bytes() + b'{"input_le')
+    result = CliRunner().invoke(main, ["replay", "-", *SMALL, "--json", *flags], input=piped)
+    assert json.loads(result.stdout)["ceiling"] == report(trace, *flags)["ceiling"]
+    assert "warning: standard input, line 13: the last line is cut short" in result.stderr
+
+
+@pytest.mark.parametrize("names", [["\x1b[2J\x9b"], ["one", "\x1b[2J\x9b"]])
+def test_a_file_name_cannot_drive_the_terminal(names):
+    result = CliRunner().invoke(main, ["replay", *names], color=True)
+    assert result.exit_code == 2 and r"\x1b[2J\x9b" in result.stderr
 
 
 def test_the_fewest_states_that_are_accepted_are_enough(trace):

@@ -1,0 +1,55 @@
+"""How many tokens a hash id stands for: as given, as stated, or as the lengths allow."""
+
+from collections.abc import Callable
+
+from unified_cache.traces import fields
+from unified_cache.traces.trace import BLOCK_SIZE, Place, TraceError
+
+
+class BlockSize:
+    """The range of sizes that fit every request so far."""
+
+    def __init__(self, given: int | None) -> None:
+        if given is not None and given < 1:
+            raise ValueError(f"the block size must be at least 1, not {given}.")
+        self._least, self._most = (given, given) if given else (1, fields.LONGEST_TEXT)
+        self._source = "--block-size is" if given else "the requests before it allow"
+
+    def state(self, place: Place, row: fields.Row) -> None:
+        """Take the row's `block_size`, if it has one."""
+        if row.get("block_size") is not None:
+            size = fields.length(place, row, "block_size", least=1)
+            if not self._narrow(size, size):
+                raise TraceError(place, f"block_size is {size}, but {self._source} {self}.")
+
+    def fit(self, place: Place, tokens: int, ids: int) -> None:
+        """A partial last block may go with or without an id."""
+        if ids > tokens:
+            raise TraceError(place, f"hash_ids has {ids} ids for only {tokens} tokens.")
+        most = (tokens - 1) // (ids - 1) if ids > 1 else self._most
+        if self._narrow(tokens // (ids + 1) + 1, most):
+            return
+        if self._least == self._most:
+            cause = f"{tokens} tokens make {-(-tokens // self._least)} blocks of {self}, but"
+            raise TraceError(place, f"{cause} hash_ids has {ids}.")
+        raise TraceError(
+            place, f"{ids} hash_ids for {tokens} tokens fit no block size from {self}."
+        )
+
+    def settle(self, place: Place, warn: Callable[[Place, str], None]) -> int:
+        if self._least == self._most:
+            return self._least
+        doubt = f"the lengths allow any block size from {self}."
+        if not self._least <= BLOCK_SIZE <= self._most:
+            raise TraceError(place, f"{doubt} Give --block-size.")
+        warn(place, f"{doubt} Taking Mooncake's {BLOCK_SIZE}; give --block-size if it is another.")
+        return BLOCK_SIZE
+
+    def _narrow(self, least: int, most: int) -> bool:
+        least, most = max(least, self._least), min(most, self._most)
+        if least <= most:
+            self._least, self._most = least, most
+        return least <= most
+
+    def __str__(self) -> str:
+        return str(self._least) if self._least == self._most else f"{self._least} to {self._most}"
