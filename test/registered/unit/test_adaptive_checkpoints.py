@@ -69,6 +69,17 @@ def test_outputs_are_not_kept_while_no_client_sends_them_back():
         assert [resumes_after_output() for _ in range(60)][-1]
 
 
+def test_what_was_learned_is_dropped_when_the_traffic_becomes_another_kind():
+    with serving(policy="adaptive", shape="mamba", page=64) as server:
+        server.check = lambda: None
+        drop_replies(server)
+        kept = []
+        for _ in range(200):
+            turn = server.serve(text(128), 70)
+            kept.append(server.cached(follow_up(turn)) == 192)
+        assert (kept[0], kept[-1]) == (False, True)
+
+
 def test_a_long_prompt_takes_few_chunk_ends_but_always_the_last():
     with serving(policy="adaptive", shape="mamba", page=64, chunk=128) as server:
         depths = points(server, server.serve(text(4160)).prompt)

@@ -3,6 +3,7 @@
 from unified_cache.core.history import Record
 from unified_cache.core.node import Kind
 from unified_cache.core.policies.adaptive.hazards import FIT_EVERY, TRAIT_VALUES, Hazards
+from unified_cache.core.policies.adaptive.shifts import Shifts
 from unified_cache.core.policies.adaptive.watches import Watch
 from unified_cache.core.visit import Visit
 
@@ -21,9 +22,13 @@ class Groups:
     def __init__(self) -> None:
         self._turn_ends = Hazards(_TURN_END_PRIORS, _TRAITS)
         self._others = Hazards(_OTHER_PRIORS, traits=0)
+        self._shifts = Shifts()
 
-    def learn(self, now: int) -> None:
-        if now % FIT_EVERY == 0:
+    def learn(self, now: int, visit: Visit) -> None:
+        if self._shifts.shifted(visit.turn > 0):
+            self._turn_ends.forget(now)
+            self._others.forget(now)
+        elif now % FIT_EVERY == 0:
             self._turn_ends.fit()
         elif now % FIT_EVERY == FIT_EVERY // 2:
             self._others.fit()

@@ -45,9 +45,17 @@ class Hazards:
         # Old stages see few points, and need longer to fill, so they remember for longer.
         self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
         self._scales = _FACTORS if traits else np.ones(1)
+        self.since = 0
+        """Points born before this admission are no evidence."""
         self.curves: list[list[float]] = []
         """For each group and stage: the expected uses for each admission that a point is held, if
         it is held as long as pays. Last, the chance that a new point is ever used."""
+        self.fit()
+
+    def forget(self, now: int) -> None:
+        self.since = now
+        self._uses[:] = self._trials[:] = 0
+        self._factors[:] = 1
         self.fit()
 
     def fit(self) -> None:

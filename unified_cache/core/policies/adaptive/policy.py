@@ -65,7 +65,7 @@ class Adaptive(Policy):
                 self._revalue(self._device, watch.device, worth)
             if watch.host:
                 self._revalue(self._host, watch.host, worth)
-        self._groups.learn(self._watches.now)
+        self._groups.learn(self._watches.now, visit)
 
         origin = visit.origin
         if origin is not None:

@@ -32,7 +32,7 @@ class Watch:
         return self.hazards.curves[self.group][-1]
 
     def close(self, used: bool) -> None:
-        if used and self.open:
+        if used and self.open and not 0 < self.born < self.hazards.since:
             at = self.group * STAGES + self.stage
             self.hazards.uses[at] += 1
             if not self.born:
@@ -67,7 +67,7 @@ class Watches:
                 break
             for watch in cohorts.get(now - age, ()):
                 watch.stage = stage
-                if watch.open:
+                if watch.open and watch.born >= watch.hazards.since:
                     trials, at = watch.hazards.trials, watch.group * STAGES + stage
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
