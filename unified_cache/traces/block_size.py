@@ -6,6 +6,10 @@ from unified_cache.traces import fields
 from unified_cache.traces.trace import BLOCK_SIZE, Place, TraceError
 
 
+def _within(sizes: range, least: int, most: int) -> range:
+    return range(max(sizes.start, least), min(sizes.stop, most + 1))
+
+
 class BlockSize:
     """The range of sizes that fit every request so far."""
 
@@ -13,6 +17,8 @@ class BlockSize:
         if given is not None and given < 1:
             raise ValueError(f"the block size must be at least 1, not {given}.")
         self._least, self._most = (given, given) if given else (1, fields.LONGEST_TEXT)
+        # The sizes that fit if every partial block has an id, and those that fit if none has.
+        self._with_partial = self._without_partial = range(1, fields.LONGEST_TEXT + 1)
         self._source = "--block-size is" if given else "the requests before it allow"
 
     def state(self, place: Place, row: fields.Row) -> None:
@@ -26,8 +32,15 @@ class BlockSize:
         """A partial last block may go with or without an id."""
         if ids > tokens:
             raise TraceError(place, f"hash_ids has {ids} ids for only {tokens} tokens.")
+        least = tokens // (ids + 1) + 1
         most = (tokens - 1) // (ids - 1) if ids > 1 else self._most
-        if self._narrow(tokens // (ids + 1) + 1, most):
+        if self._narrow(least, most):
+            self._with_partial = _within(
+                self._with_partial, -(-tokens // ids) if ids else most + 1, most
+            )
+            self._without_partial = _within(
+                self._without_partial, least, tokens // ids if ids else most
+            )
             return
         if self._least == self._most:
             cause = f"{tokens} tokens make {-(-tokens // self._least)} blocks of {self}, but"
@@ -37,6 +50,10 @@ class BlockSize:
         )
 
     def settle(self, place: Place, warn: Callable[[Place, str], None]) -> int:
+        # A writer treats all partial blocks alike, which rules out the neighbours of its size.
+        alike = [sizes for sizes in (self._with_partial, self._without_partial) if sizes]
+        if alike:
+            self._narrow(min(sizes[0] for sizes in alike), max(sizes[-1] for sizes in alike))
         if self._least == self._most:
             return self._least
         doubt = f"the lengths allow any block size from {self}."

@@ -56,10 +56,10 @@ def length(place: Place, row: Row, name: str, least: int) -> int:
     return number
 
 
-def block_ids(place: Place, row: Row) -> list[Hashable]:
-    ids = required(place, row, "hash_ids")
+def block_ids(place: Place, row: Row, name: str = "hash_ids") -> list[Hashable]:
+    ids = required(place, row, name)
     if not isinstance(ids, list):
-        raise TraceError(place, f"hash_ids must be a list, not {quote(ids)}.")
+        raise TraceError(place, f"{name} must be a list, not {quote(ids)}.")
     return ids if set(map(type, ids)) <= {int} else [_block_id(place, each) for each in ids]
 
 

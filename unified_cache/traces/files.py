@@ -19,7 +19,7 @@ UNDECODABLE = "\0"
 """Stands for bytes that are not text. JSON allows it nowhere, so parsing stops at their place."""
 CHUNK = 1 << 16
 GREATEST_EXPANSION = 200
-FREE_EXPANSION = 16 << 20
+FREE_EXPANSION = 4 << 20
 """Bytes that gzip data may unpack to whatever its size."""
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -33,7 +33,7 @@ _OTHER_MAGIC = {
     b"version https://git-lfs": "a Git LFS pointer",
 }
 _MARK_UNDECODABLE = "unified_cache.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
 
 
 class DamagedFile(Exception):

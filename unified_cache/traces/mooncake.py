@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from unified_cache.traces import fields
 from unified_cache.traces.block_size import BlockSize
-from unified_cache.traces.trace import Arrival, Place, TraceError
+from unified_cache.traces.trace import Arrival, Place, Recorded, TraceError
 
 FORMAT_VERSION = 1
 """Of the lines that a server records."""
@@ -22,4 +22,20 @@ def arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival
     ids = fields.block_ids(place, row)
     size.state(place, row)
     size.fit(place, tokens, len(ids))
-    yield Arrival(place, fields.time(place, row, "timestamp"), tokens, output, ids)
+    arrival = Arrival(place, fields.time(place, row, "timestamp"), tokens, output, ids)
+    is_recorded = "output_hash_ids" in row
+    yield _with_recording(arrival, row) if is_recorded else arrival
+
+
+def _with_recording(arrival: Arrival, row: fields.Row) -> Arrival:
+    place, ids = arrival.place, arrival.ids
+    start, end = (fields.number(row.get(name)) for name in ("timestamp", "end_timestamp"))
+    if start is None or end is None or not ids:
+        raise TraceError(place, "a recorded request needs timestamp, end_timestamp and hash_ids.")
+    block = fields.length(place, row, "block_size", least=1)
+    more = fields.block_ids(place, row, "output_hash_ids")
+    with_output = [*ids[: arrival.input_length // block], *more]
+    if len(with_output) != -(-(arrival.input_length + arrival.output_length) // block):
+        raise TraceError(place, f"output_hash_ids has {len(more)} ids, which the lengths rule out.")
+    recorded = Recorded(start, end, ids[-1], with_output[-1], fields.whole(row.get("continues")))
+    return arrival._replace(recorded=recorded, ids_with_output=with_output)

@@ -85,10 +85,13 @@ class _Reader:
         return mooncake.arrivals(place, row, self._size)
 
     def _add(self, arrival: Arrival) -> None:
-        place, time, input_length, output_length, ids, scope = arrival
+        place, time, input_length, output_length, ids, scope, recorded, with_output = arrival
         if scope is not None and ids:
             ids = [(scope, ids[0]), *ids[1:]]  # later blocks descend from the first
         self._trace.add(place, input_length, output_length, ids)
+        if recorded is not None:
+            recorded = recorded._replace(last_block=self._trace.path(with_output))
+            self._trace.records.append(self._trace.records.pop()._replace(recorded=recorded))
         self._times.append(time)
 
     def _order(self) -> list[int]:

@@ -69,7 +69,7 @@ class RequestLog:
             warn(place, "images and other media count as a few tokens each, here and after.")
 
     def _output_length(self, place: Place, request: Row, around: list[Row], prompts: int) -> int:
-        choices = next((each["choices"] for each in around if each.get("choices")), [])
+        choices: Any = next((each["choices"] for each in around if each.get("choices")), [])
         if not isinstance(choices, list):
             raise TraceError(place, f"choices must be a list, not {fields.quote(choices)}.")
         for usage in [each.get("usage") for each in around] + around:

@@ -34,6 +34,20 @@ class TraceError(ValueError):
         super().__init__(f"{place}: {printable(cause)}")
 
 
+class Recorded(NamedTuple):
+    """What a server's own recording adds to a request. An id names a whole prefix."""
+
+    start: float
+    end: float
+    """In milliseconds."""
+    prompt_end: Hashable
+    output_end: Hashable
+    continues: Hashable
+    """The deepest end of an earlier prompt or output that the prompt passes, or None."""
+    last_block: int = NO_BLOCK
+    """Of the prompt and the output together."""
+
+
 class Arrival(NamedTuple):
     """One request, as a reader found it."""
 
@@ -44,6 +58,8 @@ class Arrival(NamedTuple):
     ids: Sequence[Hashable]
     scope: Hashable = None
     """Requests share blocks only with those of equal scope."""
+    recorded: Recorded | None = None
+    ids_with_output: Sequence[Hashable] = ()
 
 
 class Record(NamedTuple):
@@ -54,6 +70,7 @@ class Record(NamedTuple):
     output_length: int
     last_block: int
     """It stands for all the blocks of the prompt: see `Trace.blocks`."""
+    recorded: Recorded | None = None
 
 
 class Trace:
@@ -81,13 +98,18 @@ class Trace:
         self, place: Place, input_length: int, output_length: int, ids: Iterable[Hashable]
     ) -> None:
         """Two prompts share a block if their ids agree up to and including it."""
+        block = self.path(ids)
+        # A request with no output still has its prompt computed, which yields one token.
+        self.records.append(Record(place, input_length, max(1, output_length), block))
+
+    def path(self, ids: Iterable[Hashable]) -> int:
+        """The number of the last of these blocks."""
         block = NO_BLOCK
         for name in ids:
             parent, block = block, self._numbers.setdefault((block, name), len(self._parents))
             if block == len(self._parents):
                 self._parents.append(parent)
-        # A request with no output still has its prompt computed, which yields one token.
-        self.records.append(Record(place, input_length, max(1, output_length), block))
+        return block
 
     def extend(self, other: "Trace", records: Iterable[Record], scope: Hashable) -> None:
         """Append requests of another trace. They share blocks only with those of equal scope."""

@@ -6,7 +6,7 @@ and a prompt is a few runs of equal tokens that are spelled out only when it is 
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from unified_cache.traces.trace import Trace
@@ -28,7 +28,8 @@ class Workload:
 
     A request follows up an earlier one if it leaves the known blocks right after that one's last
     whole block, and is long enough to hold its prompt and output. Sharing only the first block
-    does not count: that is a system prompt. A request has one follow-up at most.
+    does not count: that is a system prompt. A request has one follow-up at most. A server's own
+    recording says what each request shares, so there nothing is guessed and the stitch is ignored.
     """
 
     def __init__(self, trace: Trace, stitch: str | Sequence[str] = "prompt") -> None:
@@ -81,6 +82,7 @@ class Workload:
         size = trace.block_size
         first_piece: dict[int, int] = {}
         open_turns: dict[int, int] = {}  # requests with no follow-up yet, by last whole block
+        ends: dict[Hashable, tuple[int, int]] = {}  # of recorded prompts and outputs
         for number, (record, stitch) in enumerate(zip(self.records, stitches, strict=True)):
             blocks, length = trace.blocks(record), record.input_length
             known = len(blocks)
@@ -88,7 +90,15 @@ class Workload:
                 known -= 1
                 first_piece[blocks[known]] = 2 * number
             piece, start = first_piece[blocks[known - 1]] if known else _NO_PIECE, known * size
-            if stitch != "none" and size < start < length and blocks[known - 1] in open_turns:
+            if (recorded := record.recorded) is not None:
+                if recorded.continues in ends and start < ends[recorded.continues][1] <= length:
+                    piece, start = ends[recorded.continues]
+                output = 2 * number + 1
+                ends.setdefault(recorded.prompt_end, (2 * number, length))
+                ends.setdefault(recorded.output_end, (output, length + record.output_length))
+                for block in trace.blocks(record._replace(last_block=recorded.last_block)):
+                    first_piece.setdefault(block, output)
+            elif stitch != "none" and size < start < length and blocks[known - 1] in open_turns:
                 turn = self.records[open_turns[blocks[known - 1]]]
                 if turn.input_length + turn.output_length <= length:
                     piece, start = 2 * open_turns.pop(blocks[known - 1]), turn.input_length

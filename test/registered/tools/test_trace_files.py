@@ -93,6 +93,11 @@ def test_the_block_size_is_inferred(tmp_path, size, partial):
     assert (trace.block_size, trace.warnings) == (size, [])
 
 
+def test_a_writer_treats_all_partial_blocks_alike(tmp_path):
+    trace = read(tmp_path, lines([row(128, 1, [1, 2]), row(65, 1, [1, 3])]))
+    assert (trace.block_size, trace.warnings) == (64, [])
+
+
 def test_a_block_size_in_doubt(tmp_path):
     short = row(100, 1, [1, 2])
     with pytest.raises(TraceError, match=r"any block size from 34 to 99\. Give --block-size"):
@@ -135,6 +140,10 @@ BAD_LINES = {
     "timestamp must be a number or an ISO 8601 time, not NaN": plus(b'"timestamp": NaN'),
     "line 1 has no time, so their order is unknown": plus(b'"timestamp": 1'),
     "format_version is 2, and this release reads 1": plus(b'"format_version": 2'),
+    "a recorded request needs timestamp": plus(b'"output_hash_ids": []'),
+    "output_hash_ids has 0 ids": plus(
+        b'"output_hash_ids": [], "timestamp": 0, "end_timestamp": 1, "block_size": 512'
+    ),
     "this is an OpenAI-style request, after a Mooncake request": b'{"prompt": [1]}',
 }
 
