@@ -76,7 +76,7 @@ class Recorder:
             start, end, namespace, tokens, prompt = self._queue.get()
             if not self._stopped:
                 row = {
-                    "format_version": FORMAT_VERSION,
+                    "recording_version": FORMAT_VERSION,
                     "timestamp": start,
                     "end_timestamp": end,
                     "input_length": prompt,

@@ -46,8 +46,8 @@ class Misses:
         last, seen, at = prompt - 1 - self._bigram, visit.seen, hit
         if seen - hit >= self._page:
             at = self._explain_known(visit, prompt, hit, key_of, tokens)
-        if seen and seen >= last - last % self._page:
-            seen = last  # no hit can reach into the last page, whatever it holds
+        if seen and seen >= last - last % self._step:
+            seen = last  # no checkpoint can be inside the last step, whatever that holds
         if (new := last - (seen if seen > at else at)) > 0:
             tokens[NEVER_SEEN] = new
         tokens[ALIGNMENT] = prompt - at - tokens[NEVER_SEEN]

@@ -1,0 +1,89 @@
+"""The series that the cache adds to SGLang's, as Prometheus sees them."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+from prometheus_client import REGISTRY
+from sglang.srt.runtime_context import get_parallel
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from unified_cache.adapter import metrics, monitor
+
+register_cpu_ci(est_time=12, suite="unit")
+
+
+@contextmanager
+def exporting(**settings):
+    before = set(REGISTRY._collector_to_names)
+    try:
+        with serving(policy="lru", shape="swa+mamba", **settings) as server:
+            with get_parallel().override(tp_rank=0, pp_rank=0):
+                server.engine.cache.init_metrics_collector()
+            server.publish = server.engine.cache.monitor.metrics.publish
+            yield server
+    finally:
+        for collector in set(REGISTRY._collector_to_names) - before:
+            REGISTRY.unregister(collector)
+
+
+def read(name, **labels):
+    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
+    return sum(
+        sample.value
+        for sample in samples
+        if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def test_an_eviction_shows_its_age_and_what_was_pruned(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(metrics, "monotonic", lambda: now[0])
+    with exporting() as server:
+        for wait in (100, 5):
+            server.serve(text(128))
+            server.publish()
+            now[0] += wait
+        server.evict(state=2)
+        server.publish()
+        ages = "unified_cache_eviction_age_seconds"
+        assert read(f"{ages}_sum", pool="state") == 105 + 5
+        buckets = [read(f"{ages}_bucket", le=bound) for bound in ("3.0", "10.0", "60.0", "120.0")]
+        assert buckets == [0, 1, 1, 2]
+        assert read("unified_cache_pruned_tokens_total") == read("evicted_tokens_total") == 256
+        assert read("eviction_duration_seconds_count") == 1
+
+
+def test_the_counts_are_there_when_the_last_request_ends_and_outlast_a_flush():
+    with exporting() as server:
+        prompt = text(70)
+        for _ in range(2):
+            server.serve(prompt)
+            server.serve(prompt)
+            server.flush()
+        assert read("unified_cache_hit_tokens_total") == 2 * 64
+        assert read("unified_cache_miss_tokens_total", reason="never_seen") == 2 * 69
+
+
+def test_the_other_ranks_count_no_request(monkeypatch):
+    monkeypatch.setattr(monitor, "_leads_its_replica", lambda _: False)
+    with exporting() as server:
+        server.serve(text(128))
+        server.evict(full=128)
+        server.publish()
+        assert read("unified_cache_miss_tokens_total") == 0
+        assert read("evicted_tokens_total") == 128
+
+
+def test_old_moments_are_thinned_but_keep_their_age():
+    calendar = metrics._Calendar()
+    for second in range(20_000):
+        calendar.note(second, second)
+    assert len(calendar._moments) <= metrics._MOST_MOMENTS
+    for second in (0, 5000, 19_000):
+        assert 20_000 - calendar.time_of(second) == pytest.approx(20_000 - second, rel=0.05)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

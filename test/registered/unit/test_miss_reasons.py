@@ -1,0 +1,165 @@
+"""Every prompt token is a hit, or missed for one reason."""
+
+import logging
+import re
+import sys
+from argparse import ArgumentParser
+
+import pytest
+from sglang.srt.environ import envs
+from sglang.srt.server_args import ServerArgs
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.host import serving_with_host
+from support.scheduler import follow_up, serving, text
+from unified_cache.core.misses import REASONS, short_pool
+
+register_cpu_ci(est_time=25, suite="unit")
+
+EVERYTHING = 1 << 20
+
+
+def why(request):
+    return {r: n for r, n in zip(REASONS, request.req.unified_cache_misses, strict=True) if n}
+
+
+@pytest.mark.parametrize(("eagle", "computed"), [(False, 1), (True, 2)])
+def test_a_new_prompt_and_the_same_again(eagle, computed):
+    with serving(policy="lru", eagle=eagle) as server:
+        prompt = text(100)
+        assert why(server.serve(prompt)) == {"never_seen": 100 - computed, "alignment": computed}
+        assert why(server.serve(prompt)) == {"alignment": computed}
+
+
+@pytest.mark.parametrize("shape", ["full", "swa", "mamba"])
+def test_the_last_page_of_a_known_prompt_is_alignment(shape):
+    with serving(policy="lru", shape=shape, page=16) as server:
+        prompt = text(128 + 10)
+        server.serve(prompt)
+        assert why(server.serve(prompt)) == {"alignment": 10}
+
+
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+@pytest.mark.parametrize(
+    ("shape", "pool", "reason"),
+    [
+        ("full", "full", "kv_evicted"),
+        ("swa", "window", "window_evicted"),
+        ("mamba", "state", "state_evicted"),
+        ("swa+mamba", "full", "kv_evicted"),
+        ("swa+mamba", "window", "window_evicted"),
+        ("swa+mamba", "state", "state_evicted"),
+    ],
+)
+def test_an_evicted_turn_is_put_down_to_the_pool_that_was_short(policy, shape, pool, reason):
+    with serving(policy=policy, shape=shape) as server:
+        first = server.serve(text(192))
+        server.evict(**{pool: EVERYTHING})
+        second = server.serve(follow_up(first, 100))
+        assert why(second) == {reason: 192, "never_seen": 100, "alignment": 1}
+
+
+def test_an_evicted_prompt_sent_again_is_put_down_to_its_window():
+    with serving(policy="lru", shape="swa") as server:
+        first = server.serve(text(200))
+        server.evict(window=EVERYTHING)
+        assert why(server.serve(first.prompt)) == {"window_evicted": 199, "alignment": 1}
+
+
+def test_a_hit_on_the_host_is_no_miss():
+    with serving_with_host("write_through", shape="swa+mamba") as server:
+        first = server.serve(text(192))
+        server.link.finish()
+        server.evict(full=EVERYTHING)
+        second = server.serve(follow_up(first, 100))
+        assert (second.hit, why(second)) == (192, {"never_seen": 100, "alignment": 1})
+
+
+def test_a_fork_between_checkpoints():
+    with serving(policy="lru", shape="mamba") as server:
+        shared = text(80)
+        server.serve(shared + text(120))
+        fork = server.serve(shared + text(100))
+        assert why(fork) == {"no_checkpoint": 64, "alignment": 16 + 1, "never_seen": 99}
+
+
+def test_a_prefix_that_is_still_being_computed_was_not_evicted():
+    with serving(policy="lru") as server:
+        shared = text(96)
+        twins = [server.submit(shared + text(11)) for _ in range(2)]
+        server.run()
+        assert why(twins[1]) == {"no_checkpoint": 96, "never_seen": 10, "alignment": 1}
+
+
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+def test_a_forced_miss_was_not_evicted(shape):
+    with serving(policy="lru", shape=shape) as server:
+        first = server.serve(text(128))
+        with envs.SGLANG_RADIX_FORCE_MISS.override(True):
+            second = server.serve(follow_up(first, 100))
+        assert why(second) == {"no_checkpoint": 128, "never_seen": 100, "alignment": 1}
+
+
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"shape": "full", "eagle": True},
+        {"shape": "swa", "page": 16, "eagle": True},
+        {"shape": "swa"},
+        {"shape": "swa+mamba", "page": 16, "states": 24, "max_running": 4},
+    ],
+    ids=str,
+)
+def test_the_counts_add_up_through_retractions_aborts_and_a_flush(policy, settings):
+    with serving(policy=policy, tokens=4096, window_tokens=2048, **settings) as server:
+        requests = server.converse(20)
+        before = server.engine.cache.monitor.counts()
+        assert server.flush()
+        assert server.engine.cache.monitor.counts() == before
+        requests = [each for each in requests + server.converse(20, 2) if each.hit is not None]
+        counts = server.engine.cache.monitor.counts()
+    for request in requests:
+        assert min(request.req.unified_cache_misses) >= 0
+        assert request.hit + sum(why(request).values()) == len(request.prompt)
+    assert counts.hits == sum(request.hit for request in requests) > 0
+    assert counts.hits + sum(counts.misses) == sum(len(request.prompt) for request in requests)
+
+
+@pytest.mark.parametrize(
+    ("misses", "pool"),
+    [
+        ([0, 60, 20, 20, 0, 900], 1),
+        ([40, 40, 40, 0, 0, 0], None),
+        ([0, 0, 60, 70, 0, 0], None),
+        ([40, 0, 0, 0, 0, 960], None),
+    ],
+)
+def test_a_pool_is_blamed_for_most_of_enough_misses(misses, pool):
+    assert short_pool(misses, 1000) == pool
+
+
+@pytest.mark.parametrize(
+    ("pool", "flag"),
+    [
+        ("full", "--mem-fraction-static"),
+        ("window", "--swa-full-tokens-ratio"),
+        ("state", "--max-mamba-cache-size"),
+        (None, None),
+    ],
+)
+def test_one_line_names_the_flag(caplog, pool, flag):
+    with caplog.at_level(logging.WARNING), serving(policy="lru", shape="swa+mamba") as server:
+        prompt = text(70)
+        for _ in range(130):
+            server.serve(prompt)
+            if pool:
+                server.evict(**{pool: EVERYTHING})
+    lines = [line for line in caplog.messages if line.startswith("unified-cache")]
+    assert [re.search(r"Raise (--[\w-]+)", line)[1] for line in lines] == [flag] * bool(flag)
+    ServerArgs.add_cli_args(parser := ArgumentParser())
+    assert set(re.findall(r"--[\w-]+", "".join(lines))) <= set(parser._option_string_actions)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
