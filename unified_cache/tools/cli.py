@@ -4,7 +4,9 @@ import sys
 
 import click
 
+from unified_cache.tools.plan_command import plan
 from unified_cache.tools.replay_command import replay
+from unified_cache.tools.verify_command import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -17,6 +19,8 @@ def main() -> None:
 
 
 main.add_command(replay)
+main.add_command(plan)
+main.add_command(verify)
 
 
 class _DemoCommand(click.Command):

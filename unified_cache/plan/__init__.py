@@ -1,0 +1,1 @@
+"""Chooses pool sizes for a model and a trace."""

@@ -1,0 +1,131 @@
+"""Ways to divide memory between the pools, and the SGLang flags that ask for them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unified_cache.plan.sizes import format_bytes
+from unified_cache.replay.outcome import STATES_A_REQUEST
+from unified_cache.replay.settings import Settings
+
+_DECODE_LAG = 128
+"""A decoding request frees the slots behind its window about this often."""
+_RATIO_DIGITS = 4
+_YIELD = 0.99
+"""The step by which the other pools give way, when the FULL pool cannot shrink further."""
+_SPARE_TOKENS = 8
+"""SGLang refuses a prompt that comes within a few tokens of the size of the FULL pool."""
+
+
+class Split(NamedTuple):
+    """Pool sizes, as a server arrives at them. A pool that the model lacks has 0."""
+
+    tokens: int
+    window_tokens: int = 0
+    states: int = 0
+    swa_ratio: float = 0
+
+    def flags(self) -> list[str]:
+        flags = ["--max-total-tokens", str(self.tokens)]
+        flags += ["--swa-full-tokens-ratio", f"{self.swa_ratio:g}"] * bool(self.window_tokens)
+        return flags + ["--max-mamba-cache-size", str(self.states)] * bool(self.states)
+
+
+class Mix(NamedTuple):
+    """What goes with each FULL token, whatever the memory."""
+
+    window_tokens: float
+    states: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """Bytes on one GPU, over all layers, and what else the model's config settles."""
+
+    full_token: int
+    swa_token: int = 0
+    state: int = 0
+    window: int = 0
+    context: int
+    default_swa_ratio: float = 0.8
+    default_mamba_ratio: float = 0.9
+
+    @property
+    def shape(self) -> str:
+        kinds = ["swa"] * bool(self.swa_token) + ["mamba"] * bool(self.state)
+        return "+".join(kinds) or "full"
+
+    def bytes_of(self, split: Split) -> tuple[int, int, int]:
+        """For each pool. SGLang allocates one state more than it is asked for."""
+        return (
+            split.tokens * self.full_token,
+            split.window_tokens * self.swa_token,
+            (split.states + 1) * self.state,
+        )
+
+
+class Splitter:
+    """Makes splits in which `serving.max_running` requests can run, and the longest one fits."""
+
+    def __init__(self, costs: Costs, serving: Settings, longest: int) -> None:
+        self.costs, self._page = costs, serving.page
+        # The scheduler plans one chunk while the one before it runs.
+        window = 2 * min(serving.chunk, longest)
+        window += serving.max_running * (costs.window + _DECODE_LAG + 2 * self._page)
+        window = self._round_up(window) if costs.swa_token else 0
+        # The SWA pool cannot be the larger one.
+        tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + self._page)
+        states = STATES_A_REQUEST * serving.max_running if costs.state else 0
+        self.least = Split(tokens, window, states)
+        self.least_memory = sum(costs.bytes_of(self._sized(tokens, Mix(0, 0))))
+
+    def split(self, memory: int, mix: Mix) -> Split:
+        """The largest pools that fit, as near to `mix` as serving allows."""
+        if memory < self.least_memory:
+            raise ValueError(
+                f"{format_bytes(memory)} is too little: serving this trace takes at least"
+                f" {format_bytes(self.least_memory)} ({self.least_memory:,} bytes). Give more"
+                " --memory, or lower --concurrency or --chunk."
+            )
+        while not self._fits(self.least.tokens, mix, memory):
+            mix = Mix(*(share * _YIELD for share in mix))
+        fits, too_many = self.least.tokens // self._page, memory // self._page + 1
+        while too_many - fits > 1:
+            pages = (fits + too_many) // 2
+            if self._fits(pages * self._page, mix, memory):
+                fits = pages
+            else:
+                too_many = pages
+        return self._sized(fits * self._page, mix)
+
+    def default(self, memory: int) -> Split:
+        """What SGLang makes of this memory when no flag sizes a pool. It may not serve."""
+        costs, states = self.costs, 0
+        if costs.state:
+            share = costs.default_mamba_ratio / (1 + costs.default_mamba_ratio)
+            states = max(0, int(memory * share // costs.state) - 1)
+            memory = max(0, memory - (states + 1) * costs.state)
+        ratio = costs.default_swa_ratio if costs.swa_token else 0
+        tokens = self._round_down(memory / (costs.full_token + ratio * costs.swa_token))
+        return Split(tokens, self._round_down(tokens * ratio), states, ratio)
+
+    def _fits(self, tokens: int, mix: Mix, memory: int) -> bool:
+        return sum(self.costs.bytes_of(self._sized(tokens, mix))) <= memory
+
+    def _sized(self, tokens: int, mix: Mix) -> Split:
+        ratio, states = 0.0, 0
+        if self.costs.swa_token:
+            # The flag is a short decimal, and the pool follows from the flag.
+            least = (self.least.window_tokens + 1) / tokens
+            scale = 10 ** (_RATIO_DIGITS - math.ceil(math.log10(least)))
+            wanted = float(f"{mix.window_tokens:.{_RATIO_DIGITS}g}")
+            ratio = min(1.0, max(wanted, math.ceil(least * scale) / scale))
+        if self.costs.state:
+            states = max(self.least.states, int(tokens * mix.states))
+        return Split(tokens, self._round_down(tokens * ratio), states, ratio)
+
+    def _round_down(self, tokens: float) -> int:
+        return int(tokens) // self._page * self._page
+
+    def _round_up(self, tokens: int) -> int:
+        return self._round_down(tokens + self._page - 1)
