@@ -148,7 +148,9 @@ class Checkpoints:
         if kind == Kind.CHUNK_END:
             if self._tier.windows and not self._frees_early:
                 return True  # only in the tree can the prefill's window slots be evicted
-            return self._policy.wants_chunk_end(visit, req.last_node, depth)
+            wanted = self._policy.wants_chunk_end(visit, req.last_node, depth)
+            self._usage.declined += not wanted
+            return wanted
         if kind == Kind.OUTPUT_END:
             visit.output = max(depth - visit.length, 1)
             if not self._policy.wants_output_end(visit):
