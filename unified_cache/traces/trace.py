@@ -82,7 +82,9 @@ class Trace:
         self.warnings: list[str] = []
         """What reading it skipped or assumed."""
         self._parents = array("q")
-        self._numbers: dict[tuple[int, Hashable], int] = {}
+        self._names: list[Hashable] = []
+        # Most blocks are numbered right after their parent. Only the others need looking up.
+        self._branches: dict[tuple[int, Hashable], int] = {}
 
     def __len__(self) -> int:
         return len(self.records)
@@ -104,11 +106,14 @@ class Trace:
 
     def path(self, ids: Iterable[Hashable]) -> int:
         """The number of the last of these blocks."""
-        block = NO_BLOCK
+        block, parents, names = NO_BLOCK, self._parents, self._names
         for name in ids:
-            parent, block = block, self._numbers.setdefault((block, name), len(self._parents))
-            if block == len(self._parents):
-                self._parents.append(parent)
+            parent, block, new = block, block + 1, len(parents)
+            if block < new and (parents[block] != parent or names[block] != name):
+                block = self._branches.setdefault((parent, name), new)
+            if block == new:
+                parents.append(parent)
+                names.append(name)
         return block
 
     def extend(self, other: "Trace", records: Iterable[Record], scope: Hashable) -> None:
