@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from itertools import islice
 from operator import add
 from time import process_time_ns
 from typing import Any
@@ -17,6 +16,7 @@ from unified_cache.adapter.settings import RECORD_VARIABLE
 from unified_cache.core.misses import REASONS
 from unified_cache.replay.engine import open_engine
 from unified_cache.replay.outcome import Outcome, check_playable
+from unified_cache.replay.pacing import Pacing
 from unified_cache.replay.request import Request
 from unified_cache.replay.scheduler import Scheduler, StalledError
 from unified_cache.replay.settings import Settings
@@ -37,6 +37,7 @@ def play(
 ) -> Outcome:
     """Keep `settings.max_running` requests in flight, in the trace's order, until all are done.
 
+    A request that a server has recorded also waits for those that it came after there.
     The first `warmup` requests are played but not counted. `advance` is called once a request.
     Raises TraceError for a request that does not fit in the pools.
     """
@@ -55,8 +56,9 @@ def play(
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
         if (monitor := getattr(engine.cache, "monitor", None)) is not None:
             monitor.advice = None  # it names a server's flags
+        pacing = Pacing(scheduler, [record.recorded for record in workload.records])
         try:
-            for request, hit in _admit_all(scheduler, stopwatch.after(warmup, workload), {}):
+            for request, hit in _admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
                 if monitor is not None and len(hits) >= warmup:
                     misses = list(map(add, misses, request.req.unified_cache_misses))
                 hits.append(hit)
@@ -72,17 +74,18 @@ def play(
 
 def feed(scheduler: Scheduler, texts: Iterable[Text], **fields: Any) -> Iterator[int]:
     """Keep the scheduler full until every request is done, and yield their hits in order."""
-    return (hit for _, hit in _admit_all(scheduler, texts, fields))
+    return (hit for _, hit in _admit_all(scheduler, texts, Pacing(scheduler), **fields))
 
 
 def _admit_all(
-    scheduler: Scheduler, texts: Iterable[Text], fields: dict[str, Any]
+    scheduler: Scheduler, texts: Iterable[Text], pacing: Pacing, **fields: Any
 ) -> Iterator[tuple[Request, int]]:
-    texts, most = iter(texts), scheduler.engine.settings.max_running
+    texts = iter(texts)
     unreported: deque[Request] = deque()
     while True:
-        for prompt, output in islice(texts, most - scheduler.unfinished):
-            unreported.append(scheduler.submit(prompt, output, **fields))
+        while pacing.allows_next() and (text := next(texts, None)) is not None:
+            unreported.append(scheduler.submit(*text, **fields))
+            pacing.started(unreported[-1])
         if not scheduler.unfinished:
             return
         scheduler.step()
