@@ -24,13 +24,13 @@ from unified_cache.tools.client import Client
 register_cpu_ci(est_time=150, suite="nightly")
 
 MODEL = ExactModel("MSF", window=128, mamba_chunk_size=64)
-FLAGS = """
+FLAGS = f"""
     --max-total-tokens 4096 --swa-full-tokens-ratio 0.5 --max-mamba-cache-size 24
     --page-size 16 --chunked-prefill-size 512 --mamba-radix-cache-strategy extra_buffer
-    --enable-metrics --enable-streaming-session
+    --enable-metrics --enable-streaming-session {" ".join(OUR_CACHE)}
 """.split()
-SAME_POOLS = """
-    --tokens 4096 --window-tokens 2048 --states 24 --page 16 --chunk 512 --window 128
+SAME_POOLS = f"""
+    --tokens 4096 --window-tokens 2048 --states 24 --page 16 --chunk 512 --window {MODEL.window}
     --concurrency 4
 """.split()
 EVICTIONS = "kv_evicted", "window_evicted", "state_evicted"
@@ -39,7 +39,7 @@ EVICTIONS = "kv_evicted", "window_evicted", "state_evicted"
 @pytest.fixture(scope="module")
 def worker(tmp_path_factory):
     trace = tmp_path_factory.mktemp("recording") / "trace.jsonl"
-    with CpuServer(MODEL, [*OUR_CACHE, *FLAGS], env={"UNIFIED_CACHE_RECORD": str(trace)}) as server:
+    with CpuServer(MODEL, FLAGS, env={"UNIFIED_CACHE_RECORD": str(trace)}) as server:
         yield SimpleNamespace(url=server.url, client=Client(server.url), trace=trace)
 
 
