@@ -114,7 +114,7 @@ class Client:
 
     def flush(self) -> None:
         """Empty the prefix cache, once the requests in flight have finished."""
-        self._send("POST", "/flush_cache", params={"timeout": _FLUSH_WAIT_SECONDS})
+        self._post("/flush_cache", params={"timeout": _FLUSH_WAIT_SECONDS})
 
     @contextmanager
     def expecting_sglang(self, path: str) -> Iterator[None]:
@@ -138,7 +138,7 @@ class Client:
         body = {"input_ids": list(map(int, input_ids)), "sampling_params": sampling, **options}
         if salt := cache_salt or self._cache_salt:
             body["cache_salt"] = salt
-        response = self._send("POST", "/generate", json=body | self._routing)
+        response = self._post("/generate", json=body | self._routing)
         with self.expecting_sglang("/generate"):
             reply = response.json()
             finish = reply["meta_info"]["finish_reason"]
@@ -146,6 +146,9 @@ class Client:
                 message = self.quote(finish.get("message"))
                 raise ClientError(f"{self.url} aborted the request: {message}")
         return reply
+
+    def _post(self, path: str, **request: Any) -> httpx.Response:
+        return self._send("POST", path, **request)
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
         try:
