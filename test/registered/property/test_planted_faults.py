@@ -1,0 +1,137 @@
+"""The model check passes the cache as it is, and fails it with any one of these faults."""
+
+import re
+import sys
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.walk import choose, walk
+from support.world import CHOICES, RULES
+from unified_cache.adapter.cache import Cache
+from unified_cache.adapter.host import HostTier
+from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.snapshots import Snapshot, Snapshots
+from unified_cache.core.key import Key
+from unified_cache.core.queue import EvictionQueue
+from unified_cache.core.tier import Tier
+from unified_cache.core.usage import Usage
+from unified_cache.core.window import Window
+
+register_cpu_ci(est_time=12, suite="unit")
+
+EPISODES = range(len(CHOICES["shape"]) * len(CHOICES["policy"]))
+STEPS = 150
+FAULTS = []
+
+
+def quick_walk():
+    return sum((walk(0, episode, STEPS) for episode in EPISODES), Counter())
+
+
+def fault(owner, method, complaint, where):
+    """Replaces a method, which it is given first. `where` skips episodes that never call it."""
+
+    def plant(faulty):
+        sound = getattr(owner, method)
+        planted = patch.object(owner, method, lambda *args, **kw: faulty(sound, *args, **kw))
+        FAULTS.append(pytest.param(planted, complaint, where, id=faulty.__name__))
+
+    return plant
+
+
+def shape(name):
+    return lambda choices: choices["shape"] == name
+
+
+@fault(Usage, "admit", "refreshed, but not restored", shape("mamba"))
+def an_ancestors_snapshot_is_refreshed(admit, usage, visit, key, node):
+    admit(usage, visit, key, node)
+    while node.end:
+        node.used, node = usage.clock, node.parent
+
+
+@fault(Usage, "wish", "refreshed, but not restored", shape("swa"))
+def a_refused_request_refreshes_a_snapshot(wish, usage, node):
+    wish(usage, node)
+    node.used = usage.clock
+
+
+@fault(Window, "__init__", "dead tail|left only|deepest available|wrong SWA", shape("swa"))
+def a_window_is_one_page_short(init, window, length, page, join):
+    init(window, max(length - page, 1), page, join)
+
+
+@fault(Pools, "free", "FULL pages are lost, or owned twice", shape("full"))
+def kv_is_freed_twice(free, pools, tier):
+    tier.freed += tier.freed[:1]
+    free(pools, tier)
+
+
+@fault(Pools, "free", "mamba pages are lost", shape("mamba"))
+def states_leak_when_several_go_at_once(free, pools, tier):
+    del tier.states.freed[1:]
+    free(pools, tier)
+
+
+@fault(Snapshots, "latest", "wrong states", shape("mamba"))
+def a_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
+    snapshot = latest(snapshots, *args)
+    return snapshot and Snapshot(snapshot.depth - snapshots._pools.shape.page, snapshot[1])
+
+
+@fault(Tier, "_tidy", "is a dead tail", shape("swa+mamba"))
+def a_dead_tail_is_not_pruned(tidy, tier, node):
+    if node.resumable or node.children:
+        tidy(tier, node)
+
+
+@fault(Tier, "_windows_reach", "deepest available", shape("swa"))
+def a_hit_within_a_node_is_missed(*_):
+    return False
+
+
+@fault(Key, "__init__", "wrong full|deepest available", shape("full"))
+def the_salt_is_ignored(init, key, tokens, namespace=(), *args, **options):
+    init(key, tokens, (*namespace[:1], None, *namespace[2:]), *args, **options)
+
+
+@fault(Cache, "unlock", "slots are locked, but requests need", shape("full"))
+def a_lock_is_never_released(*_):
+    pass
+
+
+@fault(EvictionQueue, "first", "were called evictable", shape("swa"))
+def the_last_victim_is_never_found(first, queue):
+    return first(queue) if len(queue.entries) > 1 else None
+
+
+@fault(
+    HostTier,
+    "settle",
+    "host holds wrong|were called evictable|host .* is lost",
+    lambda choices: choices["host"] == "write_back",
+)
+def slots_are_freed_before_their_copy_has_left(*_):
+    pass
+
+
+def test_the_sound_cache_passes_with_every_shape_and_policy():
+    seen = quick_walk()
+    happenings = [*RULES, "hits", "chunks", "finishes", "backups", "loads"]
+    assert [name for name in happenings if not seen[name]] == []
+
+
+@pytest.mark.parametrize(("planted", "complaint", "where"), FAULTS)
+def test_the_same_steps_catch(planted, complaint, where):
+    with planted, pytest.raises(AssertionError) as caught:
+        for episode in EPISODES:
+            if where(choose(0, episode)):
+                walk(0, episode, STEPS)
+    assert re.search(complaint, str(caught.value))
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

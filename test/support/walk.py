@@ -1,0 +1,43 @@
+"""A seeded random walk over the rules of `World`, in episodes that each stand alone."""
+
+import random
+from collections import deque
+
+from support.world import CHOICES, RULES, open_world
+
+EPISODE_STEPS = 500
+
+
+def choose(seed, episode):
+    """Episodes take the shapes and policies in turn, and draw the rest."""
+    rng = random.Random(f"settings {seed} {episode}")
+    choices = {name: rng.choice(values) for name, values in CHOICES.items()}
+    for name in ("shape", "policy"):  # 5 and 9 have no common factor, so all pairs come up
+        choices[name] = CHOICES[name][episode % len(CHOICES[name])]
+    return choices
+
+
+def steps_of(world, rng):
+    """Endless names and arguments of rules that apply."""
+    names = [name for name, rule in RULES.items() for _ in range(rule.weight)]
+    while True:
+        name = rng.choice(names)
+        if RULES[name].applies(world):
+            yield name, {key: rng.choice(values) for key, values in RULES[name].arguments.items()}
+
+
+def walk(seed, episode, steps=EPISODE_STEPS, **fixed):
+    """Play one episode and return what was seen. `fixed` overrides some of its `CHOICES`."""
+    choices, latest = choose(seed, episode) | fixed, deque(maxlen=12)
+    rng = random.Random(f"steps {seed} {episode}")
+    try:
+        with open_world(choices) as world:
+            for number, (name, arguments) in zip(range(steps), steps_of(world, rng), strict=False):
+                latest.append(f"  step {number}: {name} {arguments}")
+                world.take(name, **arguments)
+            latest.append("  winding down")
+            world.wind_down()
+    except Exception as error:
+        error.add_note("\n".join([f"Seed {seed}, episode {episode}: {choices}", *latest]))
+        raise
+    return world.seen

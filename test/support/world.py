@@ -1,0 +1,240 @@
+"""The steps of the model check: all that can happen to a scheduler with tiny pools."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
+from support.inventory import Text
+from support.reference import Reference
+from support.scheduler_oracle import HEAD_DIM, Oracle
+from unified_cache.core.policies import POLICIES
+from unified_cache.replay.engine import Slots, open_engine
+from unified_cache.replay.host import WRITE_POLICIES, host_tier
+from unified_cache.replay.scheduler import Scheduler, StalledError
+from unified_cache.replay.settings import PURE_SWA, SHAPES, STRATEGIES, Settings
+
+CHOICES = {
+    "shape": (*SHAPES, PURE_SWA),
+    "policy": tuple(POLICIES),
+    "page": (1, 4, 2, 16, 64),
+    "eagle": (False, True),
+    "strategy": STRATEGIES,
+    "host": (None, None, None, *WRITE_POLICIES),
+    "schedule": ("fcfs", "fcfs", "lpm"),
+    # The rest are counted in eighths of the distance between two states.
+    "window": (7, 3, 16),
+    "chunk": (32, 8, 16, 64),
+    "tokens": (192, 128, 320),
+    "window_tokens": (128, 96, 256),
+    "states": (12, 8, 20),
+}
+NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
+_LONGEST_PROMPT = 56
+
+
+def settings_for(*, shape, page, strategy, host, policy, eagle, schedule, states, **lengths):
+    """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
+    if shape == PURE_SWA:
+        page, host = 1, None
+    if "mamba" in shape and strategy == "no_buffer":
+        page = 1
+    grid = max(page, 8)
+    server_args = {"_mamba_cache_chunk_size": grid, "mamba_track_interval": grid}
+    return Settings(
+        shape=shape,
+        page=page,
+        strategy=strategy,
+        policy=policy,
+        eagle=eagle,
+        schedule=schedule,
+        states=states,
+        max_running=min(3, states // 4),  # each holds up to three states, and locks one
+        head_dim=HEAD_DIM,
+        server_args=server_args | (host_tier(host, 1.5) if host else {}),
+        **{name: length * grid // 8 for name, length in lengths.items()},
+    )
+
+
+class Rule(NamedTuple):
+    weight: int
+    """How often a random walk takes it."""
+    applies: Callable[["World"], object]
+    arguments: dict[str, tuple]
+    """The values that each may have."""
+
+
+RULES: dict[str, Rule] = {}
+
+
+def _rule(weight, applies=lambda _: True, **arguments):
+    def register(method):
+        RULES[method.__name__] = Rule(weight, applies, arguments)
+        return method
+
+    return register
+
+
+_ANY = tuple(range(12))
+_PART = (8, 8, 8, 7, 6, 4, 2, 0)
+
+
+class World:
+    """Backing up and loading back happen within `prefill`, `decode` and `evict`."""
+
+    def __init__(self, engine, checked):
+        self.engine, self.settings, self.link = engine, engine.settings, engine.link
+        self.server = Scheduler(engine, Oracle(engine))
+        self.reference = Reference(self.server) if checked else None
+        self.seen = Counter()
+        """How often some things happened that a check would be idle without."""
+        self.requests = []
+        self._scale = max(self.settings.page, 8) // 8
+        self._texts = deque([([], namespace) for namespace in NAMESPACES], maxlen=len(_ANY))
+
+    def take(self, name, **arguments):
+        getattr(self, name)(**arguments)
+        self.seen[name] += 1
+        if self.reference:
+            self.reference.check()
+
+    def _recall(self, which, eighths):
+        tokens, namespace = self._texts[-1 - which % len(self._texts)]
+        return tokens[: len(tokens) * eighths // 8], namespace
+
+    def _words(self, start, length, wording):
+        """Few wordings, so that requests often compute what another one has."""
+        return [1 + wording + 4 * (at % 5) for at in range(start, start + length)]
+
+    @_rule(
+        20,
+        lambda world: world.server.unfinished < 5,
+        after=_ANY,
+        part=_PART,
+        more=(9, 0, 1, 4, 8, 17, 30),
+        output=(1, 1, 2, 5, 9, 18),
+        wording=(0, 1, 2),
+        namespace=(None,) * 12 + (0, 1, 2),
+        priority=(0, 1, 2),
+    )
+    def submit(self, after, part, more, output, wording, namespace, priority):
+        """Queue a prompt that continues, repeats or forks from an earlier text."""
+        prompt, fields = self._recall(after, part)
+        fields = fields if namespace is None else NAMESPACES[namespace]
+        more = max(more * self._scale - wording, 0 if prompt else 2)
+        prompt = (prompt + self._words(len(prompt), more, wording))[: _LONGEST_PROMPT * self._scale]
+        output = self._words(len(prompt), (output - 1) * self._scale + 1, wording)
+        self._texts.append((prompt + output, fields))
+        self.requests.append(self.server.submit(prompt, output, priority=priority, **fields))
+
+    @_rule(14, lambda world: world.server.waiting or world.server.chunked)
+    def prefill(self):
+        """Admit what fits, and compute the next chunk."""
+        fresh = [request for request in self.server.waiting if request.hit is None]
+        self._check_stored(self.server.prefill())
+        self.seen["hits"] += sum(bool(request.hit) for request in fresh)
+        self.seen["loads"] += sum(bool(request.req.host_loaded_length) for request in fresh)
+        self.seen["chunks"] += self.server.chunked is not None
+
+    @_rule(12, lambda world: world.server.running, steps=(99, 99, 1, 3, 8))
+    def decode(self, steps):
+        """With enough steps, a request finishes."""
+        running = list(self.server.running)
+        try:
+            self.server.decode(steps * self._scale)
+        except StalledError as error:
+            if not self.server.chunked:  # which alone can keep the room from it
+                raise
+            self.server.retract(error.request)
+        self._check_stored(running)
+
+    def _check_stored(self, requests):
+        """Without states to track, only the adaptive policy may forgo a finished request's end."""
+        finished = [request for request in requests if not request.remaining]
+        self.seen["finishes"] += len(finished)
+        settings = self.settings
+        if self.reference and settings.shape in ("full", "swa") and settings.policy != "adaptive":
+            for request in finished:
+                hashes = self.reference.hashes(request)[:-1]
+                kept = self.reference.device().deepest(hashes)
+                assert len(hashes) - kept < settings.page, f"{request} left only {kept} tokens"
+
+    @_rule(7, lambda world: world.server.waiting, which=_ANY)
+    def refuse(self, which):
+        self.server.refuse(_pick(self.server.waiting, which))
+
+    @_rule(3, lambda world: world.server.running, which=_ANY)
+    def retract(self, which):
+        self.server.retract(_pick(self.server.running, which))
+
+    @_rule(3, lambda world: world.server.unfinished, which=_ANY)
+    def abort(self, which):
+        server = self.server
+        server.abort(
+            _pick([*filter(None, [server.chunked]), *server.running, *server.waiting], which)
+        )
+
+    @_rule(12, which=_ANY, part=_PART)
+    def probe(self, which, part):
+        tokens, fields = self._recall(which, part)
+        key = RadixKey(Text(tokens).prompt, **fields)
+        self.engine.cache.match_prefix(MatchPrefixParams(key=key))
+
+    @_rule(6, lambda world: any(world.engine.evictable()), pool=_ANY, eighths=(0, 0, 1, 3, 8, 8))
+    def evict(self, pool, eighths):
+        """What is called evictable must come free."""
+        evictable, before = self.engine.evictable(), self.engine.free()
+        pool = _pick([number for number, size in enumerate(evictable) if size], pool)
+        name, amount = Slots._fields[pool], max(evictable[pool] * eighths // 8, 1)
+        self.engine.evict(**{name: amount})
+        freed = self.engine.free()[pool] - before[pool]
+        assert freed >= amount, f"{amount} of {name} were called evictable, but {freed} came free"
+
+    @_rule(2, lambda world: world.engine.cache._host, pool=_ANY, amount=(1, 1, 16, 999))
+    def evict_host(self, pool, amount):
+        cache = self.engine.cache
+        cache.evict_host(amount * self._scale, _pick(list(cache.components), pool))
+
+    @_rule(4, lambda world: world.engine.cache._host, delay=(0, 1, 3, math.inf))
+    def poll_copies(self, delay):
+        """Hear of the copies that have ended, and change how long they take."""
+        self.link.delay = delay
+        self.seen["backups"] += len(self.link.writes)
+        self.link.poll()
+
+    @_rule(1, lambda world: len(world.requests) > 8 * (1 + world.seen["flush"]) and world.at_rest)
+    def flush(self):
+        assert self.server.flush()
+        assert not any(self.engine.used()), "a flush left slots in use"
+
+    @property
+    def at_rest(self):
+        return not (self.server.running or self.server.chunked)
+
+    def wind_down(self):
+        """Whatever is left must finish, and eviction must then free every slot of both tiers."""
+        self.server.run()
+        self.link.finish()
+        self.engine.check_idle()
+        self.engine.drain()
+        cache = self.engine.cache
+        if cache._host:
+            cache.evict_host(cache.full_kv_pool_host.size)
+            assert not cache._host.tier.tree.size, "the host cannot be emptied"
+        if self.reference:
+            self.reference.check()
+
+
+def _pick(items, which):
+    return items[which % len(items)]
+
+
+@contextmanager
+def open_world(choices, checked=True):
+    with torch.inference_mode(), open_engine(settings_for(**choices)) as engine:
+        yield World(engine, checked)
