@@ -22,6 +22,8 @@ from unified_cache.traces.workload import Workload
 _CURVE = (0.5, 1, 2, 4)
 """Multiples of the memory."""
 _CAUTION = 1.25
+_STOCK_COST = 2
+"""A replay of stock's cache, in replays of ours. It misses more, and so has more to prefill."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,7 +103,8 @@ def _search(
     start, notes = time.monotonic(), []
     climb = search.Search(splitter, question.memory, starts, score)
     a_wave = (time.monotonic() - start) / waves(len(climb.rates))
-    to_come = waves(search.A_ROUND) + waves(2 + 2 * (len(_CURVE) - 1) * question.curve)
+    points = (len(_CURVE) - 1) * question.curve
+    to_come = waves(search.A_ROUND) + waves(points + _STOCK_COST * (2 + points))
     for _ in range(search.ROUNDS):
         if time.monotonic() + _CAUTION * a_wave * to_come > question.deadline:
             notes.append("The search was cut short for time. Raise --minutes to try more splits.")

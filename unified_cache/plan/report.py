@@ -44,7 +44,7 @@ th { font-weight: 500; } th:first-child, td:first-child { text-align: left; }
 .key i { display: inline-block; width: .8rem; height: .8rem; margin-right: .35rem; }
 .ours, .full { color: var(--blue); } .stock, .swa { color: var(--orange); }
 .mamba { color: var(--green); } .ceiling { color: var(--soft); }
-svg { display: block; width: 100%; max-width: 36rem; }
+svg { display: block; width: 100%; max-width: 36rem; margin-bottom: .8rem; }
 svg text { font-size: 13px; fill: var(--soft); }
 polyline { fill: none; stroke: currentColor; stroke-width: 2.5; } circle { fill: currentColor; }
 line.grid { stroke: var(--rule); } line.ceiling { stroke: currentColor; stroke-dasharray: 6 4; }
