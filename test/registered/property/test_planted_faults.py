@@ -70,10 +70,11 @@ def kv_is_freed_twice(free, pools, tier):
     free(pools, tier)
 
 
-@fault(Pools, "free", "mamba pages are lost", shape("mamba"))
-def states_leak_when_several_go_at_once(free, pools, tier):
-    del tier.states.freed[1:]
-    free(pools, tier)
+@fault(Cache, "on_release", "mamba pages are lost", shape("mamba"))
+def an_interrupted_request_leaks_a_state(release, cache, req, *, checkpointed):
+    release(cache, req, checkpointed=checkpointed)
+    if not checkpointed:
+        cache._pools.take_state()
 
 
 @fault(Snapshots, "latest", "wrong states", shape("mamba"))
