@@ -42,13 +42,15 @@ def choose_files(options: argparse.Namespace) -> list[str]:
     if not 0 <= options.auto_partition_id < options.auto_partition_size:
         raise ValueError("--auto-partition-id must be at least 0 and below --auto-partition-size")
     ci_register = load_ci_register()
-    found = sorted(str(path) for path in options.root.resolve().rglob("test_*.py"))
+    # Not only test_*.py, or a misnamed file would never run and nobody would notice.
+    files = options.root.resolve().rglob("*.py")
+    found = sorted(str(path) for path in files if path.name != "conftest.py")
     try:
         registered = ci_register.collect_tests(found)
     except ValueError as error:
         raise ValueError(
             f"{error}\nEach test file calls register_cpu_ci(est_time=SECONDS, suite=SUITE) at its"
-            " top level and can run by itself."
+            " top level and can run by itself. Shared code belongs in test/support."
         ) from error
     for test in registered:
         if test.effective_suite not in SUITES:
@@ -56,14 +58,18 @@ def choose_files(options: argparse.Namespace) -> list[str]:
                 f"{test.filename} is in the unknown suite {test.effective_suite!r}."
                 f" Use one of: {', '.join(SUITES)}."
             )
+        if test.nightly and test.effective_suite != "nightly":
+            raise ValueError(f"{test.filename} sets nightly=True. Give suite='nightly' instead.")
     named = {str(path.resolve()) for path in options.files}
     if unknown := named.difference(found):
         raise ValueError(f"{min(unknown)} is not a test file under {options.root}")
+    registered = [test for test in registered if test.backend.name.lower() == options.hw]
+    if elsewhere := named.difference(test.filename for test in registered):
+        raise ValueError(f"{min(elsewhere)} is not registered for {options.hw}. Change --hw.")
 
     chosen = {}
     for test in registered:
-        asked_for = test.effective_suite in options.suite or test.filename in named
-        if asked_for and test.backend.name.lower() == options.hw:
+        if test.effective_suite in options.suite or test.filename in named:
             if test.disabled is None:
                 chosen[test.filename] = test
             else:
@@ -77,14 +83,19 @@ def choose_files(options: argparse.Namespace) -> list[str]:
     return [os.path.relpath(test.filename) for test in partition]
 
 
+def add_machine_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hw", choices=("cpu", "cuda"), default="cpu", help="the hardware (default: cpu)")
+    add("--auto-partition-size", type=int, default=1, metavar="N", help="split by estimated time")
+    add("--auto-partition-id", type=int, default=0, metavar="I", help="run part I, from 0")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("files", nargs="*", type=Path, help="test files to run besides the suites")
     add("--suite", action="append", default=[], choices=SUITES, help="may be repeated")
-    add("--hw", choices=("cpu", "cuda"), default="cpu", help="the hardware (default: cpu)")
-    add("--auto-partition-size", type=int, default=1, metavar="N", help="split by estimated time")
-    add("--auto-partition-id", type=int, default=0, metavar="I", help="run part I, from 0")
+    add_machine_options(parser)
     add("--root", type=Path, default=ROOT / "test" / "registered", help="the folder of tests")
     add("--list", action="store_true", help="print the chosen files and stop")
     own_options, pytest_options = split_pytest_options(sys.argv[1:])

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from bootstrap import PYTHON, ROOT, TESTED_SGLANG, prepare
-from run_suite import SUITES, split_pytest_options
+from run_suite import SUITES, add_machine_options, split_pytest_options
 
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
 # A server takes long to start, so by default the later SGLang releases run only this one.
@@ -19,11 +19,11 @@ EXACTNESS_TEST = (
 )
 
 
-def select_tests(sglang: str, suites: list[str] | None) -> list[str]:
+def select_tests(sglang: str, suites: list[str] | None, hardware: str) -> list[str]:
     """The arguments of run_suite.py for one SGLang release."""
     if suites:
         return [f"--suite={suite}" for suite in suites]
-    if sglang == TESTED_SGLANG[0]:
+    if sglang == TESTED_SGLANG[0] or hardware == "cuda":
         return ["--suite=unit", "--suite=server"]
     return ["--suite=unit", EXACTNESS_TEST]
 
@@ -54,16 +54,24 @@ def main() -> None:
         help=f"test on this SGLang release only (default: {' and '.join(TESTED_SGLANG)})",
     )
     parser.add_argument("--no-lint", action="store_true", help="skip ruff and mypy")
+    add_machine_options(parser)
     own_options, pytest_options = split_pytest_options(sys.argv[1:])
     options = parser.parse_args(own_options)
 
-    versions = [options.sglang] if options.sglang else TESTED_SGLANG
+    # The later releases are installed without their GPU kernels.
+    default_versions = TESTED_SGLANG[:1] if options.hw == "cuda" else TESTED_SGLANG
+    versions = [options.sglang] if options.sglang else default_versions
+    machine = [
+        f"--hw={options.hw}",
+        f"--auto-partition-size={options.auto_partition_size}",
+        f"--auto-partition-id={options.auto_partition_id}",
+    ]
     envs = {version: prepare(version) for version in versions}
     if not options.no_lint:
         for linter in LINTERS:
             run(" ".join(linter), ["-m", *linter], envs[versions[0]])
     for version, env in envs.items():
-        tests = select_tests(version, options.suite)
+        tests = [*select_tests(version, options.suite, options.hw), *machine]
         run(f"SGLang {version}", ["scripts/run_suite.py", *tests, "--", *pytest_options], env)
 
 

@@ -78,14 +78,28 @@ def test_a_disabled_file_is_left_out_aloud():
         MAIN,
         "register_cpu_ci(est_time=1, suite='unit')\n",
         f"register_cpu_ci(est_time=1, suite='weekly')\n{MAIN}",
+        f"register_cpu_ci(est_time=1, suite='unit', nightly=True)\n{MAIN}",
         "def (",
     ],
-    ids=["unregistered", "cannot run by itself", "unknown suite", "syntax error"],
+    ids=["unregistered", "cannot run by itself", "unknown suite", "two suites", "syntax error"],
 )
 def test_a_bad_file_stops_every_suite(source, tmp_path):
     write("good", "server")
     (tmp_path / "test_bad.py").write_text(source)
     assert "test_bad.py" in refusal("--suite=server")
+
+
+def test_a_misnamed_file_is_not_passed_over(tmp_path):
+    write("good")
+    (tmp_path / "conftest.py").touch()
+    (tmp_path / "eviction_test.py").write_text(MAIN)
+    assert "eviction_test.py" in refusal("--suite=unit")
+
+
+def test_a_named_file_of_other_hardware_is_not_passed_over():
+    write("good")
+    write("gpu", hw="cuda")
+    assert "test_gpu.py is not registered for cpu" in refusal("--suite=unit", "test_gpu.py")
 
 
 @pytest.mark.parametrize(
