@@ -1,5 +1,6 @@
 """Soak a real CPU server on small pools, and hold every output to the exact model's oracle."""
 
+import os
 import random
 import sys
 import threading
@@ -7,6 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+# Before numpy loads: its idle threads would spin, and make the oracle six times dearer.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import click
 import httpx
