@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import click
 
-from hit_cells import SPLITS, Cache, Cell, Traffic
+from hit_cells import SPLITS, Cache, Cell, Traffic, trace_option
 from unified_cache.core import tier
 from unified_cache.core.history import History
 from unified_cache.core.node import FULL, Node
@@ -29,7 +29,6 @@ from unified_cache.core.usage import Usage
 from unified_cache.plugin import BACKEND
 from unified_cache.replay.settings import SHAPES
 from unified_cache.traces.reader import read_trace
-from unified_cache.traces.workload import STITCHES
 
 CELLS = (("swa", 3_000_000, "lean"), ("swa+mamba", 3_000_000, "lean"))
 Removal = Callable[[], AbstractContextManager[Any]]
@@ -190,15 +189,7 @@ _POSITIVE = click.IntRange(min=1)
 
 
 @click.command(help=__doc__, context_settings={"max_content_width": 100})
-@click.option(
-    "--trace",
-    "traces",
-    type=(click.Path(dir_okay=False, path_type=Path), click.Choice(STITCHES), click.IntRange(0)),
-    metavar="FILE STITCH WARMUP",
-    multiple=True,
-    required=True,
-    help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
-)
+@trace_option(required=True)
 @click.option(
     "--cell",
     "cells",

@@ -19,10 +19,11 @@ from cpu_cases import (
     trace_case,
     weigh_passes,
 )
+from hit_cells import trace_option
 from unified_cache.plugin import BACKEND
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.reader import read_trace
-from unified_cache.traces.workload import STITCHES, Workload
+from unified_cache.traces.workload import Workload
 
 Row = Sequence[str]
 
@@ -109,14 +110,7 @@ _POSITIVE = click.IntRange(min=1)
 
 @click.command(context_settings={"max_content_width": 100, "show_default": True})
 @click.argument("experiment", type=click.Choice(["ratios", "stalls", "growth", "memory"]))
-@click.option(
-    "--trace",
-    "traces",
-    type=(click.Path(dir_okay=False, path_type=Path), click.Choice(STITCHES), click.IntRange(0)),
-    metavar="FILE STITCH WARMUP",
-    multiple=True,
-    help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
-)
+@trace_option(required=False)
 @click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
 @click.option("--case", multiple=True, help="Measure only the cases with these names.")
 @click.option("--policy", default="adaptive", help="This cache's policy. Stock's is lru.")

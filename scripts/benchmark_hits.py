@@ -11,12 +11,11 @@ from typing import Any
 
 import click
 
-from hit_cells import SPLITS, STOCK, Cache, Cell, Results, Traffic
+from hit_cells import SPLITS, STOCK, Cache, Cell, Results, Traffic, trace_option
 from unified_cache.plugin import BACKEND
 from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.settings import SHAPES, Settings
 from unified_cache.traces.reader import read_trace
-from unified_cache.traces.workload import STITCHES
 
 BUDGETS = (3_000_000, 12_000_000)
 PLOTTED_BUDGETS = (2_000_000, 3_000_000, 6_000_000, 12_000_000, 24_000_000)
@@ -176,15 +175,7 @@ _POSITIVE = click.IntRange(min=1)
 
 @click.command(context_settings={"max_content_width": 100})
 @click.argument("experiment", type=click.Choice(["grid", "levels", "memory", "switch"]))
-@click.option(
-    "--trace",
-    "traces",
-    type=(_FILE, click.Choice(STITCHES), click.IntRange(min=0)),
-    metavar="FILE STITCH WARMUP",
-    multiple=True,
-    required=True,
-    help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
-)
+@trace_option(required=True)
 @click.option("--csv", type=_FILE, default="hits.csv", show_default=True, help="Holds results.")
 @click.option("--plot", type=_FILE, default="hits.svg", show_default=True, help="For `memory`.")
 @click.option("--policy", default="adaptive", show_default=True, help="This cache's policy.")

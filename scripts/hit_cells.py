@@ -5,14 +5,16 @@ import gc
 import multiprocessing
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import click
 
 from unified_cache.plugin import BACKEND
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
 from unified_cache.traces.trace import Trace
-from unified_cache.traces.workload import Workload
+from unified_cache.traces.workload import STITCHES, Workload
 
 STOCK = "stock"
 SWA_TOKEN_COST, STATE_COST = 5, 3072
@@ -20,6 +22,19 @@ SWA_TOKEN_COST, STATE_COST = 5, 3072
 SPLITS = {"default": (0.8, 3413), "lean": (0.2, 8192), "leanest": (0.05, 32768)}
 """SWA tokens for a FULL token, and FULL tokens for a state."""
 POLICY_CONFIGS = {"tlru": {"threshold": 4096, "next_prompt_estimate": 1024}}
+
+
+def trace_option(required: bool) -> Callable[[Any], Any]:
+    path = click.Path(dir_okay=False, path_type=Path)
+    return click.option(
+        "--trace",
+        "traces",
+        type=(path, click.Choice(STITCHES), click.IntRange(min=0)),
+        metavar="FILE STITCH WARMUP",
+        multiple=True,
+        required=required,
+        help="A trace, with its --stitch and --warmup as in `unified-cache replay`.",
+    )
 
 
 class Traffic:

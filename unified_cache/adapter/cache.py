@@ -16,9 +16,9 @@ from unified_cache.adapter.checkpoints import Checkpoints
 from unified_cache.adapter.diagnostics import Diagnostics
 from unified_cache.adapter.events import Events
 from unified_cache.adapter.eviction import Eviction
-from unified_cache.adapter.host_surface import HostSurface, Receipt
+from unified_cache.adapter.host.surface import HostSurface, Receipt
 from unified_cache.adapter.matching import Matching
-from unified_cache.adapter.monitor import Monitor
+from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.parts import visit_of
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.sessions import RadixSessions, end_streaming_turn

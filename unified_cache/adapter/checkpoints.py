@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.adoption import adopt
 from unified_cache.adapter.disaggregation import free_unwritten_windows, is_decode_server
-from unified_cache.adapter.host import HostTier
+from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.key import Key

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.mem_cache.base_prefix_cache import MatchResult
 from torch import Tensor
 
-from unified_cache.adapter.host import HostHit
+from unified_cache.adapter.host.tier import HostHit
 from unified_cache.adapter.parts import Parts, visit_of
 from unified_cache.adapter.pools import concatenate
 from unified_cache.core.node import Node

@@ -4,8 +4,8 @@ from typing import Any
 
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
-from unified_cache.adapter.host import HostTier
-from unified_cache.adapter.monitor import Monitor
+from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
 from unified_cache.core.policies.base import Policy

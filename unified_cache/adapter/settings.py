@@ -10,7 +10,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_context, get_memory, get_parallel
 
 from unified_cache.adapter import StartupError
-from unified_cache.adapter.recorder import Recorder
+from unified_cache.adapter.monitoring.recorder import Recorder
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.plugin import BACKEND, OWN_POLICIES

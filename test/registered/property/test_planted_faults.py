@@ -11,7 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.walk import choose, walk
 from support.world import CHOICES, RULES
 from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.host import HostTier
+from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshot, Snapshots
 from unified_cache.core.key import Key

@@ -1,6 +1,5 @@
 """A request's life on SGLang's scheduler. Every step also checks each slot's content and owner."""
 
-import random
 import sys
 
 import pytest
@@ -162,23 +161,9 @@ def test_cache_aware_schedules_put_cached_prefixes_first(shape, schedule):
 
 @pytest.mark.parametrize(("policy", "schedule"), [("adaptive", "fcfs"), ("frequency", "lpm")])
 def test_random_conversations_with_interruptions_in_tight_pools(model, policy, schedule):
-    rng, pools = random.Random(1), {"tokens": 3072, "window_tokens": 1024, "states": 20}
+    pools = {"tokens": 3072, "window_tokens": 1024, "states": 20}
     with serving(policy=policy, schedule=schedule, max_running=4, **pools, **model) as server:
-        requests = [server.serve(text(150))]
-        while len(requests) < 40:
-            if server.unfinished < 5:
-                earlier = rng.choice(requests[-6:])
-                history = [*earlier.prompt, *earlier.output][: rng.choice([70, 300, 900, 900])]
-                prompt = history + text(rng.choice([0, 1, 60, 300]))
-                requests.append(server.submit(prompt, rng.choice([1, 20, 140])))
-            chance = rng.random()
-            if chance < 0.05 and server.running:
-                server.retract(rng.choice(server.running))
-            elif chance < 0.1:
-                server.abort(server.chunked or rng.choice(server.running + server.waiting))
-            else:
-                server.step(rng.choice([1, 30, 128]))
-        assert sum(bool(request.hit) for request in requests) >= 10
+        assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 
 if __name__ == "__main__":

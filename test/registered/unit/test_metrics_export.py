@@ -9,7 +9,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import serving, text
-from unified_cache.adapter import metrics, monitor
+from unified_cache.adapter.monitoring import metrics, monitor
 
 register_cpu_ci(est_time=12, suite="unit")
 

@@ -13,7 +13,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
 from unified_cache.adapter import StartupError
-from unified_cache.adapter.recorder import Recorder
+from unified_cache.adapter.monitoring.recorder import Recorder
 from unified_cache.adapter.settings import RECORD_CAP_VARIABLE, RECORD_VARIABLE, open_recorder
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings

@@ -7,9 +7,9 @@ from typing import Any
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from torch import distributed
 
-from unified_cache.adapter.advice import Advice
 from unified_cache.adapter.checkpoints import Checkpoints
-from unified_cache.adapter.metrics import Counts, Metrics
+from unified_cache.adapter.monitoring.advice import Advice
+from unified_cache.adapter.monitoring.metrics import Counts, Metrics
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.settings import open_recorder
 from unified_cache.core.misses import REASONS, Misses

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from unified_cache.adapter.host.transfers import Transfers
 from unified_cache.adapter.pools import Pools
-from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.key import Key
 from unified_cache.core.mirror import Parcel, copy_point, shared_depth
 from unified_cache.core.node import FULL, Kind, Node, Slots

@@ -8,8 +8,8 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from torch import Tensor
 
+from unified_cache.adapter.host.ranks import Ranks
 from unified_cache.adapter.pools import Pools, concatenate
-from unified_cache.adapter.ranks import Ranks
 from unified_cache.core.mirror import Parcel
 from unified_cache.core.node import FULL, STATE, WINDOW
 from unified_cache.core.tier import Tier

@@ -18,4 +18,4 @@ def cache_class() -> Any:
             f"SGLang {sglang.__version__} is not supported. Install SGLang {' or '.join(MODULES)},"
             " or remove --radix-cache-backend."
         )
-    return import_module(f"unified_cache.adapter.{MODULES[release]}").UnifiedRadixCache
+    return import_module(f"{__name__}.{MODULES[release]}").UnifiedRadixCache

@@ -11,11 +11,11 @@ from sglang.srt.runtime_context import get_memory
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.disaggregation import is_decode_server
-from unified_cache.adapter.host import HostHit, HostTier
+from unified_cache.adapter.host.ranks import Ranks
+from unified_cache.adapter.host.retraction import Retraction
+from unified_cache.adapter.host.tier import HostHit, HostTier
+from unified_cache.adapter.host.transfers import Transfers
 from unified_cache.adapter.parts import Parts
-from unified_cache.adapter.ranks import Ranks
-from unified_cache.adapter.retraction import Retraction
-from unified_cache.adapter.transfers import Transfers
 from unified_cache.core.node import FULL, STATE, WINDOW
 from unified_cache.core.tier import Lock, Tier
 

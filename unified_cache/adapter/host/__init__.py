@@ -1,0 +1,1 @@
+"""The host tier, and whatever else uses SGLang's host pools."""

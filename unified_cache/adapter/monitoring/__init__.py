@@ -1,0 +1,1 @@
+"""What an operator learns from the cache. Nothing here steers it."""
