@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor
 
 from unified_cache.adapter.pools import Pools
@@ -37,6 +38,8 @@ class Snapshots:
             return Snapshot(depth, None) if depth <= up_to else None
 
         depth, slot = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
+        if finished and depth is not None and self._was_overwritten(req, depth):
+            return None
         if depth is not None and depth > up_to:
             # Speculation ran past the end. The state before it may survive in the other slot.
             if not finished or rows.mamba_ping_pong_track_buffer_size != 2:
@@ -46,6 +49,21 @@ class Snapshots:
         if depth is None or depth > up_to or depth % self._pools.shape.page:
             return None
         return None if kv.mamba_ping_pong_empty[slot] else Snapshot(depth, slot)
+
+    def _was_overwritten(self, req: Any, depth: int) -> bool:
+        """Whether a step that overlap launched past the end has tracked into the last state's slot.
+
+        A prefill batch next to a boundary makes the scheduler miss or repeat its swap of the two
+        slots, and the next boundary then reuses the slot. By now it has swapped for that boundary,
+        so the slot that the step wrote is the one that is not next.
+        """
+        kv = req.kv
+        return (
+            len(req.origin_input_ids) < depth < kv.kv_committed_len
+            and kv.mamba_next_track_idx != kv.mamba_last_track_idx
+            and kv.kv_committed_len % mamba_track_grid(self._pools.shape.page) == 0
+            and not get_exec().mamba.enable_mamba_extra_buffer_lazy
+        )
 
     def take(self, req: Any, snapshot: Snapshot, finished: bool) -> Tensor | None:
         """Get the state for the tree to own. None if a running request has no slot to spare."""

@@ -100,6 +100,34 @@ def test_overlap_leaves_a_decode_checkpoint_at_its_true_depth(
         assert server.serve(follow_up(request, 50)).hit == max((length - 1) // 128 * 128, 64)
 
 
+@pytest.mark.parametrize("strategy", ["extra_buffer", "extra_buffer_lazy"])
+@pytest.mark.parametrize("pause_at", [127, 128, 129, 255])
+@pytest.mark.parametrize("length", [255, 256, 257])
+def test_a_step_launched_past_the_end_cannot_replace_the_last_state(
+    policy, strategy, pause_at, length
+):
+    """One pause in the overlap at a boundary makes SGLang swap its two tracking slots twice or not
+    at all. The next boundary then overwrites the last state, which keeps its old label until that
+    step's result is read: never, if the request has ended. The oracle checks the restored state.
+    """
+    with serving(
+        policy=policy, shape=HYBRID, strategy=strategy, server_args=INTERVAL_128
+    ) as server:
+        request = server.submit(text(100), length - 100)
+        batch = DecodeBatch(server, request)
+        step = batch.launch()
+        while request.remaining:
+            if len(request.prompt) + len(request.req.output_ids) == pause_at:
+                batch.settle(step)
+                step = batch.launch() if request.remaining else None
+            else:
+                earlier, step = step, batch.launch()
+                batch.settle(earlier)
+        overwritten = strategy == "extra_buffer" and length == 256 and pause_at in (127, 128)
+        hit = server.serve(follow_up(request, 50)).hit
+        assert hit == (64 if overwritten else (length - 1) // 128 * 128)
+
+
 @pytest.mark.parametrize("shape", ["mamba", HYBRID])
 def test_speculation_leaves_no_state_beyond_the_key(policy, shape):
     """https://github.com/vllm-project/vllm/pull/45614
