@@ -1,13 +1,16 @@
 """Set up the checkout's environment, then run the linters and the tests.
 
-Options after -- go to pytest. The first step that fails ends the run.
+Options after -- go to pytest. The SGLang releases are tested side by side if the machine has room.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
+from contextlib import ExitStack
+from tempfile import TemporaryFile
 
 from bootstrap import PYTHON, ROOT, TESTED_SGLANG, prepare
 from run_suite import SUITES, add_machine_options, split_pytest_options
@@ -17,6 +20,10 @@ LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
 EXACTNESS_TEST = (
     "test/registered/radix_cache/unified_radix_tree/test_unified_radix_cache_kl_hybrid_bitexact.py"
 )
+BYTES_A_RELEASE = 7 << 30
+
+Step = tuple[str, list[str], dict[str, str]]
+"""A title, Python's arguments and the environment."""
 
 
 def select_tests(sglang: str, suites: list[str] | None, hardware: str) -> list[str]:
@@ -28,16 +35,33 @@ def select_tests(sglang: str, suites: list[str] | None, hardware: str) -> list[s
     return ["--suite=unit", EXACTNESS_TEST]
 
 
-def run(title: str, arguments: list[str], env: dict[str, str]) -> None:
-    print(f"\n== {title}", flush=True)
-    with subprocess.Popen([PYTHON, *arguments], cwd=ROOT, env=env) as step:
-        try:
-            step.wait()
-        except KeyboardInterrupt:
-            step.wait()  # it got the Ctrl-C too, and has servers to stop
-            sys.exit(130)
-    if step.returncode:
-        sys.exit(step.returncode)
+def run(*steps: Step) -> None:
+    """Run the steps at once. The first prints as it goes, and each other one when it has ended."""
+    failure = 0
+    with ExitStack() as stack:  # after a Ctrl-C too, it waits for the steps to stop their servers
+        logs = [None, *(stack.enter_context(TemporaryFile("w+b")) for _ in steps[1:])]
+        processes = [
+            stack.enter_context(
+                subprocess.Popen([PYTHON, *arguments], cwd=ROOT, env=env, stdout=log, stderr=log)
+            )
+            for (_, arguments, env), log in zip(steps, logs, strict=True)
+        ]
+        for (title, _, _), process, log in zip(steps, processes, logs, strict=True):
+            print(f"\n== {title}", flush=True)
+            try:
+                failure = process.wait() or failure
+            except KeyboardInterrupt:
+                sys.exit(130)
+            if log is not None:
+                log.seek(0)
+                print(log.read().decode(errors="replace"), end="", flush=True)
+    if failure:
+        sys.exit(failure)
+
+
+def has_room_for(releases: int) -> bool:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return len(os.sched_getaffinity(0)) >= releases and memory >= releases * BYTES_A_RELEASE
 
 
 def main() -> None:
@@ -69,10 +93,17 @@ def main() -> None:
     envs = {version: prepare(version) for version in versions}
     if not options.no_lint:
         for linter in LINTERS:
-            run(" ".join(linter), ["-m", *linter], envs[versions[0]])
+            run((" ".join(linter), ["-m", *linter], envs[versions[0]]))
+    steps = []
     for version, env in envs.items():
-        tests = [*select_tests(version, options.suite, options.hw), *machine]
-        run(f"SGLang {version}", ["scripts/run_suite.py", *tests, "--", *pytest_options], env)
+        tests = [*select_tests(version, options.suite, options.hw), *machine, "--", *pytest_options]
+        steps.append((f"SGLang {version}", ["scripts/run_suite.py", *tests], env))
+    # A nightly test may start several servers.
+    if has_room_for(len(steps)) and "nightly" not in (options.suite or ()):
+        run(*steps)
+    else:
+        for step in steps:
+            run(step)
 
 
 if __name__ == "__main__":
