@@ -55,7 +55,8 @@ class Inventory:
         self.window = self.state = _NOTHING, _NOTHING
         if tier.windows and partners:
             found = partners(slots).numpy()
-            live = found >= self.page
+            waiting = torch.cat([_NO_SLOTS, *tier.windows[0].freed])
+            live = (found >= self.page) & ~np.isin(slots.numpy(), waiting.numpy())
             self.window = found[live], hashes[live]
         elif tier.windows:
             spans = [item for item in tier.windows[0].spans.items() if item[1].slots is not None]

@@ -87,9 +87,14 @@ class Reference:
         allocator, rows = engine.allocator, engine.rows.req_to_token.numpy()
         kvs = [request.req.kv for request in active]
         own = [rows[kv.req_pool_idx, kv.cache_protected_len : kv.kv_allocated_len] for kv in kvs]
-        held = np.concatenate([slots[::page] for slots in (device.kv[0], *own)])
+        tier = self.cache._tier
+        held = np.concatenate([slots[::page] for slots in (device.kv[0], *own, *tier.freed)])
         counted = tuple(map(sum, zip(engine.evictable(), engine.protected(), strict=True)))
-        found = len(device.kv[0]), len(device.window[0]), len(device.state[0])
+        found = (
+            len(device.kv[0]) + sum(map(len, tier.freed)),
+            len(device.window[0]) + sum(len(piece) for w in tier.windows for piece in w.freed),
+            len(device.state[0]),
+        )
         assert counted == found, f"the cache counts {counted} slots, but holds {found}"
 
         full = allocator.full_attn_allocator if settings.has_window else allocator

@@ -127,7 +127,12 @@ def check_ownership(engine, requests):
     windows = range(0 if settings.window_ring else len(settings.windows))
     partners = [_window_slots(engine, number, held) for number in windows]
     if partners:
-        in_cache = sum(int((slots[: len(cached) // page] >= page).sum()) for slots in partners)
+        in_cache = 0
+        for number, slots in enumerate(partners):
+            # What waits to be freed is the cache's, even where its partner is a request's.
+            waiting = cache._tier.windows[number].freed if settings.backend else []
+            ours = torch.isin(held, torch.cat([cached, *waiting]))
+            in_cache += int((slots[ours] >= page).sum())
         assert in_cache * page == counted[1], "the cache miscounts its SWA slots"
         pages |= {f"SWA {n}": slots[slots >= page] // page for n, slots in enumerate(partners)}
     if settings.has_state:

@@ -16,7 +16,7 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import InsertResult
 from torch import Tensor
 
-from unified_cache.adapter.pools import Pools, concatenate
+from unified_cache.adapter.pools import Pools, concatenate, own_copy
 from unified_cache.core.key import Key
 from unified_cache.core.node import Kind, Node
 from unified_cache.core.tier import Tier
@@ -40,7 +40,7 @@ def adopt(
     if shared > anchor.end:
         _give_up_duplicates(tier, pools, anchor.end, node, row, window_starts)
     if shared < end:
-        node = tree.append(node, key, end, _own_copy(row[shared:end]))
+        node = tree.append(node, key, end, own_copy(row[shared:end]))
         for window, start in zip(tier.windows, window_starts, strict=True):
             if start < end:
                 window.fill(node, max(start, shared))
@@ -51,7 +51,7 @@ def _give_up_duplicates(
     tier: Tier, pools: Pools, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
 ) -> None:
     pools.free(tier)  # windows that await freeing are named by FULL slots that are about to go
-    spare = _own_copy(row[start : node.end])
+    spare = own_copy(row[start : node.end])
     frees: list[Callable[[], None]] = []
     for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
         covered, doubled = node.end, []
@@ -80,11 +80,6 @@ def _give_up_duplicates(
     else:
         pools.deferred += frees
     row[start : node.end] = concatenate(tier.tree.pieces(node, start))
-
-
-def _own_copy(slots: Tensor) -> Tensor:
-    """Rows are reused, and are 32-bit."""
-    return slots.clone() if slots.dtype is torch.int64 else slots.long()
 
 
 def insert(usage: Usage, pools: Pools, params: Any) -> Any:

@@ -108,7 +108,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
     def unlock(self, lock: Any) -> None:
         if lock is not None:
             self._tier.unlock(lock.receipt)
-            self._pools.free(self._tier)
+            self._pools.free(self._tier, only_due=True)
 
     def inc_lock_ref(self, node: Node) -> Receipt:
         return Receipt(self._tier.lock(node))
@@ -123,7 +123,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         if lock is not None and self._shape.windows:
             lock.swa_released = True
             self._tier.release_snapshot(lock.receipt)
-            self._pools.free(self._tier)
+            self._pools.free(self._tier, only_due=True)
 
     def release_swa_prefix_lock(self, req: Any) -> None:
         # The scheduler counts decode steps against one window, but the lock may have moved since.

@@ -72,14 +72,16 @@ class Checkpoints:
             if self._pools.window_start(req, number) <= lock.node.end:
                 return
         self._tier.release_snapshot(lock)
-        self._pools.free(self._tier)
+        self._pools.free(self._tier, only_due=True)
 
     def retire_windows(self, req: Any, key_length: int) -> None:
         """Free the window slots that a prefill has left behind."""
         if self._frees_early and self._tier.windows:
             depth = self._resent(req, key_length)
             for number, window in enumerate(self._tier.windows):
-                self._pools.retire_window(req, number, window.first(depth))
+                backlog = window.freed if window.freed.slack else None
+                self._pools.retire_window(req, number, window.first(depth), backlog)
+            self._pools.free(self._tier, only_due=True)
 
     def _resent(self, req: Any, key_length: int) -> int:
         """Where the same prompt, sent again, resumes. Some models compute its last window anew."""
@@ -145,18 +147,9 @@ class Checkpoints:
         self._snapshots.forget(req)
 
     def _is_wanted(self, req: Any, visit: Visit, key: Key, depth: int, kind: Kind) -> bool:
-        if kind == Kind.CHUNK_END:
-            if self._tier.windows and not self._frees_early:
-                return True  # only in the tree can the prefill's window slots be evicted
-            wanted = self._policy.wants_chunk_end(visit, req.last_node, depth)
-            self._usage.declined += not wanted
-            return wanted
-        if kind == Kind.OUTPUT_END:
-            visit.output = max(depth - visit.length, 1)
-            if not self._policy.wants_output_end(visit):
-                self._usage.pass_over(visit, key, depth, kind)
-                return False
-        return True
+        if kind == Kind.CHUNK_END and self._tier.windows and not self._frees_early:
+            return True  # only in the tree can the prefill's window slots be evicted
+        return self._usage.wants(visit, key, req.last_node, depth, kind)
 
     def _has_point(self, anchor: Node, key: Key, depth: int) -> bool:
         node, shared = self._tier.tree.descend(anchor, key, depth)
@@ -197,8 +190,7 @@ class Checkpoints:
         tier, pools = self._tier, self._pools
         starts = []
         for number, first in enumerate(firsts):
-            pools.retire_window(req, number, first, tier.windows[number].freed)
-            starts.append(pools.window_start(req, number))
+            starts.append(pools.retire_window(req, number, first, tier.windows[number].freed))
         node = adopt(tier, pools, req.last_node, key, depth, pools.row(req), starts)
         self._usage.stamp(visit, key, node, kind)
         if state is not None:
@@ -213,7 +205,7 @@ class Checkpoints:
             tier.drop(spare)
         if self._states_a_path > 0:
             tier.cap_path(node, self._states_a_path)
-        pools.free(tier)
+        pools.free(tier, only_due=True)
         pools.protect(req, depth)
         req.last_node = node
 

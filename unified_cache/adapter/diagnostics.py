@@ -10,7 +10,8 @@ from unified_cache.core.node import FULL, STATE, WINDOW
 
 class Diagnostics(Parts):
     def all_values_flatten(self) -> Tensor:
-        return torch.cat([self._pools.no_slots, *(node.kv for node in self._tier.tree.nodes())])
+        kv = [node.kv for node in self._tier.tree.nodes()]
+        return torch.cat([self._pools.no_slots, *kv, *self._tier.freed])
 
     def all_mamba_values_flatten(self) -> Tensor:
         return torch.cat([self._pools.no_slots, *self._tier.states.slots.values()])
@@ -25,7 +26,7 @@ class Diagnostics(Parts):
         return (
             "".join(
                 f"Cached {names.get(pool, f'tokens of window {pool - WINDOW}')}: "
-                f"{part.size - part.locked} evictable, {part.locked} locked\n"
+                f"{self._tier.evictable(pool)} evictable, {part.locked} locked\n"
                 for pool, part in enumerate(self._tier.components)
                 if pool != STATE or self._shape.has_state
             )

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
 
 from unified_cache.adapter.parts import Parts
 from unified_cache.core.node import FULL, STATE
@@ -11,45 +10,55 @@ from unified_cache.core.node import FULL, STATE
 # Freeing window slots costs the same for one victim as for several, and more than all the rest.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
+_MOST_WAITING = 1 << 15
 
 
 class Eviction(Parts):
-    _allocating = False
-
-    def _for_allocation(self, evict: Callable[[Any], Any], request: Any) -> Any:
-        """Unlike a plain call to `evict`, an allocation does not mind getting a little more."""
-        self._allocating = True
-        try:
-            return evict(request)
-        finally:
-            self._allocating = False
-
     def _evict(
-        self, amounts: list[tuple[int, int]], satisfied: Callable[[], bool] | None = None
+        self,
+        amounts: list[tuple[int, int]],
+        satisfied: Callable[[], bool] | None = None,
+        allocating: bool = False,
     ) -> list[int]:
-        """Evict up to an amount from each pool in turn. Return what every pool has given up."""
+        """Evict up to an amount from each pool in turn. Return what every pool has got back.
+
+        Unlike a plain call to `evict`, an allocation does not mind getting a little more.
+        """
         tier, started = self._tier, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        before = [component.size for component in tier.components]
-        if satisfied is None:
-            for pool, amount in amounts:
-                if amount > 0:
-                    tier.evict(pool, amount - before[pool] + tier.components[pool].size)
-                    if self._allocating and tier.windows and self._policy.evicts_ahead:
-                        gone = before[pool] - tier.components[pool].size
-                        ahead = tier.evictable(pool) // _BATCH_SHARE - gone
-                        tier.evict_ahead(pool, ahead, _BATCH_VICTIMS)
+        cached = tier.tree.size
+        # What waits in a backlog counts towards the amount.
+        before = [part.size + part.freed.size for part in tier.components]
+        targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]
+        if satisfied is not None:
             self._free_evicted()
-        else:
-            targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]
-            while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
-                tier.evict(next_pool, 1)
+            while not satisfied() and (pool := self._next_pool(targets)) is not None:
+                tier.evict(pool, 1)
                 self._free_evicted()
-        freed = [size - part.size for size, part in zip(before, tier.components, strict=True)]
-        if freed[FULL] > 0 and (metrics := self.monitor.metrics) is not None:
-            metrics.evictions.append((freed[FULL], perf_counter() - started))
-        return freed
+        elif allocating and tier.windows and self._policy.frees_in_batches:
+            self._evict_a_batch(targets, before)
+        else:
+            for pool, target in targets:
+                tier.evict(pool, tier.components[pool].size - target)
+            self._free_evicted()
+        if cached > tier.tree.size and (metrics := self.monitor.metrics) is not None:
+            metrics.evictions.append((cached - tier.tree.size, perf_counter() - started))
+        return [size - part.size for size, part in zip(before, tier.components, strict=True)]
+
+    def _evict_a_batch(self, targets: list[tuple[int, int]], before: list[int]) -> None:
+        """Evict a little ahead, and from now on let other frees wait for the next eviction."""
+        tier = self._tier
+        for pool, target in targets:
+            part = tier.components[pool]
+            tier.evict(pool, part.size - target)
+            ahead = before[pool] - (part.size - part.locked) // _BATCH_SHARE
+            tier.evict_ahead(pool, part.size - ahead, _BATCH_VICTIMS)
+        self._free_evicted()
+        if self._shape.needs_windows:  # or the scheduler does not count them as evictable
+            tier.freed.slack = _MOST_WAITING
+            for window in tier.windows:
+                window.freed.slack = _MOST_WAITING
 
     def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:
         tier = self._tier
@@ -76,15 +85,13 @@ class Eviction(Parts):
     # Accounting
 
     def full_evictable_size(self) -> int:
-        tree = self._tier.tree
-        return 0 if self._pools.all_window else tree.size - tree.locked
+        return 0 if self._pools.all_window else self._tier.evictable(FULL)
 
     def full_protected_size(self) -> int:
         return 0 if self._pools.all_window else self._tier.tree.locked
 
     def evictable_size(self) -> int:
-        tree = self._tier.tree
-        return tree.size - tree.locked
+        return self._tier.evictable(FULL)
 
     def protected_size(self) -> int:
         return self._tier.tree.locked

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 from torch import Tensor
 
+from unified_cache.core.backlog import Backlog
 from unified_cache.core.key import Key, Namespace
 from unified_cache.core.tier import Shape, Tier
 
@@ -16,6 +18,11 @@ from unified_cache.core.tier import Shape, Tier
 def concatenate(pieces: list[Tensor]) -> Tensor:
     """One tensor for reading only: it may be the single piece itself."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+def own_copy(slots: Tensor) -> Tensor:
+    """Rows are reused, and are 32-bit."""
+    return slots.clone() if slots.dtype is torch.int64 else slots.long()
 
 
 def is_all_window(allocator: Any) -> bool:
@@ -42,25 +49,49 @@ class Pools(ABC):
         self.bigram = params.is_eagle and not shape.has_state
         self.all_window = is_all_window(self.allocator)
         self.no_slots = torch.empty(0, dtype=torch.int64, device=self.rows.device)
+        self._row_at = cache(self.rows.req_to_token.__getitem__)  # even a view is a torch call
+        self._page_offsets = torch.arange(shape.page, device=self.rows.device)
         self.deferred: list[Callable[[], None]] | None = None
         """While it is a list, the frees of a request's duplicates wait in it."""
 
     def row(self, req: Any) -> Tensor:
-        return self.rows.req_to_token[req.kv.req_pool_idx]
+        return self._row_at(req.kv.req_pool_idx)
 
-    def free(self, tier: Tier) -> None:
+    def free(self, tier: Tier, only_due: bool = False) -> None:
         """Return what the tier has given up, with one call for each pool."""
+        everything = tier.freed.is_due or not only_due
         # Windows first: they are named by their FULL partners.
         for number, window in enumerate(tier.windows):
-            if window.freed:
+            if window.freed.is_due or (everything and window.freed):
                 self.free_window(number, concatenate(window.freed))
                 window.freed.clear()
-        if tier.freed:
+        if everything and tier.freed:
             self.free_kv(concatenate(tier.freed))
             tier.freed.clear()
         if tier.states.freed:
             self.free_states(concatenate(tier.states.freed))
             tier.states.freed.clear()
+
+    def give_up_row(self, tier: Tier, kv: Any, ranges: list[tuple[int, int]]) -> bool:
+        """Add the end of a row to the backlogs. False if the caller must free it at once."""
+        if not tier.freed.slack:
+            return False
+        if len(ranges) != 1 or self.window_floor(kv) > ranges[0][0]:
+            self.free(tier)  # waiting window slots may be named by this row
+            return False
+        (start, end), page = ranges[0], self.shape.page
+        if start < end:
+            # The last page may be part full, and the row has stale slots past its end.
+            firsts = self._row_at(kv.req_pool_idx)[start:end:page, None]
+            slots, count = (firsts + self._page_offsets).view(-1), -((start - end) // page) * page
+            tier.freed.add(slots, count)
+            for name, window in zip(self.window_names, tier.windows, strict=True):
+                if (dead := kv.get_evicted_seqlen(name) - start) <= 0:
+                    window.freed.add(slots, count)
+                elif start + dead < end:
+                    window.freed.add(slots[dead:], count - dead)
+            self.free(tier, only_due=True)
+        return True
 
     def window_start(self, req: Any, window: int) -> int:
         """Where the window slots that the request owns begin."""
@@ -69,17 +100,19 @@ class Pools(ABC):
         return cursor if cursor > kv.cache_protected_len else kv.cache_protected_len
 
     def retire_window(
-        self, req: Any, window: int, up_to: int, batch: list[Tensor] | None = None
-    ) -> None:
-        """Free the request's window slots before a page boundary, or add them to a batch."""
-        start = self.window_start(req, window)
-        if start < up_to and (start := max(start, self.window_floor(req))) < up_to:
-            partners = self.rows.req_to_token[req.kv.req_pool_idx, start:up_to]
-            if batch is None:
-                self.free_window(window, partners)
-            else:
-                batch.append(partners.long())
-            req.kv.set_evicted_seqlen(self.window_names[window], up_to)
+        self, req: Any, window: int, up_to: int, backlog: Backlog | None = None
+    ) -> int:
+        """Free the request's window slots before a page boundary, and return `window_start`."""
+        own = self.window_start(req, window)
+        if own >= up_to or (start := max(own, self.window_floor(req.kv))) >= up_to:
+            return own
+        partners = self.row(req)[start:up_to]
+        if backlog is None:
+            self.free_window(window, partners)
+        else:
+            backlog.add(own_copy(partners), up_to - start)
+        req.kv.set_evicted_seqlen(self.window_names[window], up_to)
+        return up_to
 
     def rebind_pages(self, table: Any, source: Tensor, target: Tensor) -> None:
         """`move_window` for shared memory, where a table maps FULL pages to window pages."""
@@ -103,7 +136,7 @@ class Pools(ABC):
         """How many of the request's first `up_to` tokens another request could use."""
 
     @abstractmethod
-    def window_floor(self, req: Any) -> int:
+    def window_floor(self, kv: Any) -> int:
         """The request frees no window slot before this position."""
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """The mamba component: the recurrent state at the end of each resume point."""
 
+from unified_cache.core.backlog import Backlog
 from unified_cache.core.node import Node, Slots
 
 
@@ -7,7 +8,7 @@ class States:
     def __init__(self) -> None:
         self.slots: dict[Node, Slots] = {}
         self.locks: dict[Node, int] = {}
-        self.freed: list[Slots] = []
+        self.freed = Backlog()
 
     @property
     def size(self) -> int:
@@ -30,4 +31,4 @@ class States:
         return node in self.slots and node not in self.locks
 
     def free(self, node: Node) -> None:
-        self.freed.append(self.slots.pop(node))
+        self.freed.add(self.slots.pop(node), 1)

@@ -46,7 +46,7 @@ class Lock:
 class Tier:
     """The cached contents of one set of pools.
 
-    It frees nothing itself: slots that it gives up wait in `freed` lists for the caller.
+    It frees nothing itself: slots that it gives up wait in each component's `freed` for the caller.
     """
 
     def __init__(self, shape: Shape, rank: Callable[[int, Node], Any], join: Join) -> None:
@@ -55,7 +55,7 @@ class Tier:
         self.windows = [Window(length, shape.page, join) for length in shape.windows]
         self.states = States()
         self.tree.observers += self.windows
-        self.freed: list[Slots] = []
+        self.freed = self.tree.freed
         self.pruned = 0
         """Tokens freed because they no longer led to a resume point."""
         self.on_drop: list[Callable[[Node, int | None], None]] = []
@@ -75,7 +75,7 @@ class Tier:
 
     def evictable(self, pool: int) -> int:
         component = self.components[pool]
-        return component.size - component.locked
+        return component.size - component.locked + component.freed.size
 
     def match(self, key: Key) -> tuple[Node, int]:
         """Return the deepest place to resume, and how deep FULL KV alone matches."""
@@ -222,7 +222,7 @@ class Tier:
         """Prune the tail that ends at `node`, and merge what remains if it is a bare chain."""
         while not (node.resumable or node.children or node.locks):
             self.pruned += node.end - node.start
-            self.freed.append(self.tree.remove(node))
+            self.tree.remove(node)
             node = node.parent
             if self._anywhere:
                 node.resumable = True

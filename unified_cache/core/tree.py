@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from itertools import count
 
+from unified_cache.core.backlog import Backlog
 from unified_cache.core.key import TOKEN_BYTES, Key, Namespace
 from unified_cache.core.node import Join, Node, Slots
 
@@ -32,6 +33,7 @@ class Tree:
         self.observers: list[TreeObserver] = []
         self.size = 0
         self.locked = 0
+        self.freed = Backlog()
         self._numbers = count()
         self.root = Node(next(self._numbers), None, (), 0, 0, b"", None)
         self.root.resumable = True
@@ -98,15 +100,14 @@ class Tree:
         self._link(lower, upper.edge)
         self._retire(upper)
 
-    def remove(self, leaf: Node) -> Slots:
-        """Unlink an unlocked leaf and return its KV."""
+    def remove(self, leaf: Node) -> None:
+        """Unlink an unlocked leaf, and give up its KV."""
         for observer in self.observers:
             observer.removing(leaf)
-        kv = leaf.kv
+        self.freed.add(leaf.kv, leaf.end - leaf.start)
         del leaf.parent.children[leaf.edge]
         self.size -= leaf.end - leaf.start
         self._retire(leaf)
-        return kv
 
     def lock(self, node: Node) -> None:
         while node.end:

@@ -71,7 +71,7 @@ class Usage:
         assert visit.chain is not None, "survey comes first"
         self.history.note(visit.chain, key, 0)
         if visit.passed_fork:
-            self.pass_over(visit, key, visit.passed_fork, Kind.FORK)
+            self._decline(visit, key, visit.passed_fork, Kind.FORK)
         if node.end:
             node.accessed = node.used = self.clock
             known = node.record
@@ -103,10 +103,23 @@ class Usage:
             self.policy.stored(visit, node)
         self._count_hit(visit, node)
 
-    def pass_over(self, visit: Visit, key: Key, depth: int, kind: Kind) -> None:
-        """Remember a point that the policy has declined, so that it learns if it was wrong."""
+    def wants(self, visit: Visit, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
+        """Ask the policy about a checkpoint. The request's last one is `anchor`."""
+        if kind == Kind.CHUNK_END:
+            wanted = self.policy.wants_chunk_end(visit, anchor, depth)
+        elif kind == Kind.OUTPUT_END:
+            visit.output = max(depth - visit.length, 1)
+            wanted = self.policy.wants_output_end(visit)
+        else:
+            return True
+        if not wanted:
+            self._decline(visit, key, depth, kind)
+        return wanted
+
+    def _decline(self, visit: Visit, key: Key, depth: int, kind: Kind) -> None:
         self.declined += 1
-        self.policy.passed_over(visit, self._record(visit, key, depth, kind))
+        if kind != Kind.CHUNK_END:  # remembered, so that the policy learns if it was wrong
+            self.policy.passed_over(visit, self._record(visit, key, depth, kind))
 
     def _record(self, visit: Visit, key: Key, depth: int, kind: Kind) -> Record:
         if visit.chain is None:

@@ -2,9 +2,10 @@
 
 A window always ends at a node's end, so a node's live part is a suffix. Resume points *claim* a
 window and locks *pin* one, each by noting its first position on the nodes that it covers. What
-is neither claimed nor pinned is freed at once. No operation looks further back than one window.
+is neither claimed nor pinned is given up at once. No operation looks further back than one window.
 """
 
+from unified_cache.core.backlog import Backlog
 from unified_cache.core.node import Join, Node, Slots
 from unified_cache.core.tree import TreeObserver
 
@@ -31,7 +32,7 @@ class Window(TreeObserver):
         self.locked = 0
         self.spans: dict[Node, Span] = {}
         self.claimed_from: dict[Node, int] = {}
-        self.freed: list[Slots] = []
+        self.freed = Backlog()
         self._join = join
 
     def first(self, depth: int) -> int:
@@ -182,7 +183,7 @@ class Window(TreeObserver):
             claimed = min(span.claims)
             needed = claimed if claimed < needed else needed
         if needed > span.start:
-            self.freed.append(self._slots(node, span, span.start, needed))
+            self.freed.add(self._slots(node, span, span.start, needed), needed - span.start)
             if span.slots is not None:
                 span.slots = span.slots[needed - span.start :]
             self.size -= needed - span.start

@@ -36,4 +36,5 @@ def footprint(engine: Engine) -> Footprint:
             stack += item.__closure__ or ()
         else:
             stack += gc.get_referents(item)
+    storages.pop(engine.rows.req_to_token.untyped_storage().data_ptr(), None)
     return Footprint(host, sum(storages.values()))

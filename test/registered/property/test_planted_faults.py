@@ -65,9 +65,9 @@ def a_window_is_one_page_short(init, window, length, page, join):
 
 
 @fault(Pools, "free", "FULL pages are lost, or owned twice", shape("full"))
-def kv_is_freed_twice(free, pools, tier):
+def kv_is_freed_twice(free, pools, tier, **options):
     tier.freed += tier.freed[:1]
-    free(pools, tier)
+    free(pools, tier, **options)
 
 
 @fault(Cache, "on_release", "mamba pages are lost", shape("mamba"))

@@ -33,7 +33,7 @@ def test_splitting_keeps_handles_slots_and_locks():
     tier.evict(FULL, 100)
     assert (join(tier.freed), tier.tree.locked) == ([10, 11], 10)
     tier.unlock(lock)
-    assert tier.evictable(FULL) == 10
+    assert tier.evictable(FULL) == 10 + tier.freed.size == 12
 
 
 def test_namespaces_share_nothing():

@@ -77,7 +77,7 @@ def test_a_lock_keeps_one_window_even_if_its_node_is_split():
     assert window.size == window.locked == 8
     assert tier.hit(tokens(0, 40)) == 40
     tier.unlock(lock)
-    assert tier.evictable(WINDOW) == 8
+    assert tier.evictable(WINDOW) == 8 + len(join(window.freed))
 
 
 def test_a_point_that_loses_its_window_under_a_lock_is_pruned_at_unlock():

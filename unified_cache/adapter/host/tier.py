@@ -94,6 +94,7 @@ class HostTier:
 
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
         """Queue a host point's way back to the device, its state also into a request's slot."""
+        self._pools.free(self._device)  # a waiting window's partners may be about to get another
         # A copy on the device would run before the state has arrived there.
         state_copy = None if working_slot is None else (self.tier.states.slots[point], working_slot)
         holds = ExitStack()

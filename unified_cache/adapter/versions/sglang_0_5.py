@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from sglang.srt.mem_cache.allocator.unified_hybrid_swa import UnifiedSWAAllocatorBase
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams, EvictResult
+from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.disaggregation import receives_whole_windows
-from unified_cache.adapter.pools import Pools, is_all_window
+from unified_cache.adapter.pools import Pools, is_all_window, own_copy
 from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.core.key import Key, Namespace
 from unified_cache.core.node import FULL, STATE, WINDOW
@@ -42,11 +43,11 @@ class AllocatorPools(Pools):
 
     def cacheable_length(self, req: Any, up_to: int) -> int:
         if self.all_window and (req.kv.swa_evict_floor or req.kv.max_evicted_seqlen):
-            return min(up_to, self.window_floor(req))
+            return min(up_to, self.window_floor(req.kv))
         return up_to
 
-    def window_floor(self, req: Any) -> int:
-        return req.kv.swa_dead_lo(self.shape.page)
+    def window_floor(self, kv: Any) -> int:
+        return kv.swa_dead_lo(self.shape.page)
 
     def protect(self, req: Any, length: int) -> None:
         req.kv.cache_protected_len = req.kv.cache_inserted_len = length
@@ -133,6 +134,7 @@ class UnifiedRadixCache(Cache):
         needs_windows = params.swa_gates_prefix_match and not received
         shape = Shape(params.page_size, windows, has_state, needs_windows)
         super().__init__(params, AllocatorPools(params, shape))
+        self._window_pool = WINDOW if windows else FULL if self._pools.all_window else None
         self._one_state_in = params.chunked_prefill_size or inf
         self.tree_core.build_hicache_transfers = self._describe_load
 
@@ -161,28 +163,41 @@ class UnifiedRadixCache(Cache):
 
     def free_kv_row(self, kv: Any, ranges: list[tuple[int, int]]) -> None:
         """What a checkpoint leaves is one short range with all its slots, which needs no plan."""
+        if self._pools.give_up_row(self._tier, kv, ranges):
+            return
         if len(ranges) != 1 or kv.get_evicted_seqlen(ComponentType.SWA) > ranges[0][0]:
             super().free_kv_row(kv, ranges)
         elif (start := ranges[0][0]) < (end := ranges[0][1]):
             slots = self.req_to_token_pool.req_to_token[kv.req_pool_idx, start:end]
             self.token_to_kv_pool_allocator.free_segment(slots, start_pos=start)
 
-    def evict_sliding_windows(self, req: Any, pre_len: int, **options: Any) -> None:
-        super().evict_sliding_windows(req, pre_len, **options)
+    def evict_sliding_windows(self, req: Any, pre_len: int, *, eviction_interval: int = 1) -> None:
+        waits = self._tier.windows and self._tier.windows[0].freed.slack
+        free_swa_out_of_window_slots(
+            req,
+            pre_len,
+            sliding_window_size=self.swa_retain_window,
+            page_size=self.page_size,
+            req_to_token_pool=self.req_to_token_pool,
+            token_to_kv_pool_allocator=self.token_to_kv_pool_allocator,
+            retain_floor=self.swa_retain_floor(req),
+            free_segment=self._give_up_window if waits else None,
+            eviction_interval=eviction_interval,
+        )
         self._checkpoints.unlock_passed_window(req)
 
+    def _give_up_window(self, partners: Tensor, **_: Any) -> None:
+        self._tier.windows[0].freed.add(own_copy(partners), partners.numel())
+        self._pools.free(self._tier, only_due=True)
+
     def swa_evictable_size(self) -> int:
-        return self._tier.evictable(self._window_pool) if self.supports_swa() else 0
+        return 0 if self._window_pool is None else self._tier.evictable(self._window_pool)
 
     def swa_protected_size(self) -> int:
-        return self._tier.components[self._window_pool].locked if self.supports_swa() else 0
-
-    @property
-    def _window_pool(self) -> int:
-        return WINDOW if self._shape.windows else FULL
+        return 0 if self._window_pool is None else self._tier.components[self._window_pool].locked
 
     def evict(self, params: Any) -> Any:
-        return self._evict_params(params, None)
+        return self._evict_params(params)
 
     def evict_for_alloc(
         self, params: Any, *, allocation_reclaim_satisfied: Callable[[], bool] | None = None
@@ -191,7 +206,7 @@ class UnifiedRadixCache(Cache):
             return self._evict_params(params, allocation_reclaim_satisfied)
         donor = params.mamba_num and self.token_to_kv_pool_allocator.mamba_full_cache_donor()
         if not donor:
-            return self._for_allocation(self.evict, params)
+            return self._evict_params(params, allocating=True)
 
         # In shared memory a state needs a free id and free bytes, and FULL KV can give the bytes.
         states = self.req_to_token_pool.mamba_allocator
@@ -202,21 +217,21 @@ class UnifiedRadixCache(Cache):
             return states.schedulable_available_size() >= target
 
         ids = max(target - states.available_size(), 0)
-        result = self._evict_params(
-            EvictParams(params.num_tokens, params.swa_num_tokens, ids), None
-        )
+        result = self._evict_params(EvictParams(params.num_tokens, params.swa_num_tokens, ids))
         freed = self._evict([(p, self._tier.evictable(p)) for p in (FULL, STATE)], has_room)
         result.num_tokens_evicted += freed[FULL]
         result.swa_num_tokens_evicted += sum(freed[WINDOW:])
         result.mamba_num_evicted += freed[STATE]
         return result
 
-    def _evict_params(self, params: Any, satisfied: Callable[[], bool] | None) -> Any:
+    def _evict_params(
+        self, params: Any, satisfied: Callable[[], bool] | None = None, allocating: bool = False
+    ) -> Any:
         # FULL first: the resume points that go with it relieve the other pools too.
         amounts = [(FULL, params.num_tokens), (STATE, params.mamba_num)]
-        if self.supports_swa():
+        if self._window_pool is not None:
             amounts.insert(1, (self._window_pool, params.swa_num_tokens))
-        freed = self._evict(amounts, satisfied)
+        freed = self._evict(amounts, satisfied, allocating)
         return EvictResult(freed[FULL], sum(freed[WINDOW:]), freed[STATE])
 
     def _evict_a_state(self) -> None:

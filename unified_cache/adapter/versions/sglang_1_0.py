@@ -69,11 +69,11 @@ class StoragePools(Pools):
         if req.bidir_prefix_len >= 0:  # what follows attends to later tokens
             up_to = min(up_to, req.bidir_prefix_len)
         if self.all_window and (req.kv.window_evict_floor or req.kv.max_evicted_seqlen):
-            up_to = min(up_to, self.window_floor(req))
+            up_to = min(up_to, self.window_floor(req.kv))
         return up_to
 
-    def window_floor(self, req: Any) -> int:
-        return req.kv.window_dead_lo(self.shape.page)
+    def window_floor(self, kv: Any) -> int:
+        return kv.window_dead_lo(self.shape.page)
 
     def protect(self, req: Any, length: int) -> None:
         req.kv.protect_prefix(length)
@@ -152,6 +152,7 @@ class UnifiedRadixCache(Cache):
     storage_kv_events_enabled = False
     uocr_doc_reuse: Any = None
     _pools: StoragePools
+    _allocating = False
 
     def __init__(self, params: Any) -> None:
         pools = StoragePools(params)
@@ -229,6 +230,8 @@ class UnifiedRadixCache(Cache):
         return paths
 
     def free_kv_row(self, kv: Any, ranges: list[tuple[int, int]], **options: Any) -> None:
+        if self._pools.give_up_row(self._tier, kv, ranges):
+            return
         if len(self._shape.windows) > 1:
             self._pools.storage.free_row(kv, ranges)
         elif any(start < end for start, end in ranges):
@@ -326,14 +329,18 @@ class UnifiedRadixCache(Cache):
     def evict_until(self, params: Any, satisfied: Callable[[], bool] | None = None) -> Any:
         windows = [(self._pool_numbers[name], n) for name, n in params.window_num_tokens.items()]
         amounts = [(FULL, params.num_tokens), *windows, (STATE, params.mamba_num)]
-        return self._result(self._evict(amounts, satisfied))
+        return self._result(self._evict(amounts, satisfied, self._allocating))
 
     def evict_pool_shortfalls(self, demand: Any) -> Any:
         if demand.state_slots:  # the base class takes this one for a shortfall already
             free = self.token_to_kv_pool_allocator.state_slots.schedulable_available_size()
             short = max(demand.state_slots - free, 0)
             demand = KVDemand(demand.full_tokens, demand.window_tokens, short, demand.request_rows)
-        return self._for_allocation(super().evict_pool_shortfalls, demand)
+        self._allocating = True  # the base class calls `evict`, and passes no sign of why
+        try:
+            return super().evict_pool_shortfalls(demand)
+        finally:
+            self._allocating = False
 
     def reclaim_jointly(self, demand: Any, *, windows_first: bool = False) -> Any:
         allocator = self.token_to_kv_pool_allocator

@@ -15,8 +15,8 @@ class Policy:
     """Whether pools that share their memory give it up in one common order."""
     holds_snapshots = True
     """Whether a running request keeps the window and state of its last checkpoint locked."""
-    evicts_ahead = False
-    """Whether an eviction may take a few victims more than it must, to save the next one's work."""
+    frees_in_batches = False
+    """Whether, once the pools are full, slots may go back a little early or late to save calls."""
 
     def attach(self, device: Tier) -> None:
         """Called once, before anything else."""

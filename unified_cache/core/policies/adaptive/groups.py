@@ -1,5 +1,8 @@
 """Which resume points are alike."""
 
+from bisect import bisect
+from collections.abc import Iterator
+
 from unified_cache.core.history import Record
 from unified_cache.core.node import Kind
 from unified_cache.core.policies.adaptive.hazards import FIT_EVERY, TRAIT_VALUES, Hazards
@@ -12,7 +15,11 @@ from unified_cache.core.visit import Visit
 LONE_PROMPT_END, FOLLOWED_PROMPT_END, OUTPUT_END = range(3)
 _TURN_END_PRIORS = 0.05, 0.02, 0.05
 _TRAITS = 4
-_GROUPS_A_ROLE = TRAIT_VALUES**_TRAITS
+# Where each trait's second, third and fourth value begin.
+_TURNS = 1, 2, 3
+_NEW_TOKENS = 256, 1024, 4096
+_PROMPT_TOKENS = 2048, 8192, 32768
+_OUTPUT_TOKENS = 128, 512, 2048
 # The roles of all other points.
 CHUNK_END, FORK, USED_ONCE, USED_TWICE, USED_OFTEN = range(5)
 _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
@@ -23,26 +30,21 @@ class Groups:
         self._turn_ends = Hazards(_TURN_END_PRIORS, _TRAITS)
         self._others = Hazards(_OTHER_PRIORS, traits=0)
         self._shifts = Shifts()
+        self._fitting: Iterator[None] = iter(())
 
     def learn(self, now: int, visit: Visit) -> None:
         if self._shifts.shifted(visit.turn > 0):
             self._turn_ends.forget(now)
             self._others.forget(now)
+            self._fitting = iter(())
         elif now % FIT_EVERY == 0:
-            self._turn_ends.fit()
+            self._fitting = self._turn_ends.fit()
         elif now % FIT_EVERY == FIT_EVERY // 2:
-            self._others.fit()
+            self._fitting = self._others.fit()
+        next(self._fitting, None)
 
-    def turn_ends(self, visit: Visit, *roles: int) -> list[Watch]:
-        traits = 0
-        for trait in (
-            visit.turn,
-            _magnitude((visit.length - visit.seen) // 256),  # what was new in the prompt
-            _magnitude(visit.length // 2048),
-            _magnitude(visit.output // 128),
-        ):
-            traits = traits * TRAIT_VALUES + (trait if trait < TRAIT_VALUES else TRAIT_VALUES - 1)
-        return [Watch(self._turn_ends, role * _GROUPS_A_ROLE + traits) for role in roles]
+    def turn_end(self, visit: Visit, role: int) -> Watch:
+        return Watch(self._turn_ends, turn_end_group(visit, role))
 
     def other(self, role: int) -> Watch:
         return Watch(self._others, role)
@@ -51,12 +53,14 @@ class Groups:
         if record.reuses:
             return self.other(min(FORK + record.reuses, USED_OFTEN))
         if record.kind == Kind.PROMPT_END:
-            return self.turn_ends(visit, LONE_PROMPT_END)[0]
+            return self.turn_end(visit, LONE_PROMPT_END)
         if record.kind == Kind.OUTPUT_END:
-            return self.turn_ends(visit, OUTPUT_END)[0]
+            return self.turn_end(visit, OUTPUT_END)
         return self.other(FORK if record.kind == Kind.FORK else CHUNK_END)
 
 
-def _magnitude(count: int) -> int:
-    """0 for 0, and one more for each power of 4."""
-    return (count.bit_length() + 1) // 2
+def turn_end_group(visit: Visit, role: int) -> int:
+    group = role * TRAIT_VALUES + bisect(_TURNS, visit.turn)
+    group = group * TRAIT_VALUES + bisect(_NEW_TOKENS, visit.length - visit.seen)
+    group = group * TRAIT_VALUES + bisect(_PROMPT_TOKENS, visit.length)
+    return group * TRAIT_VALUES + bisect(_OUTPUT_TOKENS, visit.output)

@@ -5,7 +5,7 @@ for each trait. Only + - * / are used, so that every rank computes the same bits
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, product
 from typing import Any
 
@@ -26,6 +26,9 @@ _ENDS = np.array(AGES[1:], dtype=float)
 _RECENCY = 3 * _WIDTHS / (_ENDS + 16)
 # A product of factors is rounded to one of these, so that few curves need computing.
 _FACTORS = np.cumprod([1 / 16] + [1.2] * 30)
+# Every pair of a stage and a later one, and where the pairs of each stage begin.
+_HELD_FROM, _HELD_UNTIL = np.triu_indices(STAGES + 1, 1)
+_FIRST_PAIRS = np.searchsorted(_HELD_FROM, range(STAGES))
 
 
 class Hazards:
@@ -50,22 +53,26 @@ class Hazards:
         self.curves: list[list[float]] = []
         """For each group and stage: the expected uses for each admission that a point is held, if
         it is held as long as pays. Last, the chance that a new point is ever used."""
-        self.fit()
+        list(self.fit())
 
     def forget(self, now: int) -> None:
         self.since = now
         self._uses[:] = self._trials[:] = 0
         self._factors[:] = 1
-        self.fit()
+        list(self.fit())
 
-    def fit(self) -> None:
-        """One round of iterative scaling. Each estimate shrinks towards a more general one."""
+    def fit(self) -> Iterator[None]:
+        """One round of iterative scaling, in steps that are too short to stall the scheduler.
+
+        Each estimate shrinks towards a more general one.
+        """
         factors = self._products()
         uses = self._uses.sum(1)
         exposure = (self._trials * factors[:, None]).sum(1) * _RECENCY
         by_role = _shrink(uses.sum(1)[:, None], exposure.sum(1)[:, None], self._priors)
         by_age = _shrink(uses.sum(0), (exposure * by_role).sum(0), 1.0)
         rates = _shrink(uses, exposure, by_role * by_age) * _RECENCY
+        yield
 
         used, expected = self._uses.sum((0, 2)), (self._trials * rates[:, None]).sum((0, 2))
         for trait, values in enumerate(self._values):
@@ -74,16 +81,22 @@ class Hazards:
                 np.bincount(values, used), np.bincount(values, expected * others), 1.0, weight=4
             )
             factors = others * self._factors[trait, values]
-
-        scales = self._scales
-        rounded = np.searchsorted(scales, factors).clip(max=len(scales) - 1)
-        rows = (np.arange(len(rates))[:, None] * len(scales) + rounded).ravel().tolist()
-        rates = (rates[:, None] * scales[:, None]).reshape(-1, STAGES)
-        survives = 1 / (1 + rates + rates * rates / 2)
-        curves = np.hstack([_worth(rates, survives), 1 - survives.cumprod(1)[:, -1:]]).tolist()
-        self.curves = [curves[row] for row in rows]
         self._uses *= self._memory
         self._trials *= self._memory
+        yield
+
+        scales = self._scales
+        rates = (rates.T[:, :, None] * scales).reshape(STAGES, -1)
+        survives = 1 / (1 + rates + rates * rates / 2)
+        table = np.zeros((STAGES + 2, rates.shape[1]))
+        table[:STAGES], table[-1] = _worth(rates, survives), 1 - survives.cumprod(0)[-1]
+        yield
+
+        curves = table.T.tolist()
+        rounded = np.minimum(np.searchsorted(scales, factors), len(scales) - 1)
+        rows = np.arange(0, len(curves), len(scales))[:, None] + rounded
+        self.curves = [curves[row] for row in rows.ravel().tolist()]
+        yield
 
     def _products(self) -> Floats:
         products = np.ones(self._uses.shape[1])
@@ -101,17 +114,14 @@ def _worth(rates: Floats, survives: Floats) -> Floats:
     """The Gittins index of each stage: the best ratio of uses to time held, over all the stages at
     which one could give up. It rises while a use draws nearer, as LHD's hit density does (Beckmann
     et al., NSDI 2018), so a cache that thrashes holds some points to the end and drops the newest.
+
+    Each row is a stage, and each column a curve.
     """
-    chance = 1 - survives
-    time = _WIDTHS * chance / rates
-    worth = np.zeros((len(rates), STAGES + 1))
-    # Row r, column s of these: from stage s to the stage `span` later.
-    uses, held, alive = chance, time, survives
-    worth[:, :-1] = uses / held
-    for span in range(1, STAGES):
-        alive = alive[:, :-1]
-        uses, held = uses[:, :-1] + alive * chance[:, span:], held[:, :-1] + alive * time[:, span:]
-        alive = alive * survives[:, span:]
-        best = worth[:, : STAGES - span]
-        np.maximum(best, uses / held, out=best)
-    return worth
+    uses = 1 - survives
+    uses[1:] *= survives.cumprod(0)[:-1]
+    # Summed from the end, where the terms are smallest, so that differences stay exact enough.
+    to_come = np.zeros((2, STAGES + 1, rates.shape[1]))
+    to_come[0, :-1], to_come[1, :-1] = uses, uses * _WIDTHS[:, None] / rates
+    to_come = to_come[:, ::-1].cumsum(1)[:, ::-1]
+    uses, held = to_come.take(_HELD_FROM, 1) - to_come.take(_HELD_UNTIL, 1)
+    return np.maximum.reduceat(uses / held, _FIRST_PAIRS)

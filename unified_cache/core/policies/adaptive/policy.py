@@ -26,7 +26,7 @@ class Adaptive(Policy):
     """A node's `credit` is the worth of its `watch` when that last changed stage."""
 
     holds_snapshots = False
-    evicts_ahead = True
+    frees_in_batches = True
 
     def __init__(self) -> None:
         self._watches = Watches()
@@ -46,8 +46,8 @@ class Adaptive(Policy):
     def rank(self, pool: int, node: Node) -> tuple[float, int]:
         if pool == FULL:  # KV saves as many tokens as it holds
             return node.credit, node.used
-        above = node.parent if node.parent.resumable else previous_point(node)
-        return node.credit * self._leverage(pool, node.end - above.end), node.used
+        saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
+        return node.credit * (saved if pool == STATE else self._leverage(pool, saved)), node.used
 
     def _leverage(self, pool: int, saved: int) -> float:
         """Tokens saved for each slot held. Neighbours share the part where their windows meet."""
@@ -84,9 +84,9 @@ class Adaptive(Policy):
             # The next turn waits for this one to end, so the point does not age until then.
             self.released(visit)  # of an earlier prompt end, if it has one
             visit.prompt_end = record
-            roles = groups.LONE_PROMPT_END, groups.FOLLOWED_PROMPT_END
-            watch = max(self._groups.turn_ends(visit, *roles), key=Watch.worth)
-            self._renew(record, watch, start=False)
+            lone = self._groups.turn_end(visit, groups.LONE_PROMPT_END)
+            followed = self._groups.turn_end(visit, groups.FOLLOWED_PROMPT_END)
+            self._renew(record, max(lone, followed, key=Watch.worth), start=False)
         elif record is not visit.origin:
             self._renew(record, self._groups.of(record, visit))
         self._assign("device", node, record.watch)
@@ -101,7 +101,7 @@ class Adaptive(Policy):
             followed = visit.output > 0
             role = groups.FOLLOWED_PROMPT_END if followed else groups.LONE_PROMPT_END
             watch = record.watch
-            watch.group = self._groups.turn_ends(visit, role)[0].group
+            watch.group = groups.turn_end_group(visit, role)
             self._watches.start(watch)
             if watch.device:
                 self._revalue(self._device, watch.device, watch.worth())
@@ -180,13 +180,13 @@ class Adaptive(Policy):
 
     def wants_output_end(self, visit: Visit) -> bool:
         """Not once it is plain that next turns resume from the prompt's end instead."""
-        roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
-        output_end, prompt_end = self._groups.turn_ends(visit, *roles)
+        output_end = self._groups.turn_end(visit, groups.OUTPUT_END)
+        prompt_end = self._groups.turn_end(visit, groups.FOLLOWED_PROMPT_END)
         return output_end.chance() >= prompt_end.chance() * _LEAST_USE
 
     def prefers_fork(self, visit: Visit, fork: int) -> bool:
-        roles = groups.OUTPUT_END, groups.FOLLOWED_PROMPT_END
-        output_end, at_end = self._groups.turn_ends(visit, *roles)
+        output_end = self._groups.turn_end(visit, groups.OUTPUT_END)
+        at_end = self._groups.turn_end(visit, groups.FOLLOWED_PROMPT_END)
         if at_end.chance() <= output_end.chance():
             return True  # the next turn will resume from the output's end
         if (origin := visit.origin) and origin.depth >= fork and origin.kind == Kind.FORK:
