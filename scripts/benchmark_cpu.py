@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from statistics import mean, median
 from typing import Any
 
 import click
@@ -15,7 +16,7 @@ from cpu_cases import (
     Case,
     in_fork,
     time_among_leaves,
-    time_calls,
+    time_in_turns,
     trace_case,
     weigh_passes,
 )
@@ -40,7 +41,7 @@ class Benchmark:
         yield "Case", f"{BACKEND}, µs a request", "stock, µs a request", "Ratio"
         for case in cases:
             counted = case.requests - case.warmup
-            ours, stock = (min(map(sum, rounds)) / counted for rounds in self._take_turns(case))
+            ours, stock = (mean(map(sum, rounds)) / counted for rounds in self._take_turns(case))
             yield case.name, _micros(ours), _micros(stock), f"{ours / stock:.2f}"
 
     def stalls(self) -> Iterable[Row]:
@@ -48,8 +49,8 @@ class Benchmark:
         yield "Case", "Cache", "Calls", "99.9th percentile, µs", "Longest, µs"
         for case in cases:
             for name, rounds in zip((BACKEND, "stock"), self._take_turns(case), strict=True):
-                tail = min(sorted(calls)[len(calls) * 999 // 1000] for calls in rounds)
-                longest = min(map(max, rounds))
+                tail = median(sorted(calls)[len(calls) * 999 // 1000] for calls in rounds)
+                longest = median(map(max, rounds))
                 yield case.name, name, f"{len(rounds[0]):,}", _micros(tail), _micros(longest)
 
     def growth(self) -> Iterable[Row]:
@@ -87,10 +88,8 @@ class Benchmark:
     def _take_turns(self, case: Case) -> Iterable[Sequence[Sequence[int]]]:
         """For this cache and then for stock's, the times of every round's calls."""
         sides = self._ours(case.settings), replace(case.settings, backend=None)
-        rounds = [
-            [in_fork(time_calls, case, side, self.options["enable_metrics"]) for side in sides]
-            for _ in range(self.options["rounds"])
-        ]
+        metrics = self.options["enable_metrics"]
+        rounds = [time_in_turns(case, sides, metrics) for _ in range(self.options["rounds"])]
         return zip(*rounds, strict=True)
 
 
@@ -114,7 +113,7 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
 @click.option("--case", multiple=True, help="Measure only the cases with these names.")
 @click.option("--policy", default="adaptive", help="This cache's policy. Stock's is lru.")
-@click.option("--rounds", type=_POSITIVE, default=3, help="The fastest one counts.")
+@click.option("--rounds", type=_POSITIVE, default=3, help="How often to measure.")
 @click.option("--enable-metrics", is_flag=True, help="For `ratios` and `stalls`, in both caches.")
 @click.option(
     "--leaves", type=click.IntRange(min=2), nargs=2, default=(10_000, 100_000), help="For `growth`."

@@ -5,13 +5,15 @@ import multiprocessing
 import random
 import warnings
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
+from threading import BrokenBarrierError
 from typing import Any, TypeVar
 
+from turns import Turns
 from unified_cache.replay.outcome import check_playable
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.workload import Workload
@@ -19,6 +21,8 @@ from unified_cache.traces.workload import Workload
 HYBRID = "swa+mamba"
 _OUTPUT = 64
 _GROWTH_SAMPLES = 200
+_TURNS = 64
+_FORK = multiprocessing.get_context("fork")
 
 _Text = tuple["array[int]", "array[int]"]
 _Result = TypeVar("_Result")
@@ -65,18 +69,31 @@ BUILT_IN = (
 )
 
 
-def in_fork(measure: Callable[..., _Result], *args: Any) -> _Result:
+def _workers(count: int, **options: Any) -> ProcessPoolExecutor:
     """No measurement inherits another's heap, and SGLang is imported only once."""
     warnings.simplefilter("ignore")  # about the missing GPU
     from unified_cache.replay import playback  # noqa: F401
 
     gc.freeze()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as worker:
+    return ProcessPoolExecutor(count, _FORK, **options)
+
+
+def in_fork(measure: Callable[..., _Result], *args: Any) -> _Result:
+    with _workers(1) as worker:
         return worker.submit(measure, *args).result()
 
 
-def time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
-    """The nanoseconds of each call to the cache after the warm-up."""
+def time_in_turns(case: Case, sides: Sequence[Settings], metrics: bool) -> "list[array[int]]":
+    """For each side, the nanoseconds of each call to the cache after the warm-up."""
+    with _workers(len(sides), initializer=Turns(len(sides), _FORK).join) as workers:
+        jobs = [workers.submit(_time_calls, case, side, metrics) for side in sides]
+    for job in jobs:
+        if (error := job.exception()) and not isinstance(error, BrokenBarrierError):
+            raise error  # the cause, rather than what it did to the other side
+    return [job.result() for job in jobs]
+
+
+def _time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
     from sglang.srt.runtime_context import get_parallel
 
     from unified_cache.replay.engine import open_engine
@@ -84,13 +101,14 @@ def time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
     from unified_cache.replay.scheduler import Scheduler
 
     stopwatch = Stopwatch()
-    with one_thread(), open_engine(settings) as engine:
+    with Turns.joined as turns, one_thread(), open_engine(settings) as engine:
         if metrics:
             with get_parallel().override(tp_rank=0, pp_rank=0):  # the metrics' labels
                 engine.cache.init_metrics_collector()
         scheduler = Scheduler(engine, wrap=stopwatch.wrap)
         gc.freeze()  # as a server does once it has started
-        list(feed(scheduler, stopwatch.after(case.warmup, case.texts())))
+        texts = turns.pace(case.texts(), max(case.requests // _TURNS, 1))
+        list(feed(scheduler, stopwatch.after(case.warmup, texts)))
         engine.check_idle()
     return stopwatch.calls
 

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from unified_cache.tools.client import Generation
@@ -13,6 +14,16 @@ from unified_cache.tools.conversations import PlayedTurn
 def call(url, body=None):
     method = "GET" if body is None else "POST"
     return httpx.request(method, url, json=body, timeout=600, trust_env=False).raise_for_status()
+
+
+def listening_addresses():
+    """Of all the processes that this one has started."""
+    return {
+        connection.laddr.ip
+        for process in psutil.Process().children(recursive=True)
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
 
 
 def read_metrics(url):

@@ -2,11 +2,11 @@
 
 import sys
 
-import psutil
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
+from support.operations import listening_addresses
 from support.oracles import assert_matches_exact_model
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
@@ -37,13 +37,7 @@ def test_every_reply_is_the_oracles(pattern, flags):
 
 def test_a_server_listens_on_loopback_flushes_and_stops():
     with CpuServer(ExactModel("F"), OUR_CACHE) as server:
-        listeners = {
-            connection.laddr.ip
-            for process in psutil.Process().children(recursive=True)
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        }
-        assert listeners == {"127.0.0.1"}
+        assert listening_addresses() == {"127.0.0.1"}
         client, prompt = Client(server.url), list(range(40))
         assert [client.generate(prompt, 1).cached_tokens for _ in range(2)] == [0, 39]
         client.flush()

@@ -69,6 +69,29 @@ def test_a_mixed_batch_stores_only_states_that_it_wrote(policy, strategy, page, 
         assert server.serve([*long.prompt, *text(100)]).hit == hit
 
 
+def hit_after_overlap(policy, strategy, length, pauses, interrupted=False):
+    """The next turn's hit, after a request has decoded to `length` with overlap.
+
+    Where `pauses` says so, a step's result is read before the next one is launched.
+    """
+    settings = {"shape": HYBRID, "strategy": strategy, "server_args": INTERVAL_128}
+    with serving(policy=policy, **settings) as server:
+        request = server.submit(text(100), length - 100)
+        batch = DecodeBatch(server, request)
+        step = batch.launch()
+        while request.remaining:
+            if pauses(length - request.remaining):
+                if interrupted:
+                    server.submit(text(70))
+                    assert server.prefill()
+                batch.settle(step)
+                step = batch.launch() if request.remaining else None
+            else:
+                earlier, step = step, batch.launch()
+                batch.settle(earlier)
+        return server.serve(follow_up(request, 50)).hit
+
+
 @pytest.mark.parametrize("strategy", ["extra_buffer", "extra_buffer_lazy"])
 @pytest.mark.parametrize("interrupted", [False, True])
 @pytest.mark.parametrize("length", [127, 128, 129, 255, 256, 257])
@@ -81,23 +104,12 @@ def test_overlap_leaves_a_decode_checkpoint_at_its_true_depth(
     A step is launched before the last one's result is read. So a request that ends at a boundary
     has its forward pass there, but nobody reads that result: the boundary before it is the hit.
     """
-    with serving(
-        policy=policy, shape=HYBRID, strategy=strategy, server_args=INTERVAL_128
-    ) as server:
-        request = server.submit(text(100), length - 100)
-        batch = DecodeBatch(server, request)
-        step = batch.launch()
-        while request.remaining:
-            at = len(request.prompt) + len(request.req.output_ids)
-            if interrupted and at % 128 in (127, 0) and request.remaining > 1:
-                server.submit(text(70))
-                assert server.prefill()
-                batch.settle(step)
-                step = batch.launch()
-            else:
-                earlier, step = step, batch.launch()
-                batch.settle(earlier)
-        assert server.serve(follow_up(request, 50)).hit == max((length - 1) // 128 * 128, 64)
+
+    def pauses(at):
+        return interrupted and at % 128 in (127, 0) and at < length - 1
+
+    hit = hit_after_overlap(policy, strategy, length, pauses, interrupted)
+    assert hit == max((length - 1) // 128 * 128, 64)
 
 
 @pytest.mark.parametrize("strategy", ["extra_buffer", "extra_buffer_lazy"])
@@ -110,22 +122,9 @@ def test_a_step_launched_past_the_end_cannot_replace_the_last_state(
     at all. The next boundary then overwrites the last state, which keeps its old label until that
     step's result is read: never, if the request has ended. The oracle checks the restored state.
     """
-    with serving(
-        policy=policy, shape=HYBRID, strategy=strategy, server_args=INTERVAL_128
-    ) as server:
-        request = server.submit(text(100), length - 100)
-        batch = DecodeBatch(server, request)
-        step = batch.launch()
-        while request.remaining:
-            if len(request.prompt) + len(request.req.output_ids) == pause_at:
-                batch.settle(step)
-                step = batch.launch() if request.remaining else None
-            else:
-                earlier, step = step, batch.launch()
-                batch.settle(earlier)
-        overwritten = strategy == "extra_buffer" and length == 256 and pause_at in (127, 128)
-        hit = server.serve(follow_up(request, 50)).hit
-        assert hit == (64 if overwritten else (length - 1) // 128 * 128)
+    overwritten = strategy == "extra_buffer" and length == 256 and pause_at in (127, 128)
+    hit = hit_after_overlap(policy, strategy, length, lambda at: at == pause_at)
+    assert hit == (64 if overwritten else (length - 1) // 128 * 128)
 
 
 @pytest.mark.parametrize("shape", ["mamba", HYBRID])

@@ -6,11 +6,11 @@ ranks that disagreed on a hit would exchange tensors of different sizes.
 
 import sys
 
-import psutil
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.operations import listening_addresses
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -26,13 +26,7 @@ def test_two_ranks_are_exact_under_eviction(ranks, host):
     model = ExactModel("MSFMSF")
     with CpuServer(model, [*SMALL_POOLS, *PAGED, ranks, 2, *host]) as server:
         assert server.log().count("source=registered('unified-cache')") == 2
-        listeners = {
-            connection.laddr.ip
-            for process in psutil.Process().children(recursive=True)
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        }
-        assert listeners == {"127.0.0.1"}
+        assert listening_addresses() == {"127.0.0.1"}
         share = assert_exact_under_eviction(Client(server.url, timeout=120), model)
         assert share > 0.88 or not host, "the host tier did not make up for the evictions"
 

@@ -3,6 +3,7 @@
 import gc
 import sys
 
+import numpy as np
 import pytest
 from sglang.srt.runtime_context import get_memory
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -11,7 +12,7 @@ from support.scheduler import serving, text
 from support.traffic import traffic
 from unified_cache.core import history
 from unified_cache.core.node import Node
-from unified_cache.core.policies.adaptive import watches
+from unified_cache.core.policies.adaptive import hazards, watches
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -82,6 +83,20 @@ def test_a_cycle_that_makes_lru_thrash(pools):
 def test_the_same_cycle_loses_nothing_with_ample_memory():
     ample = {"tokens": 65_536, "window_tokens": 65_536, "states": 512}
     assert cyclic_share("adaptive", shape="swa+mamba", **ample) == 1
+
+
+def test_a_stages_worth_is_its_best_ratio_of_uses_to_time_held():
+    rates = np.exp(np.random.default_rng(0).normal(-3, 3, (hazards.STAGES, 8)))
+    survives = 1 / (1 + rates + rates * rates / 2)
+    worth = hazards._worth(rates, survives)
+    for start, curve in np.ndindex(rates.shape):
+        alive, uses, held, best = 1, 0, 0, 0
+        for stage in range(start, hazards.STAGES):
+            used = alive * (1 - survives[stage, curve])
+            uses, alive = uses + used, alive - used
+            held += used * (hazards.AGES[stage + 1] - hazards.AGES[stage]) / rates[stage, curve]
+            best = max(best, uses / held)
+        assert worth[start, curve] == pytest.approx(best, rel=1e-9)
 
 
 def test_no_node_record_or_watch_is_kept_for_ever(monkeypatch):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 from prometheus_client import REGISTRY
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
@@ -15,10 +17,10 @@ register_cpu_ci(est_time=12, suite="unit")
 
 
 @contextmanager
-def exporting(**settings):
+def exporting(policy="lru", **settings):
     before = set(REGISTRY._collector_to_names)
     try:
-        with serving(policy="lru", shape="swa+mamba", **settings) as server:
+        with serving(policy=policy, shape="swa+mamba", **settings) as server:
             with get_parallel().override(tp_rank=0, pp_rank=0):
                 server.engine.cache.init_metrics_collector()
             server.publish = server.engine.cache.monitor.metrics.publish
@@ -64,6 +66,30 @@ def test_the_counts_are_there_when_the_last_request_ends_and_outlast_a_flush():
             server.flush()
         assert read("unified_cache_hit_tokens_total") == 2 * 64
         assert read("unified_cache_miss_tokens_total", reason="never_seen") == 2 * 69
+
+
+def skipped(server):
+    server.publish()
+    name = "unified_cache_skipped_checkpoints_total"
+    return [read(name, cause=cause) for cause in ("no_room", "declined")]
+
+
+def test_checkpoints_that_find_no_free_state_are_counted():
+    with exporting(states=4, max_running=1) as server:
+        held = server.serve(text(64)).prompt
+        key = RadixKey(held)
+        lock = server.cache.lock(server.cache.match_prefix(MatchPrefixParams(key)).last_device_node)
+        server.serve(text(3 * 256 + 64), 2)  # it takes the other three states, for four chunks
+        server.cache.unlock(lock)
+        assert skipped(server) == [4, 0]
+
+
+def test_checkpoints_that_the_policy_declines_are_counted():
+    with exporting("adaptive") as server:
+        server.serve(text(24 * 256))
+        points = server.engine.evictable().state
+        assert 0 < points < 24
+        assert skipped(server) == [0, 24 - points]
 
 
 def test_the_other_ranks_count_no_request(monkeypatch):

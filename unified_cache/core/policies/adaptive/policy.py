@@ -6,7 +6,7 @@ from unified_cache.core.history import Record
 from unified_cache.core.node import FULL, STATE, WINDOW, Kind, Node
 from unified_cache.core.policies.adaptive import groups
 from unified_cache.core.policies.adaptive.groups import Groups
-from unified_cache.core.policies.adaptive.watches import Watch, Watches
+from unified_cache.core.policies.adaptive.watches import Side, Watch, Watches
 from unified_cache.core.policies.base import Policy, previous_point
 from unified_cache.core.tier import Tier
 from unified_cache.core.visit import Visit
@@ -120,7 +120,7 @@ class Adaptive(Policy):
         if start:
             self._watches.start(watch)
 
-    def _bequeath(self, side: str, node: Node, _: int | None = None) -> None:
+    def _bequeath(self, side: Side, node: Node, _: int | None = None) -> None:
         """Whoever would have resumed from a dropped point will resume from the one before it."""
         watch, heir = node.watch, previous_point(node)
         if watch is not None and getattr(watch, side) is node:
@@ -129,7 +129,7 @@ class Adaptive(Policy):
                 self._assign(side, heir, watch)
         node.credit = 0.0  # a match may make it a point again
 
-    def _follow_copy(self, side: str, copy: Node, original: Node) -> None:
+    def _follow_copy(self, side: Side, copy: Node, original: Node) -> None:
         """What the original has inherited is the copy's only if this tier has nothing deeper."""
         watches = original.record and original.record.watch, original.watch, copy.watch
         free = [watch for watch in watches if watch and getattr(watch, side) in (None, copy)]
@@ -138,8 +138,8 @@ class Adaptive(Policy):
         else:
             copy.credit = 0.0
 
-    def _assign(self, side: str, node: Node, watch: Watch) -> None:
-        """A watch values one node of each tier. `side` names the tier."""
+    def _assign(self, side: Side, node: Node, watch: Watch) -> None:
+        """A watch values one node of each tier."""
         tier, displaced = self._device if side == "device" else self._host, getattr(watch, side)
         if displaced is not None and displaced is not node:
             displaced.watch = None

@@ -1,7 +1,12 @@
 """Follows resume points as they age, cached or not, and tells the model what becomes of them."""
 
+from typing import Literal
+
 from unified_cache.core.node import Node
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
+
+Side = Literal["device", "host"]
+"""A tier, by the name of the field in which a watch keeps its node there."""
 
 _MOST_WATCHES = 1 << 16
 _LIKELY = 1 / 16
