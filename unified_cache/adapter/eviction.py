@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from time import perf_counter
 
+from unified_cache.adapter.disaggregation import is_decode_server
 from unified_cache.adapter.parts import Parts
 from unified_cache.core.node import FULL, STATE
 
@@ -27,14 +28,16 @@ class Eviction(Parts):
         tier, started = self._tier, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        cached = tier.tree.size
-        # What waits in a backlog counts towards the amount.
-        before = [part.size + part.freed.size for part in tier.components]
-        targets = [(pool, before[pool] - amount) for pool, amount in amounts if amount > 0]
+        before = [(part.size, part.freed.size) for part in tier.components]
+        targets = []
+        for pool, amount in amounts:
+            cached, waiting = before[pool]
+            if amount > waiting:
+                targets.append((pool, cached + waiting - amount))
         if satisfied is not None:
             self._free_evicted()
-            while not satisfied() and (pool := self._next_pool(targets)) is not None:
-                tier.evict(pool, 1)
+            while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
+                tier.evict(next_pool, 1)
                 self._free_evicted()
         elif allocating and tier.windows and self._policy.frees_in_batches:
             self._evict_a_batch(targets, before)
@@ -42,23 +45,28 @@ class Eviction(Parts):
             for pool, target in targets:
                 tier.evict(pool, tier.components[pool].size - target)
             self._free_evicted()
-        if cached > tier.tree.size and (metrics := self.monitor.metrics) is not None:
-            metrics.evictions.append((cached - tier.tree.size, perf_counter() - started))
-        return [size - part.size for size, part in zip(before, tier.components, strict=True)]
+        evicted = before[FULL][0] - tier.tree.size
+        if evicted > 0 and (metrics := self.monitor.metrics) is not None:
+            metrics.evictions.append((evicted, perf_counter() - started))
+        return [sum(held) - part.size for held, part in zip(before, tier.components, strict=True)]
 
-    def _evict_a_batch(self, targets: list[tuple[int, int]], before: list[int]) -> None:
+    def _evict_a_batch(self, targets: list[tuple[int, int]], before: list[tuple[int, int]]) -> None:
         """Evict a little ahead, and from now on let other frees wait for the next eviction."""
         tier = self._tier
         for pool, target in targets:
             part = tier.components[pool]
             tier.evict(pool, part.size - target)
-            ahead = before[pool] - (part.size - part.locked) // _BATCH_SHARE
-            tier.evict_ahead(pool, part.size - ahead, _BATCH_VICTIMS)
+            gone = before[pool][0] - part.size
+            tier.evict_ahead(pool, (part.size - part.locked) // _BATCH_SHARE - gone, _BATCH_VICTIMS)
         self._free_evicted()
-        if self._shape.needs_windows:  # or the scheduler does not count them as evictable
+        if not tier.freed.slack and self._frees_can_wait():
             tier.freed.slack = _MOST_WAITING
             for window in tier.windows:
                 window.freed.slack = _MOST_WAITING
+
+    def _frees_can_wait(self) -> bool:
+        """Only if the scheduler counts evictable window slots, and evicts before it allocates."""
+        return self._shape.needs_windows and not is_decode_server()
 
     def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:
         tier = self._tier

@@ -4,12 +4,15 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.decode_server import decode_server
 from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
 from unified_cache.adapter import eviction
 from unified_cache.core import backlog
+from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=20, suite="unit")
 
@@ -53,6 +56,35 @@ def test_nothing_waits_under_another_policy(shape):
     with full_server("lru", shape=shape) as server:
         server.serve(text(600), 10)
         assert waiting(server) == (0, 0)
+
+
+def test_nothing_waits_on_a_decode_server(shape):
+    """At page size 1, that of 0.5.23 allocates window slots without evicting for them."""
+    with decode_server(shape=shape, **POOLS | {"page": 1}) as server:
+        fill(server.scheduler)
+        server.serve(text(600), 200)
+        assert waiting(server) == (0, 0)
+
+
+def test_nothing_waits_in_shared_memory(shape):
+    with full_server(shape=shape, shared=True) as server:
+        if BEFORE_1_0:  # as a host load does; 1.0.1 reclaims shared memory by another call
+            server.engine.cache.evict_for_alloc(EvictParams(num_tokens=1))
+        server.serve(text(600), 10)
+        assert waiting(server) == (0, 0)
+
+
+@pytest.mark.parametrize("window_tokens", [1024, 4096], ids=["windows_short", "kv_short"])
+def test_waiting_changes_no_hit(shape, window_tokens, monkeypatch):
+    def outcome():
+        with full_server(shape=shape, window_tokens=window_tokens) as server:
+            server.check = lambda: None
+            hits = [request.hit for request in server.converse(150)]
+            return hits, server.engine.cache.total_size()
+
+    with_waiting = outcome()
+    monkeypatch.setattr(eviction, "_MOST_WAITING", 0)
+    assert with_waiting == outcome()
 
 
 def test_what_waits_is_evictable_and_goes_before_any_resume_point(shape):

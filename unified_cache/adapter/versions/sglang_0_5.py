@@ -234,5 +234,10 @@ class UnifiedRadixCache(Cache):
         freed = self._evict(amounts, satisfied, allocating)
         return EvictResult(freed[FULL], sum(freed[WINDOW:]), freed[STATE])
 
+    def _frees_can_wait(self) -> bool:
+        # In shared memory, admission does not see that waiting slots could make room for states.
+        shared = isinstance(self.token_to_kv_pool_allocator, UnifiedSWAAllocatorBase)
+        return not shared and super()._frees_can_wait()
+
     def _evict_a_state(self) -> None:
         self.evict_for_alloc(EvictParams(mamba_num=1))
