@@ -4,7 +4,7 @@ import gc
 import sys
 import weakref
 from array import array
-from statistics import mean, median
+from statistics import mean
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -156,7 +156,7 @@ def test_memory_stays_bounded(shape, monkeypatch):
                 sizes.append(footprint(server.engine))
     for kind, base in enumerate(empty):
         held = [size[kind] - base for size in sizes]
-        assert 0 < median(held[-10:]) < 1.15 * median(held[5:15]), held
+        assert 0 < max(held[-10:]) < 1.15 * max(held[5:15]), held
 
 
 if __name__ == "__main__":

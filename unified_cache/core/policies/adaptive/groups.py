@@ -1,7 +1,6 @@
 """Which resume points are alike."""
 
 from bisect import bisect
-from collections.abc import Iterator
 
 from unified_cache.core.history import Record
 from unified_cache.core.node import Kind
@@ -30,18 +29,15 @@ class Groups:
         self._turn_ends = Hazards(_TURN_END_PRIORS, _TRAITS)
         self._others = Hazards(_OTHER_PRIORS, traits=0)
         self._shifts = Shifts()
-        self._fitting: Iterator[None] = iter(())
 
     def learn(self, now: int, visit: Visit) -> None:
         if self._shifts.shifted(visit.turn > 0):
             self._turn_ends.forget(now)
             self._others.forget(now)
-            self._fitting = iter(())
         elif now % FIT_EVERY == 0:
-            self._fitting = self._turn_ends.fit()
+            self._turn_ends.fit()
         elif now % FIT_EVERY == FIT_EVERY // 2:
-            self._fitting = self._others.fit()
-        next(self._fitting, None)
+            self._others.fit()
 
     def turn_end(self, visit: Visit, role: int) -> Watch:
         return Watch(self._turn_ends, turn_end_group(visit, role))

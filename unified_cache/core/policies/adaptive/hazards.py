@@ -5,7 +5,7 @@ for each trait. Only + - * / are used, so that every rank computes the same bits
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise, product
 from typing import Any
 
@@ -53,26 +53,22 @@ class Hazards:
         self.curves: list[list[float]] = []
         """For each group and stage: the expected uses for each admission that a point is held, if
         it is held as long as pays. Last, the chance that a new point is ever used."""
-        list(self.fit())
+        self.fit()
 
     def forget(self, now: int) -> None:
         self.since = now
         self._uses[:] = self._trials[:] = 0
         self._factors[:] = 1
-        list(self.fit())
+        self.fit()
 
-    def fit(self) -> Iterator[None]:
-        """One round of iterative scaling, in steps that are too short to stall the scheduler.
-
-        Each estimate shrinks towards a more general one.
-        """
+    def fit(self) -> None:
+        """One round of iterative scaling. Each estimate shrinks towards a more general one."""
         factors = self._products()
         uses = self._uses.sum(1)
         exposure = (self._trials * factors[:, None]).sum(1) * _RECENCY
         by_role = _shrink(uses.sum(1)[:, None], exposure.sum(1)[:, None], self._priors)
         by_age = _shrink(uses.sum(0), (exposure * by_role).sum(0), 1.0)
         rates = _shrink(uses, exposure, by_role * by_age) * _RECENCY
-        yield
 
         used, expected = self._uses.sum((0, 2)), (self._trials * rates[:, None]).sum((0, 2))
         for trait, values in enumerate(self._values):
@@ -83,20 +79,18 @@ class Hazards:
             factors = others * self._factors[trait, values]
         self._uses *= self._memory
         self._trials *= self._memory
-        yield
+        self._draw_curves(rates, factors)
 
+    def _draw_curves(self, rates: Floats, factors: Floats) -> None:
         scales = self._scales
         rates = (rates.T[:, :, None] * scales).reshape(STAGES, -1)
         survives = 1 / (1 + rates + rates * rates / 2)
         table = np.zeros((STAGES + 2, rates.shape[1]))
         table[:STAGES], table[-1] = _worth(rates, survives), 1 - survives.cumprod(0)[-1]
-        yield
-
         curves = table.T.tolist()
         rounded = np.minimum(np.searchsorted(scales, factors), len(scales) - 1)
         rows = np.arange(0, len(curves), len(scales))[:, None] + rounded
         self.curves = [curves[row] for row in rows.ravel().tolist()]
-        yield
 
     def _products(self) -> Floats:
         products = np.ones(self._uses.shape[1])
