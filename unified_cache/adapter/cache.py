@@ -171,6 +171,8 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         self._end_visit(req)
         if req.kv.holds_mamba:
             self._pools.release_states(req)
+        if not self._tier.tree.locked:  # an idle cache holds nothing but what it can serve
+            self._pools.free(self._tier)
 
     def swa_retain_floor(self, req: Any, *, window: int | None = None) -> int | None:
         """A tracked state is only worth storing with the window before it."""

@@ -39,6 +39,7 @@ class Checkpoints:
         self._reprefill_tail = reprefill_tail
         self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
         self._decode_server = is_decode_server()
+        self._frees_can_wait = pools.frees_can_wait()
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
         self._policy = usage.policy
@@ -202,12 +203,19 @@ class Checkpoints:
         if self._host is not None:
             self._host.offer(node, reused=node.hits > 1)
         if (spare := self._policy.spare(node)) is not None and tier.can_drop(spare):
-            tier.drop(spare)
+            self._thin(spare)
         if self._states_a_path > 0:
             tier.cap_path(node, self._states_a_path)
         pools.free(tier, only_due=True)
         pools.protect(req, depth)
         req.last_node = node
+
+    def _thin(self, spare: Node) -> None:
+        """Nobody is short of its window, so that can go with the request's own, at the release."""
+        self._pools.free(self._tier, only_due=True)
+        self._tier.drop(spare)
+        for window in self._tier.windows if self._frees_can_wait else ():
+            window.freed.postpone()
 
     def _floor(self, length: int) -> int:
         return length - length % self._page

@@ -3,11 +3,12 @@
 That is FULL KV from its hit on, the last window only, and the state after the whole prompt.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.runtime_context import get_disagg
 
-from unified_cache.adapter.pools import Pools
+if TYPE_CHECKING:
+    from unified_cache.adapter.pools import Pools
 
 
 def is_decode_server() -> bool:
@@ -23,7 +24,7 @@ def receives_whole_windows(allocator: Any) -> bool:
     )
 
 
-def free_unwritten_windows(pools: Pools, req: Any) -> None:
+def free_unwritten_windows(pools: "Pools", req: Any) -> None:
     """Call once a prompt has arrived. SGLang allocates more window slots than it fills."""
     for number, window in enumerate(pools.shape.windows):
         first = req.kv.kv_committed_len - window

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable
 from time import perf_counter
 
-from unified_cache.adapter.disaggregation import is_decode_server
 from unified_cache.adapter.parts import Parts
 from unified_cache.core.node import FULL, STATE
 
@@ -59,14 +58,10 @@ class Eviction(Parts):
             gone = before[pool][0] - part.size
             tier.evict_ahead(pool, (part.size - part.locked) // _BATCH_SHARE - gone, _BATCH_VICTIMS)
         self._free_evicted()
-        if not tier.freed.slack and self._frees_can_wait():
+        if not tier.freed.slack and self._pools.frees_can_wait():
             tier.freed.slack = _MOST_WAITING
             for window in tier.windows:
                 window.freed.slack = _MOST_WAITING
-
-    def _frees_can_wait(self) -> bool:
-        """Only if the scheduler counts evictable window slots, and evicts before it allocates."""
-        return self._shape.needs_windows and not is_decode_server()
 
     def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:
         tier = self._tier

@@ -10,6 +10,7 @@ import torch
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator
 from torch import Tensor
 
+from unified_cache.adapter.disaggregation import is_decode_server
 from unified_cache.core.backlog import Backlog
 from unified_cache.core.key import Key, Namespace
 from unified_cache.core.tier import Shape, Tier
@@ -72,9 +73,17 @@ class Pools(ABC):
             self.free_states(concatenate(tier.states.freed))
             tier.states.freed.clear()
 
+    def frees_can_wait(self) -> bool:
+        """Only where the scheduler counts what waits as evictable, and evicts before it allocates.
+
+        A decode server may not evict for windows, and in shared memory states would lack the room.
+        """
+        counts_windows = bool(self.shape.windows) and self.shape.needs_windows
+        return counts_windows and not (is_decode_server() or self.shares_memory())
+
     def give_up_row(self, tier: Tier, kv: Any, ranges: list[tuple[int, int]]) -> bool:
         """Add the end of a row to the backlogs. False if the caller must free it at once."""
-        if not tier.freed.slack:
+        if not (tier.freed.slack or (tier.windows and tier.windows[0].freed)):
             return False
         if len(ranges) != 1 or self.window_floor(kv) > ranges[0][0]:
             self.free(tier)  # waiting window slots may be named by this row
@@ -142,6 +151,10 @@ class Pools(ABC):
     @abstractmethod
     def protect(self, req: Any, length: int) -> None:
         """Record that the tree owns this much of the request's row."""
+
+    @abstractmethod
+    def shares_memory(self) -> bool:
+        """Whether the window pools trade memory with the others."""
 
     @abstractmethod
     def free_kv(self, slots: Tensor) -> None:

@@ -22,6 +22,10 @@ class Backlog(list[Slots]):
         self.size += count
         self.is_due = self.size > self.slack or len(self) >= _MOST_PIECES
 
+    def postpone(self) -> None:
+        """Let what is here wait for the next piece, whatever the slack."""
+        self.is_due = len(self) >= _MOST_PIECES
+
     def clear(self) -> None:
         super().clear()
         self.size, self.is_due = 0, False

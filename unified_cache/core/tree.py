@@ -42,13 +42,20 @@ class Tree:
         """Follow the key from `node`. Return the last node entered and the depth matched."""
         data, page_bytes = key.data, self.page * TOKEN_BYTES
         limit -= limit % self.page
-        while node.end < limit and node.children:
-            at = (node.end - key.start) * TOKEN_BYTES
-            first_page = data[at : at + page_bytes].tobytes()
-            child = node.children.get(first_page if node.end else (key.namespace, first_page))
-            if child is None:
-                break
-            if child.end > limit or not child.tokens.startswith(data[at : at + len(child.tokens)]):
+        at = (node.end - key.start) * TOKEN_BYTES
+        while node.end < limit and (children := node.children):
+            if len(children) == 1 and node.end:  # a conversation's chain, which needs no look-up
+                (child,) = children.values()
+            else:
+                first_page = data[at : at + page_bytes].tobytes()
+                edge = first_page if node.end else (key.namespace, first_page)
+                if edge not in children:
+                    break
+                child = children[edge]
+            start, at = at, at + len(child.tokens)
+            if child.end > limit or not child.tokens.startswith(data[start:at]):
+                if not child.tokens.startswith(data[start : start + page_bytes]):
+                    break
                 return child, self._shared_depth(child, key, min(child.end, limit))
             node = child
         return node, node.end

@@ -4,12 +4,13 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.decode_server import decode_server
 from support.host import serving_with_host
-from support.scheduler import follow_up, serving, text
+from support.scheduler import SMALL, follow_up, serving, text
 from unified_cache.adapter import eviction
 from unified_cache.core import backlog
 from unified_cache.replay.versions import BEFORE_1_0
@@ -32,6 +33,13 @@ def waiting(server):
     return tier.freed.size, tier.windows[0].freed.size
 
 
+def count_window_frees(server):
+    allocator, calls = server.engine.allocator, []
+    free = allocator.free_swa_segment
+    allocator.free_swa_segment = lambda *args, **kw: (calls.append(args), free(*args, **kw))
+    return calls
+
+
 def fill(server):
     """Make an allocation evict, and then leave room and an empty backlog."""
     for _ in range(6):
@@ -39,17 +47,54 @@ def fill(server):
     server.evict(full=2048)
 
 
+def keep_busy(server):
+    """Hold a lock, as a running request does. Returns it."""
+    key = RadixKey(server.serve(text(64)).prompt)
+    return server.cache.lock(server.cache.match_prefix(MatchPrefixParams(key)).last_device_node)
+
+
 @contextmanager
-def full_server(policy="adaptive", **settings):
+def full_server(policy="adaptive", *, filled=True, **settings):
     with serving(policy=policy, **POOLS | settings) as server:
-        fill(server)
+        if filled:
+            fill(server)
+        lock = keep_busy(server)
+        # SGLang's idle check, which knows of no lock without a request.
+        server.engine.check_idle, check_idle = lambda: None, server.engine.check_idle
         yield server
+        server.cache.unlock(lock)
+        check_idle()
 
 
 def test_nothing_waits_before_the_pools_have_been_full(shape):
-    with serving(policy="adaptive", shape=shape, **POOLS) as server:
+    with full_server(shape=shape, filled=False) as server:
         server.serve(text(600), 10)
         assert waiting(server) == (0, 0)
+
+
+def test_nothing_waits_in_an_idle_cache(shape):
+    with serving(policy="adaptive", shape=shape, **POOLS) as server:
+        fill(server)
+        server.submit(text(600), 10)
+        while not server.running:
+            server.prefill()
+        assert waiting(server)[1] > 0
+        server.run()
+        assert waiting(server) == (0, 0)
+
+
+def test_a_thinned_turns_window_goes_with_the_requests_own():
+    with full_server(shape="swa+mamba", filled=False, environment=STRICT) as server:
+        request = server.serve(text(2048))
+        for _ in range(8):
+            request = server.serve(follow_up(request, 63))
+        calls = count_window_frees(server)
+        server.submit(follow_up(request, 63), 10)
+        server.prefill()
+        assert waiting(server) == (0, SMALL["window"])
+        before = len(calls)
+        server.run()
+        assert (waiting(server), len(calls)) == ((0, 0), before + 1)
 
 
 def test_nothing_waits_under_another_policy(shape):
@@ -62,8 +107,10 @@ def test_nothing_waits_on_a_decode_server(shape):
     """At page size 1, that of 0.5.23 allocates window slots without evicting for them."""
     with decode_server(shape=shape, **POOLS | {"page": 1}) as server:
         fill(server.scheduler)
-        server.serve(text(600), 200)
+        request = server.receive(text(600), 200)
         assert waiting(server) == (0, 0)
+        server.scheduler.run()
+        assert not request.remaining
 
 
 def test_nothing_waits_in_shared_memory(shape):
@@ -105,9 +152,7 @@ def test_what_waits_is_evictable_and_goes_before_any_resume_point(shape):
 def test_it_saves_most_of_the_allocators_window_frees(shape, monkeypatch):
     def frees():
         with full_server(shape=shape) as server:
-            pools, calls = server.engine.cache._pools, []
-            free = pools.free_window
-            pools.free_window = lambda *args: (calls.append(args), free(*args))
+            calls = count_window_frees(server)
             for _ in range(12):
                 server.serve(text(700), 10)
         return len(calls)

@@ -52,6 +52,9 @@ class AllocatorPools(Pools):
     def protect(self, req: Any, length: int) -> None:
         req.kv.cache_protected_len = req.kv.cache_inserted_len = length
 
+    def shares_memory(self) -> bool:
+        return isinstance(self.allocator, UnifiedSWAAllocatorBase)
+
     def free_kv(self, slots: Tensor) -> None:
         allocator = self.allocator.full_attn_allocator if self.shape.windows else self.allocator
         allocator.free_segment(slots, start_pos=0)
@@ -61,7 +64,7 @@ class AllocatorPools(Pools):
 
     def move_window(self, window: int, source: Tensor, target: Tensor) -> None:
         allocator = self.allocator
-        if isinstance(allocator, UnifiedSWAAllocatorBase):
+        if self.shares_memory():
             self.rebind_pages(allocator.swa_attn_allocator, source, target)
             allocator.swa_attn_allocator.clear_inverse_history()
         else:
@@ -233,11 +236,6 @@ class UnifiedRadixCache(Cache):
             amounts.insert(1, (self._window_pool, params.swa_num_tokens))
         freed = self._evict(amounts, satisfied, allocating)
         return EvictResult(freed[FULL], sum(freed[WINDOW:]), freed[STATE])
-
-    def _frees_can_wait(self) -> bool:
-        # In shared memory, admission does not see that waiting slots could make room for states.
-        shared = isinstance(self.token_to_kv_pool_allocator, UnifiedSWAAllocatorBase)
-        return not shared and super()._frees_can_wait()
 
     def _evict_a_state(self) -> None:
         self.evict_for_alloc(EvictParams(mamba_num=1))

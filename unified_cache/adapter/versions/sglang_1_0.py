@@ -79,6 +79,9 @@ class StoragePools(Pools):
         req.kv.protect_prefix(length)
         req.kv.record_insert(length)
 
+    def shares_memory(self) -> bool:
+        return self.allocator.hands_out_virtual_ids
+
     def free_kv(self, slots: Tensor) -> None:
         if self.all_window:
             self.storage.free_token_rows(slots)
@@ -90,7 +93,7 @@ class StoragePools(Pools):
 
     def move_window(self, window: int, source: Tensor, target: Tensor) -> None:
         name = self.window_names[window]
-        if self.allocator.hands_out_virtual_ids:
+        if self.shares_memory():
             # The storage's own rehoming checks its arguments on the host.
             pool = self.allocator.window_allocators[name]
             self.rebind_pages(pool.ids, source, target)
@@ -99,7 +102,7 @@ class StoragePools(Pools):
             self.storage.rehome_window(name, target, source)
 
     def window_source(self, window: int, partners: Tensor) -> Tensor:
-        if self.allocator.hands_out_virtual_ids:
+        if self.shares_memory():
             return partners
         return self.storage.window_ids(self.window_names[window], partners)
 
@@ -107,7 +110,7 @@ class StoragePools(Pools):
         self.storage.bind_window(self.window_names[window], partners, slots)
 
     def window_target(self, window: int, slots: Tensor) -> Tensor:
-        if self.allocator.hands_out_virtual_ids:
+        if self.shares_memory():
             slots = self.storage.owner_ids_of_window_rows(self.window_names[window], slots)
             self.storage.end_load_reservation(self.window_names[window])
         return slots
