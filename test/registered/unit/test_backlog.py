@@ -107,10 +107,10 @@ def test_nothing_waits_on_a_decode_server(shape):
     """At page size 1, that of 0.5.23 allocates window slots without evicting for them."""
     with decode_server(shape=shape, **POOLS | {"page": 1}) as server:
         fill(server.scheduler)
-        request = server.receive(text(600), 200)
-        assert waiting(server) == (0, 0)
-        server.scheduler.run()
-        assert not request.remaining
+        server.receive(text(600), 500)
+        for _ in range(3):
+            server.scheduler.decode(128)
+            assert waiting(server) == (0, 0)
 
 
 def test_nothing_waits_in_shared_memory(shape):

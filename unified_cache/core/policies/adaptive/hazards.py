@@ -6,6 +6,7 @@ for each trait. Only + - * / are used, so that every rank computes the same bits
 
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
 
@@ -50,9 +51,6 @@ class Hazards:
         self._scales = _FACTORS if traits else np.ones(1)
         self.since = 0
         """Points born before this admission are no evidence."""
-        self.curves: list[list[float]] = []
-        """For each group and stage: the expected uses for each admission that a point is held, if
-        it is held as long as pays. Last, the chance that a new point is ever used."""
         self.fit()
 
     def forget(self, now: int) -> None:
@@ -79,10 +77,17 @@ class Hazards:
             factors = others * self._factors[trait, values]
         self._uses *= self._memory
         self._trials *= self._memory
-        self._draw_curves(rates, factors)
+        self._fitted = rates, factors
+        vars(self).pop("curves", None)
 
-    def _draw_curves(self, rates: Floats, factors: Floats) -> None:
-        scales = self._scales
+    @cached_property
+    def curves(self) -> list[list[float]]:
+        """For each group and stage: the expected uses for each admission that a point is held, if
+        it is held as long as pays. Last, the chance that a new point is ever used.
+
+        They take as long as the fit, so they wait for the call that first needs them.
+        """
+        (rates, factors), scales = self._fitted, self._scales
         rates = (rates.T[:, :, None] * scales).reshape(STAGES, -1)
         survives = 1 / (1 + rates + rates * rates / 2)
         table = np.zeros((STAGES + 2, rates.shape[1]))
@@ -90,7 +95,7 @@ class Hazards:
         curves = table.T.tolist()
         rounded = np.minimum(np.searchsorted(scales, factors), len(scales) - 1)
         rows = np.arange(0, len(curves), len(scales))[:, None] + rounded
-        self.curves = [curves[row] for row in rows.ravel().tolist()]
+        return [curves[row] for row in rows.ravel().tolist()]
 
     def _products(self) -> Floats:
         products = np.ones(self._uses.shape[1])
