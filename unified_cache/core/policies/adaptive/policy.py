@@ -13,7 +13,7 @@ from unified_cache.core.visit import Visit
 
 # A pool counts as short for this many admissions after an eviction.
 _SHORT_FOR = 64
-# A path keeps this many of its latest points, and before them about one in each such share of it.
+# A path keeps this many of its latest points, and one for each such share that it has grown by.
 _RECENT_POINTS = 4
 _SHARES = 12
 # A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
