@@ -52,6 +52,15 @@ def on_host_only(server, length=LENGTH):
     return prefix
 
 
+def with_its_end_on_host_only(server):
+    longer = reused(server) + text(128)
+    server.serve(longer)
+    server.serve(longer + text(1))
+    server.link.finish()
+    server.evict(full=128)
+    return longer
+
+
 def test_a_prefix_that_the_device_has_evicted_is_loaded_back(server):
     prefix = on_host_only(server)
     assert (server.cached(prefix), server.host.resumes_at(prefix)) == (0, LENGTH)
@@ -73,12 +82,7 @@ def test_each_write_policy_copies_at_its_own_moment(server, write_policy):
 
 
 def test_only_what_the_device_lacks_is_loaded(server):
-    prefix = reused(server)
-    longer = prefix + text(128)
-    server.serve(longer)
-    server.serve(longer + text(1))
-    server.link.finish()
-    server.evict(full=128)
+    longer = with_its_end_on_host_only(server)
     server.link.delay = math.inf
     request = server.submit(longer + text(10))
     server.prefill()
@@ -197,12 +201,7 @@ def test_a_backup_that_one_pool_refuses_leaves_nothing_behind(server, name, monk
 
 @pytest.mark.parametrize(("shape", "name"), EVERY_POOL)
 def test_a_load_that_one_pool_refuses_keeps_the_devices_hit(server, name, monkeypatch):
-    prefix = reused(server)
-    longer = prefix + text(128)
-    server.serve(longer)
-    server.serve(longer + text(1))
-    server.link.finish()
-    server.evict(full=128)
+    longer = with_its_end_on_host_only(server)
     cache = server.engine.cache
     if name == PoolName.KV:
         monkeypatch.setattr(cache.cache_controller, "load", lambda **_: None)
