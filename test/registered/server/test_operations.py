@@ -80,9 +80,14 @@ def test_metrics_count_hits_evictions_and_contents(served):
     before = read_metrics(served.url)
     overflow(served.client)
     served.events.catch_up(served.client)
-    now, index = read_metrics(served.url), served.events.index
-    assert (now - before)["evicted_tokens_total"] == index.removed_blocks * PAGE > 0
-    assert (now - before)["eviction_duration_seconds_count"] > 0
+    index = served.events.index
+    for _ in range(50):  # evictions are published four times a second
+        grown = read_metrics(served.url) - before
+        if grown["evicted_tokens_total"] >= index.removed_blocks * PAGE:
+            break
+        time.sleep(0.1)
+    assert grown["evicted_tokens_total"] == index.removed_blocks * PAGE > 0
+    assert grown["eviction_duration_seconds_count"] > 0
 
     # Gauges are set after a prefill. A prompt of less than a page changes nothing in the cache.
     for _ in range(2):
