@@ -8,7 +8,7 @@ import shutil
 import site
 import sys
 import venv
-from importlib.metadata import distributions
+from importlib.metadata import distribution, distributions
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -16,6 +16,11 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.commands import ROOT, output_of
 
 register_cpu_ci(est_time=120, suite="nightly")
+
+pytestmark = pytest.mark.skipif(
+    str(distribution("sglang").locate_file("")) not in site.getsitepackages(),
+    reason="this SGLang is laid over another without its dependencies, so pip would replace it",
+)
 
 
 @pytest.fixture
@@ -49,11 +54,11 @@ def create_environment(folder):
     packages = next(folder.glob("lib/python*/site-packages"))
     borrowed = folder.with_name("borrowed")  # pip never uninstalls outside its environment
     borrowed.mkdir()
-    for distribution in distributions(path=site.getsitepackages()):
-        if distribution.name not in ("sglang-unified-cache", "pip"):
-            for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+    for package in distributions(path=site.getsitepackages()):
+        if package.name not in ("sglang-unified-cache", "pip"):
+            for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
                 if not (borrowed / name).is_symlink():
-                    (borrowed / name).symlink_to(distribution.locate_file(name))
+                    (borrowed / name).symlink_to(package.locate_file(name))
     (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
 
 

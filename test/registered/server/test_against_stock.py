@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
+from unified_cache.replay.versions import BEFORE_1_0
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, reusable_tokens, write_turns
 from unified_cache.tools.exactness import matches_oracle
@@ -33,7 +34,8 @@ def share_reused(*flags):
 
 
 def test_the_default_policy_gets_more_cached_tokens_with_exact_outputs():
-    assert share_reused(*OUR_CACHE) > 1.3 * share_reused()
+    gain = 1.3 if BEFORE_1_0 else 1.1  # stock 1.0.1 keeps no chunk ends, so it wastes fewer states
+    assert share_reused(*OUR_CACHE) > gain * share_reused()
 
 
 if __name__ == "__main__":
