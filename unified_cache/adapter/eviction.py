@@ -27,37 +27,37 @@ class Eviction(Parts):
         tier, started = self._tier, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        before = [(part.size, part.freed.size) for part in tier.components]
-        targets = []
-        for pool, amount in amounts:
-            cached, waiting = before[pool]
-            if amount > waiting:
-                targets.append((pool, cached + waiting - amount))
-        if satisfied is not None:
+        cached = [part.size for part in tier.components]
+        waiting = [part.freed.size for part in tier.components]
+        targets = [
+            (pool, cached[pool] + waiting[pool] - amount)
+            for pool, amount in amounts
+            if amount > waiting[pool]
+        ]
+        if satisfied is None:
+            in_batches = allocating and tier.windows and self._policy.frees_in_batches
+            for pool, target in targets:
+                part = tier.components[pool]
+                tier.evict(pool, part.size - target)
+                if in_batches:
+                    ahead = (part.size - part.locked) // _BATCH_SHARE - (cached[pool] - part.size)
+                    tier.evict_ahead(pool, ahead, _BATCH_VICTIMS)
+            self._free_evicted()
+            if in_batches:
+                self._let_frees_wait()
+        else:
             self._free_evicted()
             while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
                 tier.evict(next_pool, 1)
                 self._free_evicted()
-        elif allocating and tier.windows and self._policy.frees_in_batches:
-            self._evict_a_batch(targets, before)
-        else:
-            for pool, target in targets:
-                tier.evict(pool, tier.components[pool].size - target)
-            self._free_evicted()
-        evicted = before[FULL][0] - tier.tree.size
+        evicted = cached[FULL] - tier.tree.size
         if evicted > 0 and (metrics := self.monitor.metrics) is not None:
             metrics.evictions.append((evicted, perf_counter() - started))
-        return [sum(held) - part.size for held, part in zip(before, tier.components, strict=True)]
+        return [cached[n] + waiting[n] - part.size for n, part in enumerate(tier.components)]
 
-    def _evict_a_batch(self, targets: list[tuple[int, int]], before: list[tuple[int, int]]) -> None:
-        """Evict a little ahead, and from now on let other frees wait for the next eviction."""
+    def _let_frees_wait(self) -> None:
+        """The pools are full, so other frees can go with the next eviction."""
         tier = self._tier
-        for pool, target in targets:
-            part = tier.components[pool]
-            tier.evict(pool, part.size - target)
-            gone = before[pool][0] - part.size
-            tier.evict_ahead(pool, (part.size - part.locked) // _BATCH_SHARE - gone, _BATCH_VICTIMS)
-        self._free_evicted()
         if not tier.freed.slack and self._pools.frees_can_wait():
             tier.freed.slack = _MOST_WAITING
             for window in tier.windows:

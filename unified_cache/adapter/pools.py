@@ -58,6 +58,11 @@ class Pools(ABC):
     def row(self, req: Any) -> Tensor:
         return self._row_at(req.kv.req_pool_idx)
 
+    def whole_pages(self, kv: Any, start: int, end: int) -> Tensor:
+        """A row's slots from a page boundary on. It may end within a page, but owns all of that."""
+        firsts = self._row_at(kv.req_pool_idx)[start : end : self.shape.page, None]
+        return (firsts + self._page_offsets).view(-1)
+
     def free(self, tier: Tier, only_due: bool = False) -> None:
         """Return what the tier has given up, with one call for each pool."""
         everything = tier.freed.is_due or not only_due
@@ -88,11 +93,10 @@ class Pools(ABC):
         if len(ranges) != 1 or self.window_floor(kv) > ranges[0][0]:
             self.free(tier)  # waiting window slots may be named by this row
             return False
-        (start, end), page = ranges[0], self.shape.page
+        start, end = ranges[0]
         if start < end:
-            # The last page may be part full, and the row has stale slots past its end.
-            firsts = self._row_at(kv.req_pool_idx)[start:end:page, None]
-            slots, count = (firsts + self._page_offsets).view(-1), -((start - end) // page) * page
+            slots = self.whole_pages(kv, start, end)
+            count = slots.numel()
             tier.freed.add(slots, count)
             for name, window in zip(self.window_names, tier.windows, strict=True):
                 if (dead := kv.get_evicted_seqlen(name) - start) <= 0:

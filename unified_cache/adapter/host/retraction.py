@@ -7,7 +7,6 @@ host slots at the same step, and no device slot is reused under a copy.
 from dataclasses import replace
 from typing import Any
 
-import torch
 from sglang.srt.managers.cache_controller import CacheOperation
 from sglang.srt.mem_cache.common import RetractionBackup
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
@@ -113,9 +112,7 @@ class Retraction:
         """The request's FULL slots, and its windows and state, in whole pages."""
         pools = self._pools
         page, length = pools.shape.page, req.seqlen - 1
-        # The row ends within its last page, but that page is the request's whole.
-        starts = pools.row(req)[:length:page].to(torch.int64)
-        kv = (starts[:, None] + torch.arange(page, device=starts.device)).flatten()
+        kv = pools.whole_pages(req.kv, 0, length)
         parts = []
         for number, window in enumerate(pools.shape.windows):
             first = max(length - window, 0) // page * page
