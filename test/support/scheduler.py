@@ -74,8 +74,15 @@ class CheckedScheduler(Scheduler):
 
     def cached(self, prompt, **fields):
         """The hit that a prompt with one more token would get, by a probe that is no request."""
+        return self._probe(prompt, **fields).device_prefix_len
+
+    def hold(self, prompt):
+        """Lock what a prompt hits, as a running request does. Returns the lock."""
+        return self.cache.lock(self._probe(prompt).last_device_node)
+
+    def _probe(self, prompt, **fields):
         key = RadixKey(array("q", prompt), **fields)
-        return self.engine.cache.match_prefix(MatchPrefixParams(key=key)).device_prefix_len
+        return self.engine.cache.match_prefix(MatchPrefixParams(key=key))
 
     @_checked
     def evict(self, **amounts):

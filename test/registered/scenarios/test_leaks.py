@@ -2,11 +2,8 @@
 
 import random
 import sys
-from array import array
 
 import pytest
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
@@ -44,13 +41,11 @@ def test_a_checkpoint_with_no_free_state_is_skipped(policy):
     with serving(
         policy=policy, server_args={"disable_overlap_schedule": True}, **settings
     ) as server:
-        cache, locks = server.cache, []
+        cache = server.cache
         others = [server.serve(text(64)).prompt for _ in range(30)]
         long = server.submit(text(20_000), 2)
         server.prefill()
-        for prompt in others:
-            match = cache.match_prefix(MatchPrefixParams(key=RadixKey(array("q", prompt))))
-            locks.append(cache.lock(match.last_device_node))
+        locks = [server.hold(prompt) for prompt in others]
         assert server.engine.protected().state == 30
         assert server.engine.free().state == 0
         while long not in server.running:

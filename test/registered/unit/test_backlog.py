@@ -4,8 +4,7 @@ import sys
 from contextlib import contextmanager
 
 import pytest
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams, MatchPrefixParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.decode_server import decode_server
@@ -47,18 +46,12 @@ def fill(server):
     server.evict(full=2048)
 
 
-def keep_busy(server):
-    """Hold a lock, as a running request does. Returns it."""
-    key = RadixKey(server.serve(text(64)).prompt)
-    return server.cache.lock(server.cache.match_prefix(MatchPrefixParams(key)).last_device_node)
-
-
 @contextmanager
 def full_server(policy="adaptive", *, filled=True, **settings):
     with serving(policy=policy, **POOLS | settings) as server:
         if filled:
             fill(server)
-        lock = keep_busy(server)
+        lock = server.hold(server.serve(text(64)).prompt)  # or the cache would be idle
         # SGLang's idle check, which knows of no lock without a request.
         server.engine.check_idle, check_idle = lambda: None, server.engine.check_idle
         yield server

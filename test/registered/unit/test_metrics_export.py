@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 import pytest
 from prometheus_client import REGISTRY
-from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
-from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
@@ -76,9 +74,7 @@ def skipped(server):
 
 def test_checkpoints_that_find_no_free_state_are_counted():
     with exporting(states=4, max_running=1) as server:
-        held = server.serve(text(64)).prompt
-        key = RadixKey(held)
-        lock = server.cache.lock(server.cache.match_prefix(MatchPrefixParams(key)).last_device_node)
+        lock = server.hold(server.serve(text(64)).prompt)
         server.serve(text(3 * 256 + 64), 2)  # it takes the other three states, for four chunks
         server.cache.unlock(lock)
         assert skipped(server) == [4, 0]
