@@ -26,7 +26,7 @@ from unified_cache.core.node import FULL, Node
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.adaptive.groups import Groups
 from unified_cache.core.usage import Usage
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.settings import SHAPES
 from unified_cache.traces.reader import read_trace
 

@@ -21,7 +21,7 @@ from cpu_cases import (
     weigh_passes,
 )
 from hit_cells import trace_option
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload

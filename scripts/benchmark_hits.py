@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from hit_cells import SPLITS, STOCK, Cache, Cell, Results, Traffic, trace_option
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.settings import SHAPES, Settings
 from unified_cache.traces.reader import read_trace

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
 from unified_cache.traces.trace import Trace
 from unified_cache.traces.workload import STITCHES, Workload

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.tools.client import Client, ClientError, Generation
 from unified_cache.tools.conversations import PlayedTurn
 from unified_cache.tools.exactness import matches_oracle

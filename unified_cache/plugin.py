@@ -1,29 +1,6 @@
 """The entry point that SGLang calls in each of its processes."""
 
-from typing import Any
+from unified_cache.names import BACKEND, OWN_POLICIES
+from unified_cache.releases.backend import register
 
-BACKEND = "unified-cache"
-OWN_POLICIES = ("adaptive", "frequency")
-
-
-def register() -> None:
-    """Make the cache selectable. SGLang swallows errors raised here, so checks wait for `build`."""
-    from sglang.srt.mem_cache import registry
-
-    if registry.get_radix_cache_factory(BACKEND) is not None:
-        return
-    registry.register_radix_cache_backend(BACKEND, _build)
-
-    from sglang.srt.arg_groups.choices import add_radix_eviction_policy_choices
-
-    add_radix_eviction_policy_choices(OWN_POLICIES)
-
-
-def _build(context: Any) -> Any:
-    from unified_cache.adapter.versions import cache_class
-
-    cache = cache_class()  # refuses an unknown SGLang before we import anything else from it
-
-    from unified_cache.adapter.factory import build
-
-    return build(cache, context)
+__all__ = ["BACKEND", "OWN_POLICIES", "register"]

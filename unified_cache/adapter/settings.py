@@ -13,7 +13,7 @@ from unified_cache.adapter import StartupError
 from unified_cache.adapter.monitoring.recorder import Recorder
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
-from unified_cache.plugin import BACKEND, OWN_POLICIES
+from unified_cache.names import BACKEND, OWN_POLICIES
 
 POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
 DEFAULT_POLICY = "adaptive"

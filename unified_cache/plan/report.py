@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from xml.etree.ElementTree import Element
 
+from unified_cache.names import BACKEND
 from unified_cache.plan import wording
 from unified_cache.plan.chart import chart
 from unified_cache.plan.markup import document, tag
 from unified_cache.plan.result import Plan, Trial
 from unified_cache.plan.sizes import format_bytes
-from unified_cache.plugin import BACKEND
 
 Cell = Element | str
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from unified_cache.names import BACKEND
 from unified_cache.plan.launch import Launch
 from unified_cache.plan.splits import Costs, Split
-from unified_cache.plugin import BACKEND
 from unified_cache.replay.settings import Settings
 
 FORMAT_VERSION = 1

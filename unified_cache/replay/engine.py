@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_observability
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
-from unified_cache import plugin
+from unified_cache.releases import backend
 from unified_cache.replay import host, pools, shared_pools, versions
 from unified_cache.replay.settings import Settings
 
@@ -170,7 +170,7 @@ class Engine:
 @contextmanager
 def open_engine(settings: Settings) -> Iterator[Engine]:
     """SGLang's configuration is global, so only the innermost open engine may be used."""
-    plugin.register()
+    backend.register()
     with (
         patch.dict(os.environ, settings.environment),
         patch.object(paged, "alloc_extend_naive", pools.extend_pages),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 
 SHAPES = ("full", "swa", "mamba", "swa+mamba")
 PURE_SWA = "pure-swa"

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.outcome import STATES_A_REQUEST
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 from unified_cache.tools.trace_options import count_option, load_workload, trace_options

@@ -30,7 +30,8 @@ def test_the_core_knows_no_engine():
 
 
 def test_the_plugin_imports_next_to_nothing():
-    assert imported_by("import unified_cache.plugin") == {"unified_cache", "unified_cache.plugin"}
+    ours = {f"unified_cache.{name}" for name in ("plugin", "names", "releases", "releases.backend")}
+    assert imported_by("import unified_cache.plugin") == {"unified_cache", *ours}
 
 
 def test_replay_settings_load_without_sglang():

@@ -83,9 +83,7 @@ def test_host_only_checkpoints():
 
 @from_1_0
 def test_a_sharded_context_parallel_layout(monkeypatch):
-    monkeypatch.setattr(
-        "unified_cache.adapter.versions.sglang_1_0.is_cp_sharded_padded", lambda: True
-    )
+    monkeypatch.setattr("unified_cache.releases.v1_0.cache.is_cp_sharded_padded", lambda: True)
     assert_refused("--cp-kv-layout")
 
 

@@ -1,0 +1,1 @@
+"""What is particular to SGLang 1.0."""
