@@ -11,6 +11,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 )
 from sglang.srt.mem_cache.common import release_kv_cache
 
+from support.release import BEFORE_1_0
 from unified_cache.replay import versions
 
 GREEDY = SimpleNamespace(
@@ -28,7 +29,7 @@ class DecodeBatch:
             assert server.prefill() == [request]
         self._batch = forward.call_args.args[0]
         self._batch.sampling_info = GREEDY
-        if versions.BEFORE_1_0:
+        if BEFORE_1_0:
             self._batch.enable_overlap = True
 
     def launch(self):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from xxhash import xxh32_intdigest
 
+from support.release import BEFORE_1_0
 from unified_cache.replay import versions
 from unified_cache.replay.hooks import Model
 from unified_cache.replay.pools import FULL_LAYER, window_layers
@@ -86,7 +87,7 @@ class Oracle(Model):
 
 def _locate(pool, slots):
     """Where slots lie at present in one of the shared pools, which move them about."""
-    return (pool.translate_kv_loc if versions.BEFORE_1_0 else pool.ids.translate)(slots).long()
+    return (pool.translate_kv_loc if BEFORE_1_0 else pool.ids.translate)(slots).long()
 
 
 def _window_slots(engine, number, partners):
@@ -158,7 +159,7 @@ def check_ownership(engine, requests):
 
 
 def _window_floor(kv):
-    return kv.swa_evict_floor if versions.BEFORE_1_0 else kv.window_evict_floor
+    return kv.swa_evict_floor if BEFORE_1_0 else kv.window_evict_floor
 
 
 def _assert_counts(engine, pages):

@@ -6,9 +6,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
+from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
-from unified_cache.replay.versions import BEFORE_1_0
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, reusable_tokens, write_turns
 from unified_cache.tools.exactness import matches_oracle

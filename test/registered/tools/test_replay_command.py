@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
+from support.release import BEFORE_1_0
 from support.traces import conversations, write_trace
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import SHAPES, Settings
-from unified_cache.replay.versions import BEFORE_1_0
 from unified_cache.tools.cli import main
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload

@@ -11,9 +11,9 @@ from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.host import serving_with_host
+from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay.host import WRITE_POLICIES
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=15, suite="unit")
 

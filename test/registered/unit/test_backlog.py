@@ -9,10 +9,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.decode_server import decode_server
 from support.host import serving_with_host
+from support.release import BEFORE_1_0
 from support.scheduler import SMALL, follow_up, serving, text
 from unified_cache.adapter import eviction
 from unified_cache.core import backlog
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=20, suite="unit")
 

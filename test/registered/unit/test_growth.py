@@ -10,6 +10,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch.overrides import TorchFunctionMode
 
+from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
@@ -20,7 +21,6 @@ from unified_cache.replay.footprint import footprint
 from unified_cache.replay.hooks import intercept
 from unified_cache.replay.leaves import LEAF_TOKENS, ONE_LEAF, Leaves, pools_for, store
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=30, suite="unit")
 

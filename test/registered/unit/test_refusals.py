@@ -9,11 +9,11 @@ from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.release import BEFORE_1_0
 from support.scheduler import serving, text
 from unified_cache.adapter import StartupError, refusals
-from unified_cache.plugin import BACKEND
+from unified_cache.names import BACKEND
 from unified_cache.replay.engine import MODEL_CONFIG
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=15, suite="unit")
 

@@ -8,8 +8,8 @@ import torch
 from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.release import BEFORE_1_0
 from support.scheduler import serving, text
-from unified_cache.replay.versions import BEFORE_1_0
 
 if BEFORE_1_0:
     from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalInputs

@@ -8,9 +8,9 @@ import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay.host import host_tier
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=30, suite="unit")
 

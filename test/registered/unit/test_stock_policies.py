@@ -7,10 +7,10 @@ import pytest
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.adapter import StartupError
-from unified_cache.plugin import BACKEND
-from unified_cache.replay.versions import BEFORE_1_0
+from unified_cache.names import BACKEND
 
 register_cpu_ci(est_time=20, suite="unit")
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.replay.versions import BEFORE_1_0
 
 register_cpu_ci(est_time=15, suite="unit")
 
