@@ -6,17 +6,19 @@ from unified_cache.traces import fields
 from unified_cache.traces.block_size import BlockSize
 from unified_cache.traces.trace import Arrival, Place, Recorded, TraceError
 
-FORMAT_VERSION = 1
-"""Of the lines that a server records."""
+RECORDING_VERSION = 1
+
+
+def check_version(place: Place, row: fields.Row, name: str) -> None:
+    if name not in row or (version := fields.whole(row[name])) == RECORDING_VERSION:
+        return
+    found = f"{name} is {fields.quote(row[name])}, and this release reads {RECORDING_VERSION}."
+    is_newer = version is not None and version > RECORDING_VERSION
+    raise TraceError(place, f"{found} Upgrade unified-cache." if is_newer else found)
 
 
 def arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
-    if fields.whole(version := row.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise TraceError(
-            place,
-            f"format_version is {fields.quote(version)}, and this release reads {FORMAT_VERSION}."
-            " Upgrade unified-cache.",
-        )
+    check_version(place, row, "format_version")
     tokens = fields.length(place, row, "input_length", least=1)
     output = fields.length(place, row, "output_length", least=0)
     ids = fields.block_ids(place, row)

@@ -61,6 +61,8 @@ class _Reader:
         return trace
 
     def _arrivals(self, place: Place, row: Row) -> Iterator[Arrival]:
+        # Before the format is told: a later version may have none of the fields that tell it.
+        mooncake.check_version(place, row, "recording_version")
         found = _format_of(row) or self._format
         if found is None:
             raise TraceError(

@@ -10,6 +10,7 @@ import tracemalloc
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.commands import ROOT
 from support.traces import as_played, conversations, row, write_trace
 from unified_cache.traces import entries, files
 from unified_cache.traces.reader import read_trace
@@ -152,6 +153,28 @@ BAD_LINES = {
 def test_a_bad_line_is_named_with_its_cause(tmp_path, cause):
     with pytest.raises(TraceError, match=f"file, line 3[:,] .*{re.escape(cause)}"):
         read(tmp_path, GOOD + b"\r\n\n" + BAD_LINES[cause])
+
+
+RECORDING = [
+    json.loads(line) for line in (ROOT / "test/support/recording_v1.jsonl").read_text().splitlines()
+]
+
+
+@pytest.mark.parametrize("line", [1, 3, 5])
+@pytest.mark.parametrize("version", [2, "2", 10**30, 0, -1, 1.5, "1.1", "v2", True, None, [1]])
+def test_another_version_of_a_recording_is_refused_on_any_line(tmp_path, line, version):
+    rows = list(RECORDING)
+    rows[line - 1] = {**rows[line - 1], "recording_version": version}
+    cause = f"line {line}: recording_version is {json.dumps(version)}, and this release reads 1."
+    with pytest.raises(TraceError, match=re.escape(cause)) as refusal:
+        read(tmp_path, lines(rows), limit=1)
+    assert ("Upgrade" in str(refusal.value)) == (version in (2, "2", 10**30))
+
+
+@pytest.mark.parametrize("more", [{}, {"prompt": [1]}, {"requests": []}])
+def test_a_newer_recording_is_refused_whatever_its_fields(tmp_path, more):
+    with pytest.raises(TraceError, match="line 1: recording_version is 2"):
+        read(tmp_path, lines([{"recording_version": 2, **more}]))
 
 
 def turn(seconds, ids):
