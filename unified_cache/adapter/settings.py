@@ -1,19 +1,23 @@
 """Reads the operator's settings."""
 
+import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sglang.srt.runtime_context import get_context, get_memory, get_parallel
+from sglang.srt.runtime_context import get_context, get_memory, get_parallel, get_server_args
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.monitoring.recorder import Recorder
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.names import BACKEND, OWN_POLICIES
+
+logger = logging.getLogger(__name__)
 
 POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
 DEFAULT_POLICY = "adaptive"
@@ -25,10 +29,20 @@ DEFAULT_RECORD_CAP = "1024"
 def choose_policy(params: Any) -> Callable[[], Policy]:
     """The flag wins over the environment, and both over our default."""
     name, source = params.eviction_policy, "--radix-eviction-policy"
-    # The flag reads "lru" when nobody has set it.
-    if name == "lru" and not get_memory()._radix_eviction_policy_explicitly_set:
+    command = get_server_args().launch_command
+    if _engine_was_given_lru(command or ""):
+        name = "lru"  # SGLang takes it for unset, and may have put a model's default in its place
+    elif name == "lru" and not get_memory()._radix_eviction_policy_explicitly_set:
+        # The flag reads "lru" when nobody has set it.
         name = os.environ.get(POLICY_VARIABLE, "").strip()
         name, source = (name, POLICY_VARIABLE) if name else (DEFAULT_POLICY, source)
+        if command is None and source != POLICY_VARIABLE:
+            logger.info(
+                "unified-cache: the policy is %s. A ServerArgs object does not show whether its"
+                " radix_eviction_policy='lru' was chosen. For lru, set %s=lru.",
+                name,
+                POLICY_VARIABLE,
+            )
     if params.eviction_policy_config:
         source += " and --radix-eviction-policy-config"
     name = "".join(name.split()).lower()
@@ -37,10 +51,19 @@ def choose_policy(params: Any) -> Callable[[], Policy]:
         new_policy()
     except ValueError as error:
         raise StartupError(f"{error} Check {source}.") from None
-    if name in OWN_POLICIES and get_memory().radix_eviction_policy != "lru":
+    if name in (*OWN_POLICIES, "lru") and get_memory().radix_eviction_policy != "lru":
         # Only under that name does the scheduler say what its queue is waiting for.
         get_context().override(BACKEND, radix_eviction_policy="lru")
     return new_policy
+
+
+def _engine_was_given_lru(command: str) -> bool:
+    """Only SGLang's command line marks the flag as given, but `Engine` records its call.
+
+    A call that spreads all fields of a `ServerArgs` names the default too, and brings the mark.
+    """
+    named = re.match(r"Engine\((.*, )?radix_eviction_policy='lru'", command, re.DOTALL)
+    return named is not None and "_radix_eviction_policy_explicitly_set=" not in command
 
 
 def open_recorder(page: int) -> Recorder | None:
