@@ -197,6 +197,10 @@ class Pools(ABC):
         """Trade the request's last tracked state for an empty slot."""
 
     @abstractmethod
+    def state_pool(self) -> Any:
+        """The buffers that hold the states."""
+
+    @abstractmethod
     def take_state(self) -> Tensor | None:
         """A free state slot, if there is one."""
 

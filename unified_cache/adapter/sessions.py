@@ -29,6 +29,9 @@ def end_streaming_turn(sessions: Any, req: Any, pools: Pools) -> bool:
         # The working state is not at the turn's end, and before 1.0 a session can resume from no
         # other. So the next turn matches the tree, like a first one.
         sessions.release_session(session_id)
+    elif pools.settle_replay(sessions.slots[session_id]):
+        # The next turn's prefill would not see the steps that are still in ReplaySSM's ring.
+        sessions.release_session(session_id)
     return True
 
 

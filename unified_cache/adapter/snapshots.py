@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
-from torch import Tensor
+from torch import Tensor, float32
 
 from unified_cache.adapter.pools import Pools
 
@@ -32,9 +32,9 @@ class Snapshots:
         """The request's deepest state within `up_to` tokens, if a key can end exactly there."""
         kv, rows = req.kv, self._pools.rows
         if not self._extra_buffer:
-            depth = req.extend_end
-            if finished:
-                depth = kv.kv_committed_len - self._pools.settle_replay(req)
+            if finished and self._is_torn(req):
+                return None
+            depth = kv.kv_committed_len if finished else req.extend_end
             return Snapshot(depth, None) if depth <= up_to else None
 
         depth, slot = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
@@ -49,6 +49,22 @@ class Snapshots:
         if depth is None or depth > up_to or depth % self._pools.shape.page:
             return None
         return None if kv.mamba_ping_pong_empty[slot] else Snapshot(depth, slot)
+
+    def _is_torn(self, req: Any) -> bool:
+        """Whether ReplaySSM has left the working state's two parts at different positions.
+
+        Decoding moves the conv part at every step, but the temporal part only when a ring of steps
+        is flushed. Neither can be moved to meet the other. A prefill leaves them together.
+        """
+        if self._pools.settle_replay(req):
+            return True
+        states = self._pools.state_pool()
+        # The speculative ring is flushed at every step unless the state is 32-bit.
+        return (
+            states.replayssm_spec_write_pos is not None
+            and states.mamba_cache.temporal.dtype is float32
+            and req.kv.kv_committed_len > len(req.origin_input_ids)
+        )
 
     def _was_overwritten(self, req: Any, depth: int) -> bool:
         """Whether a step that overlap launched past the end has tracked into the last state's slot.

@@ -91,6 +91,9 @@ class AllocatorPools(Pools):
     def donate_state(self, req: Any, replacement: Tensor) -> Tensor:
         return self.rows.donate_mamba_ping_pong_slot(req, replacement)
 
+    def state_pool(self) -> Any:
+        return self.rows.mamba_pool
+
     def take_state(self) -> Tensor | None:
         return self.rows.mamba_allocator.alloc(1)
 

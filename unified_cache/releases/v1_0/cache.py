@@ -119,6 +119,9 @@ class StoragePools(Pools):
         allocator = self.allocator
         return capacity.owner_rows_ready(cache, allocator, tokens, allocator.owner_available_size)
 
+    def state_pool(self) -> Any:
+        return self.allocator.state.pool
+
     def take_state(self) -> Tensor | None:
         return self.storage.take_state_slots(self._state, 1)
 
