@@ -10,6 +10,7 @@ from typing import Any
 from sglang.srt.managers.cache_controller import CacheOperation
 from sglang.srt.mem_cache.common import RetractionBackup
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 from torch import Tensor
 
@@ -29,6 +30,15 @@ class Retraction:
     supports_mamba: Any
     _pools: Pools
 
+    @property
+    def nonblocking_retraction_backup(self) -> bool:
+        """SGLang 1.0.1 sets it where a backup need not be waited for, then logs what it reads."""
+        return False
+
+    @nonblocking_retraction_backup.setter
+    def nonblocking_retraction_backup(self, allowed: bool) -> None:
+        """Waiting is right either way."""
+
     def validate_retraction_host_capacity(self) -> None:
         if (obstacle := self._retraction_obstacle()) is not None:
             raise StartupError(f"{_FLAG} cannot be used {obstacle}.")
@@ -40,6 +50,8 @@ class Retraction:
             needed.append(PoolName.MAMBA)
         if pools.all_window or any(name not in entries for name in needed):
             return "with this model, since SGLang builds no host pool for a part of it"
+        if _keeps_keys_by_row(pools.allocator.get_kvcache()):
+            return "with this model, since no host pool holds its indexer's newest keys"
         if self.supports_mamba():
             # In both cases the slot does not hold the state after the request's last token.
             if not get_schedule().disable_overlap_schedule and get_parallel().pp_size == 1:
@@ -122,6 +134,12 @@ class Retraction:
             state = req.kv.mamba_pool_idx.unsqueeze(0)
             parts.append(PoolTransfer(name=PoolName.MAMBA, device_indices=state))
         return kv, parts
+
+
+def _keeps_keys_by_row(kv_pool: Any) -> bool:
+    """An indexer that compresses keys in groups keeps the open group by request, not by slot."""
+    attention = getattr(kv_pool, "full_kv_pool", kv_pool)
+    return isinstance(kv_pool, QSATokenToKVPool) or getattr(attention, "kpool_use_compress", False)
 
 
 def _operation(host: Tensor, device: Tensor, parts: list[Any] | None) -> Any:
