@@ -15,6 +15,7 @@ import torch
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch import distributed
 
+from support.release import BEFORE_1_0
 from support.scheduler import serving
 from unified_cache.replay import engine
 from unified_cache.replay.host import host_tier
@@ -52,7 +53,15 @@ def play(server, rank):
     return steps, [request.hit for request in requests], len(loads)
 
 
-def run_rank(meeting, layout, write_policy, rank):
+def profile(server, rank):
+    """Return the names of what the profiler saw in a few rounds of agreement."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        for _ in range(4):
+            server.engine.cache.check_hicache_events()
+    return " ".join(event.name for event in profiler.events())
+
+
+def run_rank(meeting, layout, write_policy, script, rank):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", meeting, timedelta(seconds=60), 2, rank)
@@ -63,13 +72,13 @@ def run_rank(meeting, layout, write_policy, rank):
             policy="adaptive", shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
         ) as server,
     ):
-        result = play(server, rank)
+        result = script(server, rank)
     distributed.barrier()
     return result
 
 
-def run_both(folder, layout, write_policy):
-    rank = partial(run_rank, f"file://{folder}/meeting", layout, write_policy)
+def run_both(folder, layout, write_policy, script=play):
+    rank = partial(run_rank, f"file://{folder}/meeting", layout, write_policy, script)
     with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
         return list(pool.map(rank, range(2)))
 
@@ -92,6 +101,13 @@ def test_ranks_hold_the_same_slots_after_every_step(tmp_path, layout, write_poli
 def test_without_agreement_they_would_not(tmp_path):
     first, second = run_both(tmp_path, "alone", "write_through")
     assert first[0] != second[0]
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 profiles all of its pipeline sends")
+def test_a_send_that_may_outlast_the_profiler_is_not_profiled(tmp_path):
+    first, second = run_both(tmp_path, "pp", "write_through", profile)
+    assert "recv" in second
+    assert "send" not in first
 
 
 if __name__ == "__main__":

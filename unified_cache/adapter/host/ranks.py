@@ -1,6 +1,7 @@
 """Agreement between the schedulers that run one model together."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import distributed
 
 
 class Ranks:
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: Any, isend: Callable[..., Any]) -> None:
+        self._isend = isend
         attention = _with_peers(params.attn_cp_cache_group, params.attn_tp_cache_group)
         self._groups = attention or _with_peers(params.tp_cache_group)
         self._pipeline = params.pp_cache_group if params.pp_size > 1 else None
@@ -32,9 +34,7 @@ class Ranks:
         if self._pipeline is not None and self._stage + 1 < self._stages:
             while len(self._sends) >= self._lag:
                 self._sends.popleft()[0].wait()
-            self._sends.append(
-                (distributed.isend(message, group_dst=self._stage + 1, **link), message)
-            )
+            self._sends.append((self._isend(message, group_dst=self._stage + 1, **link), message))
         return message.tolist()
 
 

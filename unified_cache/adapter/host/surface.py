@@ -45,6 +45,7 @@ class HostSurface(Retraction, Parts):
     linker = None
     linker_attachment = None
     host_pool_group: Any = None
+    _isend: Any = staticmethod(torch.distributed.isend)
 
     def _describe_components(self) -> None:
         shape, pools = self._pools.shape, self._pools
@@ -64,7 +65,7 @@ class HostSurface(Retraction, Parts):
         )
 
         self._enable_metrics_flag = params.enable_metrics
-        self._ranks = Ranks(params)
+        self._ranks = Ranks(params, self._isend)
         attach_hybrid_pool_to_unified_cache(
             self, params, server_args, load_cache_event=threading.Event()
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from sglang.srt.distributed.parallel_state import isend_outside_profiler
 from sglang.srt.environ import envs
 from sglang.srt.layers.cp.base import is_cp_sharded_padded
 from sglang.srt.managers.load_snapshot import PrefetchLoadStats
@@ -159,6 +160,8 @@ class UnifiedRadixCache(Cache):
     uocr_doc_reuse: Any = None
     _pools: StoragePools
     _allocating = False
+    # Waiting for a profiled send after the profiler has stopped writes to freed memory.
+    _isend = staticmethod(isend_outside_profiler)
 
     def __init__(self, params: Any) -> None:
         pools = StoragePools(params)
