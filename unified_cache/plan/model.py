@@ -20,9 +20,11 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from transformers import CONFIG_MAPPING
+from transformers.utils import cached_file
 
 from unified_cache.cpu import exact_config
 from unified_cache.cpu.exact import MODEL_TYPE
+from unified_cache.plan.config_limits import check_configs
 from unified_cache.plan.launch import Launch
 from unified_cache.plan.splits import Costs
 
@@ -49,6 +51,7 @@ def read_costs(launch: Launch) -> Costs:
         exact_config.install()
     state_dtype = launch.mamba_ssm_dtype
     try:
+        _check_files(launch.model)
         with (
             patch.dict(os.environ, {"SGLANG_MAMBA_SSM_DTYPE": state_dtype} if state_dtype else {}),
             get_context().override_server_args(tp_size=launch.tp, device="cpu") as server_args,
@@ -73,11 +76,20 @@ def read_costs(launch: Launch) -> Costs:
         ) from error
 
 
+def _check_files(model: str) -> None:
+    config = Path(model, "config.json")
+    if Path(model).exists() or model.startswith((".", "/", "~")):
+        if not config.is_file():
+            raise _Unplannable("give a Hugging Face name, or a folder with a config.json.")
+    elif fetched := cached_file(model, config.name, _raise_exceptions_for_missing_entries=False):
+        config = Path(fetched)
+    try:
+        check_configs(config.parent)
+    except ValueError as error:
+        raise _Unplannable(error) from None
+
+
 def _read_config(launch: Launch, **options: bool) -> Any:
-    path = Path(launch.model)
-    is_local = path.exists() or launch.model.startswith((".", "/", "~"))
-    if is_local and not (path / "config.json").is_file():
-        raise _Unplannable("give a Hugging Face name, or a folder with a config.json.")
     config = ModelConfig(
         launch.model, trust_remote_code=launch.trust_remote_code, dtype=launch.dtype, **options
     )

@@ -121,7 +121,7 @@ class Client:
         """Blame the server if its answer from `path` cannot be read."""
         try:
             yield
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else "it has another form"
             raise ClientError(
                 f"The answer from {self.url}{path} is not SGLang's: {cause}."

@@ -21,7 +21,7 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     try:
         if text is None or isinstance(value := json.loads(text), dict):
             return text and value
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     raise click.BadParameter("""give a JSON object, such as '{"threshold": 4096}'.""")
 

@@ -125,6 +125,6 @@ class Prompts:
 def decoded(value: Any) -> Any:
     """Loggers often keep JSON in a string."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError):
             return json.loads(value)
     return value

@@ -1,6 +1,7 @@
 """Reads a trace in any of its forms."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from enum import Enum
 from pathlib import Path
@@ -29,7 +30,10 @@ def read_trace(
 
     Raises TraceError with the file, line and cause. See the result's `warnings` too.
     """
-    return _Reader(block_size, tokenizer).read(str(path), limit)
+    with suppress(MemoryError):  # leaving the block frees what was read
+        return _Reader(block_size, tokenizer).read(str(path), limit)
+    whole = Place(files.name_of(str(path)))
+    raise TraceError(whole, "there is not enough memory to read it. Give a part of it.")
 
 
 class _Reader:

@@ -79,6 +79,25 @@ def test_an_architecture_can_have_its_own_default_split(tmp_path):
     assert (costs.default_swa_ratio, costs.default_mamba_ratio) == (0.1, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("name", "more", "cause"),
+    [
+        ("config.json", lambda: '"a": "' + "x" * (32 << 20) + '"', "is larger than 32 MiB"),
+        ("config.json", lambda: f'"a": {[[]] * (1 << 20)}', "has over 1,048,576 lists"),
+        ("hf_quant_config.json", lambda: f'"a": {[{}] * (1 << 20)}', "has over 1,048,576 lists"),
+        ("config.json", lambda: '"a": ' + "[" * 100_000, "is nested too deep"),
+        ("config.json", lambda: '"num_hidden_layers": 65537', "is over 65,536"),
+        ("config.json", lambda: '"text_config": {"num_labels": 65537}', "is over 65,536"),
+    ],
+)
+def test_a_config_past_a_limit_is_refused(tmp_path, name, more, cause):
+    model = save(tmp_path, transformers.LlamaConfig(), "LlamaForCausalLM")
+    config = (tmp_path / "config.json").read_text().rstrip()
+    (tmp_path / name).write_text(f"{config[:-1]}, {more()}}}")
+    with pytest.raises(ValueError, match=f"cannot plan for .* {name} {cause}"):
+        read_costs(Launch(model))
+
+
 def test_the_code_of_a_model_runs_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -90,6 +90,7 @@ def test_timing_changes_no_hit(trace, shape):
         (["--stock-policy", "frequency"], "refuses 'frequency'"),
         (["--stock-policy-config", '{"x": 1}'], "refuses 'lru'"),
         (["--policy-config", "[]"], "give a JSON object"),
+        (["--policy-config", "[" * 100_000], "give a JSON object"),
         (["--shape", "swa", "--states", "8"], "--states needs a --shape with mamba"),
         (["--block-size", "64"], "line 1: 1300 tokens make 21 blocks"),
         (["--chunk", "8"], "chunk is 8"),

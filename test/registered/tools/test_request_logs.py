@@ -129,6 +129,7 @@ BAD = {
     "content must be text or a list of parts, not 3": {"messages": [{"role": "a", "content": 3}]},
     "the chat template refuses it: no cats": {"messages": [{"role": "cat"}]},
     "prompt must be text or token ids, not [1, -1]": {"prompt": [1, -1]},
+    "nested too deep": {"prompt": "a", "response": "[" * 100_000},
     "the prompt is empty": {"prompt": []},
     "choices must be a list": {"prompt": "a", "response": {"choices": 1}},
     "completion_tokens must be a whole number": {"prompt": "a", "completion_tokens": -2},

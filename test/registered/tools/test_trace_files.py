@@ -10,14 +10,14 @@ import tracemalloc
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.commands import ROOT
+from support.commands import ROOT, run
 from support.traces import as_played, conversations, row, write_trace
 from unified_cache.traces import entries, files
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
-register_cpu_ci(est_time=6, suite="unit")
+register_cpu_ci(est_time=20, suite="unit")
 
 GOOD = json.dumps(row(600, 5, [7, 8])).encode()
 ROWS = [{"timestamp": 5 * at, **each} for at, each in enumerate(conversations(3, 3))]
@@ -119,13 +119,14 @@ def plus(text):
 BAD_LINES = {
     "the file ends before this JSON does": GOOD[:20] + b"\n",
     "not JSON at line 4, column 1": GOOD[:-1] + b"\n" + GOOD,
-    'not JSON at column 1 (Expecting value; found "oops")': b"oops",
+    'not JSON at character 1 (Expecting value; found "oops")': b"oops\n",
+    'not JSON at character 1 (Expecting an object; found "oops")': b"oops",
     'found "\\u001b[2J"': b"\x1b[2J",
-    "not UTF-8 or UTF-16 text at column 3": b'{"\xff": 1}',
+    "not Unicode text at character 3": b'{"\xff": 1}',
     "nested too deep": b'{"a":' + b"[" * 100_000,
     "too many digits": GOOD.replace(b"600", b"6" * 5000),
     "item 1: expected a JSON object, found 1": b"[1]",
-    "expected , or ] in the array, found the end": b"[" + GOOD,
+    "item 2: the file ends before this JSON does": b"[" + GOOD,
     'the field "input_length" has two values': plus(b'"input_length": 601'),
     "hash_ids is missing": b'{"input_length": 1, "output_length": 1}',
     "input_length must be a whole number from 1": GOOD.replace(b"600", b"0"),
@@ -239,6 +240,51 @@ def test_an_endless_line_is_refused_at_the_limit(monkeypatch, start, filler):
     monkeypatch.setattr(files, "text_chunks", endless)
     with pytest.raises(TraceError, match="line 1: the line or object is longer than"):
         read_trace("endless")
+
+
+UNDER_A_CAP = """
+import resource, sys
+from unified_cache.tools.cli import main
+resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]) << 20,) * 2)
+main(["replay", sys.argv[2]])
+"""
+TOO_MANY = "the line or object has over 2,097,152 lists, objects and strings."
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "cap", "cause"),
+    [
+        ('{"hash_ids": [', "[],", 500, TOO_MANY),
+        ("[[", "{},", 500, TOO_MANY),
+        ('{"a": [', '"ab",', 500, TOO_MANY),
+        ('{"body": "[', "[],", 500, TOO_MANY),
+        ('{"a": [', "0.5,", 300, "there is not enough memory to read it."),
+    ],
+)
+def test_100_mib_of_small_values_is_refused_under_a_memory_cap(tmp_path, start, filler, cap, cause):
+    end = '0]"}' if "body" in start else "0]}"
+    (path := tmp_path / "file").write_text(start + filler * ((100 << 20) // len(filler)) + end)
+    done = run(sys.executable, "-c", UNDER_A_CAP, str(cap), path)
+    path.unlink()
+    assert done.returncode == 2 and cause in done.stderr, done.stderr
+
+
+def test_a_line_just_within_the_limit_is_read_under_that_cap(tmp_path):
+    more = b"[]," * (entries.MOST_PARTS - 10)
+    (path := tmp_path / "file").write_bytes(plus(b'"more": [%s0]' % more) + b"\n[1]")
+    done = run(sys.executable, "-c", UNDER_A_CAP, "500", path)
+    assert "line 2, item 1: expected a JSON object" in done.stderr
+
+
+@pytest.mark.parametrize("chunk", [5, files.CHUNK])
+@pytest.mark.parametrize("shape", [lines, json.dumps])
+def test_the_limit_on_parts_is_for_each_object(tmp_path, monkeypatch, shape, chunk):
+    monkeypatch.setattr(files, "CHUNK", chunk)
+    monkeypatch.setattr(entries, "MOST_PARTS", 50)
+    at_the_limit = {**row(600, 5, [7, 8]), "more": [[]] * 43}
+    assert len(read(tmp_path, shape([at_the_limit] * 20))) == 20
+    with pytest.raises(TraceError, match=r"(line|item) 3: the line or object has over 50 lists"):
+        read(tmp_path, shape([at_the_limit] * 2 + [{**at_the_limit, "more": [[]] * 44}]))
 
 
 def test_a_gzip_bomb_is_refused(tmp_path):
