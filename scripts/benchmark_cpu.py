@@ -38,7 +38,7 @@ class Benchmark:
 
     def ratios(self) -> Iterable[Row]:
         cases = self._chosen([BUILT_IN[0], *self.traces, *BUILT_IN[1:]])
-        yield "Case", f"{BACKEND}, µs a request", "stock, µs a request", "Ratio"
+        yield "Case", f"{BACKEND}, µs per request", "stock, µs per request", "Ratio"
         for case in cases:
             counted = case.requests - case.warmup
             ours, stock = (mean(map(sum, rounds)) / counted for rounds in self._take_turns(case))
@@ -66,7 +66,14 @@ class Benchmark:
 
     def memory(self) -> Iterable[Row]:
         cases = self._chosen(self.traces)
-        yield "Case", "Requests", "Cached tokens", "Host, MB", "Host, B a token", "Slots, B a token"
+        yield (
+            "Case",
+            "Requests",
+            "Cached tokens",
+            "Host, MB",
+            "Host, B per token",
+            "Slots, B per token",
+        )
         for case in cases:
             passes = in_fork(weigh_passes, case, self._ours(case.settings), self.options["passes"])
             for number, (tokens, host, slots) in enumerate(passes, 1):
@@ -123,7 +130,7 @@ def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: An
     """Measure an experiment, and print a Markdown table. Use an idle machine.
 
     \b
-    ratios  CPU time a request, against stock's: short prompts, each trace, a 128k prompt,
+    ratios  CPU time per request, against stock's: short prompts, each trace, a 128k prompt,
             and a conversation's thousandth turn.
     stalls  The slowest single calls on each trace, against stock's.
     growth  One match, and one eviction for each pool, in a small tree and a large one.

@@ -11,12 +11,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from threading import BrokenBarrierError
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from turns import Turns
 from unified_cache.replay.outcome import check_playable
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.workload import Workload
+
+if TYPE_CHECKING:
+    from unified_cache.replay.playback import Text
+    from unified_cache.replay.scheduler import Scheduler
 
 HYBRID = "swa+mamba"
 _OUTPUT = 64
@@ -93,11 +97,19 @@ def time_in_turns(case: Case, sides: Sequence[Settings], metrics: bool) -> "list
     return [job.result() for job in jobs]
 
 
+def _feed(scheduler: "Scheduler", texts: "Iterable[Text]", **fields: object) -> None:
+    from unified_cache.replay.pacing import Pacing
+    from unified_cache.replay.playback import admit_all
+
+    for _ in admit_all(scheduler, texts, Pacing(scheduler), **fields):
+        pass
+
+
 def _time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
     from sglang.srt.runtime_context import get_parallel
 
     from unified_cache.replay.engine import open_engine
-    from unified_cache.replay.playback import Stopwatch, feed, one_thread
+    from unified_cache.replay.playback import Stopwatch, one_thread
     from unified_cache.replay.scheduler import Scheduler
 
     stopwatch = Stopwatch()
@@ -108,16 +120,16 @@ def _time_calls(case: Case, settings: Settings, metrics: bool) -> "array[int]":
         scheduler = Scheduler(engine, wrap=stopwatch.wrap)
         gc.freeze()  # as a server does once it has started
         texts = turns.pace(case.texts(), max(case.requests // _TURNS, 1))
-        list(feed(scheduler, stopwatch.after(case.warmup, texts)))
+        _feed(scheduler, stopwatch.after(case.warmup, texts))
         engine.check_idle()
     return stopwatch.calls
 
 
 def time_among_leaves(count: int, settings: Settings) -> dict[str, float]:
     """The median nanoseconds of a match, and of evicting one leaf for each pool."""
+    from leaves import ONE_LEAF, Leaves, pools_for
     from unified_cache.replay.engine import open_engine
     from unified_cache.replay.hooks import intercept
-    from unified_cache.replay.leaves import ONE_LEAF, Leaves, pools_for
     from unified_cache.replay.playback import Stopwatch, one_thread
 
     stopwatch, rng = Stopwatch(), random.Random(0)
@@ -138,16 +150,16 @@ def weigh_passes(case: Case, settings: Settings, passes: int) -> list[tuple[int,
     """After each pass: the cached tokens, and the bytes of host memory and of slot tensors."""
     import torch
 
+    from footprint import footprint
     from unified_cache.replay.engine import open_engine
-    from unified_cache.replay.footprint import footprint
-    from unified_cache.replay.playback import feed, one_thread
+    from unified_cache.replay.playback import one_thread
     from unified_cache.replay.scheduler import Scheduler
 
     rows = []
     with one_thread(), torch.inference_mode(), open_engine(settings) as engine:
         scheduler, empty = Scheduler(engine), footprint(engine)
         for number in range(passes):
-            list(feed(scheduler, case.texts(), cache_salt=f"pass {number}"))
+            _feed(scheduler, case.texts(), cache_salt=f"pass {number}")
             now = footprint(engine)
             rows.append((engine.used().full, now.host, now.tensors - empty.tensors))
     return rows

@@ -20,7 +20,7 @@ LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
 EXACTNESS_TEST = (
     "test/registered/radix_cache/unified_radix_tree/test_unified_radix_cache_kl_hybrid_bitexact.py"
 )
-BYTES_A_RELEASE = 7 << 30
+BYTES_PER_RELEASE = 7 << 30
 
 Step = tuple[str, list[str], dict[str, str]]
 """A title, Python's arguments and the environment."""
@@ -61,7 +61,7 @@ def run(*steps: Step) -> None:
 
 def has_room_for(releases: int) -> bool:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return len(os.sched_getaffinity(0)) >= releases and memory >= releases * BYTES_A_RELEASE
+    return len(os.sched_getaffinity(0)) >= releases and memory >= releases * BYTES_PER_RELEASE
 
 
 def main() -> None:

@@ -28,9 +28,9 @@ class Turns:
             self._all_have_run.abort()  # or the others would wait for ever
         self._running.release()
 
-    def pace(self, items: Iterable[_Item], items_a_turn: int) -> Iterator[_Item]:
+    def pace(self, items: Iterable[_Item], items_per_turn: int) -> Iterator[_Item]:
         for number, item in enumerate(items):
-            if number % items_a_turn == 0:
+            if number % items_per_turn == 0:
                 self._running.release()
                 try:
                     self._all_have_run.wait()

@@ -2,9 +2,8 @@
 
 from contextlib import contextmanager
 
+from support.engine import Scheduler, open_engine
 from support.scheduler import SMALL, TRACK_INTERVAL, text
-from unified_cache.replay.engine import open_engine
-from unified_cache.replay.scheduler import Scheduler
 from unified_cache.replay.settings import Settings
 
 

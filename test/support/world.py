@@ -10,13 +10,14 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from support.engine import Scheduler, open_engine
 from support.inventory import Text
 from support.reference import Reference
 from support.scheduler_oracle import HEAD_DIM, Oracle
 from unified_cache.core.policies import POLICIES
-from unified_cache.replay.engine import Slots, open_engine
+from unified_cache.replay.engine import Slots
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
-from unified_cache.replay.scheduler import Scheduler, StalledError
+from unified_cache.replay.scheduler import StalledError
 from unified_cache.replay.settings import PURE_SWA, SHAPES, STRATEGIES, Settings
 
 CHOICES = {

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -45,34 +44,12 @@ class ExactModel:
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write a model folder that CPU mode can serve. The weights are computed, not stored."""
-        return self._save(folder)
+        return _save(self, folder)
 
     def save_draft(self, folder: str | PathLike[str]) -> Path:
         """Write a folder for --speculative-draft-model-path: an EAGLE draft of this model."""
         one_layer = ExactModel("F", vocab_size=self.vocab_size, context_length=self.context_length)
-        return one_layer._save(folder, architectures=[DRAFT_ARCHITECTURE], target=asdict(self))
-
-    def _save(self, folder: str | PathLike[str], **overrides: Any) -> Path:
-        config = {
-            "model_type": MODEL_TYPE,
-            "architectures": [ARCHITECTURE],
-            "pattern": self.pattern,
-            "sliding_window": self.window if "S" in self.pattern else None,
-            "vocab_size": self.vocab_size,
-            "max_position_embeddings": self.context_length,
-            "mamba_chunk_size": self.mamba_chunk_size,
-            "hidden_size": arithmetic.WIDTH,
-            "head_dim": arithmetic.WIDTH,
-            "num_attention_heads": 1,
-            "num_key_value_heads": 1,
-            "dtype": "float32",
-            "eos_token_id": 0,
-            **overrides,
-        }
-        path = Path(folder)
-        path.mkdir(parents=True, exist_ok=True)
-        (path / "config.json").write_text(json.dumps(config, indent=2))
-        return path
+        return _save(one_layer, folder, architectures=[DRAFT_ARCHITECTURE], target=asdict(self))
 
     def logits(self, ids: Sequence[int]) -> arithmetic.Floats:
         """Return the logits after each token, computed from the tokens alone."""
@@ -93,3 +70,26 @@ class ExactModel:
                 mixed = arithmetic.attend(keys, values, 0, len(ids), window)
             x = arithmetic.scramble(x + mixed)
         return arithmetic.head_input(x)
+
+
+def _save(model: ExactModel, folder: str | PathLike[str], **overrides: object) -> Path:
+    config = {
+        "model_type": MODEL_TYPE,
+        "architectures": [ARCHITECTURE],
+        "pattern": model.pattern,
+        "sliding_window": model.window if "S" in model.pattern else None,
+        "vocab_size": model.vocab_size,
+        "max_position_embeddings": model.context_length,
+        "mamba_chunk_size": model.mamba_chunk_size,
+        "hidden_size": arithmetic.WIDTH,
+        "head_dim": arithmetic.WIDTH,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "dtype": "float32",
+        "eos_token_id": 0,
+        **overrides,
+    }
+    path = Path(folder)
+    path.mkdir(parents=True, exist_ok=True)
+    (path / "config.json").write_text(json.dumps(config, indent=2))
+    return path

@@ -1,7 +1,5 @@
 """Describes the exact model's layers to transformers and SGLang."""
 
-from typing import Any
-
 from sglang.srt.configs.linear_attn_model_registry import (
     LinearAttnModelSpec,
     register_linear_attn_model,
@@ -16,7 +14,7 @@ from unified_cache.cpu.exact import MODEL_TYPE
 class ExactConfig(PretrainedConfig):
     model_type = MODEL_TYPE
 
-    def __init__(self, pattern: str = "F", **settings: Any) -> None:
+    def __init__(self, pattern: str = "F", **settings: object) -> None:
         self.pattern = pattern
         super().__init__(**settings)
         self.num_hidden_layers = len(pattern)

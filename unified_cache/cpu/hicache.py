@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from unified_cache.cpu import patching
+from unified_cache.releases.objects import (
+    SglangObject,
+)
 
 _POOLS = "sglang.srt.mem_cache.pool_host"
 _FLAGS = "sglang.srt.arg_groups.hicache_hook"
@@ -53,7 +55,7 @@ def _store_layers(
         dst_ptrs[buffer][pages, layer, places] = device[src_indices]
 
 
-def kernels() -> dict[str, Any]:
+def kernels() -> dict[str, object]:
     """Names that SGLang's host pools bind only where there is a GPU."""
     copies = {
         "transfer_kv_direct": _copy_layers,
@@ -67,7 +69,7 @@ def kernels() -> dict[str, Any]:
     }
 
 
-def replacements() -> dict[str, Any]:
+def replacements() -> dict[str, object]:
     return {
         f"{_POOLS}.common._cuda_host_register": lambda *_, **__: None,
         # SGLang would leave 10 GiB to others, however small the pools.
@@ -77,8 +79,8 @@ def replacements() -> dict[str, Any]:
     }
 
 
-def _with_direct_copies(resolve: Callable[[Any], None]) -> Callable[[Any], None]:
-    def resolve_as_direct(server_args: Any) -> None:
+def _with_direct_copies(resolve: Callable[[SglangObject], None]) -> Callable[[SglangObject], None]:
+    def resolve_as_direct(server_args: SglangObject) -> None:
         import_module(_FLAGS).declare_resolution(server_args, __name__, hicache_io_backend="direct")
         resolve(server_args)
 

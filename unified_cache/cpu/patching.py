@@ -6,10 +6,13 @@ server instead, or it would serve with results that are no longer exact.
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+
+from unified_cache.releases.objects import (
+    SglangObject,
+)
 
 
-def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
+def wrap(target: str, wrapper: Callable[[SglangObject], object]) -> None:
     """Set the dotted name `target` to `wrapper(its present value)`."""
     path, _, name = target.rpartition(".")
     try:
@@ -22,5 +25,5 @@ def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
     setattr(owner, name, wrapper(original))
 
 
-def replace(target: str, value: Any) -> None:
+def replace(target: str, value: object) -> None:
     wrap(target, lambda _: value)

@@ -1,12 +1,12 @@
 """Lets several ranks run on a CPU, whatever its number of cores."""
 
-from typing import Any
+from collections.abc import Callable
 
 from unified_cache.cpu import patching
 
 
-def _without_gpu_collectives(create_group: Any) -> Any:
-    def create(*args: Any, **options: Any) -> Any:
+def _without_gpu_collectives(create_group: Callable[..., object]) -> Callable[..., object]:
+    def create(*args: object, **options: object) -> object:
         return create_group(*args, **options | {"use_custom_allreduce": False})
 
     return create

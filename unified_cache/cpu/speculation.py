@@ -1,14 +1,17 @@
 """Lets EAGLE run on a CPU, with greedy verification and a top-k of 1."""
 
 from importlib import import_module
-from typing import Any
 
 from unified_cache.cpu import patching
 from unified_cache.cpu.kernels import draft_chain
 from unified_cache.cpu.kernels.attention import ReferenceAttention
+from unified_cache.releases.objects import (
+    Batch,
+    SglangObject,
+)
 
 # These modules have a branch for SGLang's own CPU platform, and import its kernels only there.
-_KERNELS: dict[str, dict[str, Any]] = {
+_KERNELS: dict[str, dict[str, object]] = {
     "sglang.kernels.ops.speculative.cache_locs": {
         "assign_draft_cache_locs_contiguous_cpu": draft_chain.read_draft_slots,
         "assign_extend_cache_locs_cpu": draft_chain.read_rows,
@@ -31,15 +34,15 @@ _FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 class _DraftSteps:
     """The attention of a draft's decode steps, which need no metadata but their positions."""
 
-    def __init__(self, factory: Any) -> None:
+    def __init__(self, factory: SglangObject) -> None:
         runner, steps = factory.draft_model_runner, factory.speculative_num_steps
         self.attn_backends = [ReferenceAttention(runner) for _ in range(steps - 1)]
 
-    def init_forward_metadata(self, batch: Any) -> None:
+    def init_forward_metadata(self, batch: Batch) -> None:
         pass
 
 
-def _decode_backend(factory: Any) -> _DraftSteps | None:
+def _decode_backend(factory: SglangObject) -> _DraftSteps | None:
     if factory.topk != 1:
         raise ValueError("CPU mode drafts only chains. Set --speculative-eagle-topk 1.")
     if factory.draft_model_runner.model_config.is_hybrid_swa:

@@ -11,9 +11,9 @@ import sys
 import threading
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
-from unified_cache.cpu import versions
+from unified_cache.cpu import patching
+from unified_cache.cpu.release import RELEASE
 
 _HOST = "127.0.0.1"
 _HEADER = struct.Struct("<QQ")  # the address to write to, and how many bytes follow
@@ -27,7 +27,7 @@ class LoopbackEngine:
         self._regions: dict[int, int] = {}
         self._listener = socket.create_server((_HOST, 0))
 
-    def initialize(self, *_: Any) -> int:
+    def initialize(self, *_: object) -> int:
         threading.Thread(target=self._serve, daemon=True).start()
         return 0
 
@@ -88,4 +88,8 @@ def install() -> None:
     engine = ModuleType("mooncake.engine")
     engine.TransferEngine = LoopbackEngine  # type: ignore[attr-defined]
     sys.modules["mooncake.engine"] = engine
-    versions.send_without_cuda()
+    # A prefill server would pin its page numbers, and may order its sends by CUDA events.
+    sender = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender"
+    patching.replace(f"{sender}.supports_host_tensor_indices", False)
+    for target, value in RELEASE.transfer_stand_ins.items():
+        patching.replace(target, value)

@@ -14,7 +14,7 @@ from unified_cache.plan.model import read_costs
 from unified_cache.plan.replays import Job, Replays, open_replays
 from unified_cache.plan.result import Plan, Point, Trial
 from unified_cache.plan.splits import Costs, Split, Splitter
-from unified_cache.replay.outcome import STATES_A_REQUEST, ceiling
+from unified_cache.replay.outcome import STATES_PER_REQUEST, ceiling
 from unified_cache.replay.policies import resolve_policy
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.workload import Workload
@@ -122,8 +122,8 @@ def _cautions(question: Question, costs: Costs, candidates: Sequence[Trial]) -> 
         notes.append("Every split did equally well. The trace may be too short to fill the pools.")
     if states := candidates[0].split.states:
         notes.append(
-            f"With {states:,} states SGLang runs at most {states // STATES_A_REQUEST:,} requests at"
-            " once. If you need more, plan with a higher --concurrency."
+            f"With {states:,} states SGLang runs at most {states // STATES_PER_REQUEST:,} requests"
+            " at once. If you need more, plan with a higher --concurrency."
         )
     if question.longest > costs.context:
         notes.append(

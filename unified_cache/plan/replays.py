@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from unified_cache.plan.result import Trial
 from unified_cache.plan.splits import Split
-from unified_cache.replay.outcome import STATES_A_REQUEST, ceiling
+from unified_cache.replay.outcome import STATES_PER_REQUEST, ceiling
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.workload import Workload
@@ -50,7 +50,7 @@ class Replays:
         tokens, window_tokens, states = map(min, split[:3], self._ample[:3])
         running = cache.max_running
         if cache.has_state:  # as a server lowers it
-            running = max(1, min(running, states // STATES_A_REQUEST))
+            running = max(1, min(running, states // STATES_PER_REQUEST))
         return replace(
             cache,
             tokens=max(tokens, cache.page),
@@ -88,7 +88,7 @@ def _ample(workload: Workload, serving: Settings) -> Split:
     distinct = ceiling(workload, serving.page).computed + outputs + len(lengths) * serving.page
     tokens = 2 * distinct + serving.max_running * (max(lengths) + 4 * serving.page)
     requests = len(lengths) + serving.max_running
-    return Split(tokens, tokens, sum(lengths) // serving.chunk + 2 * STATES_A_REQUEST * requests)
+    return Split(tokens, tokens, sum(lengths) // serving.chunk + 2 * STATES_PER_REQUEST * requests)
 
 
 def _start_worker(workload: Workload, warmup: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unified_cache.plan.sizes import format_bytes
-from unified_cache.replay.outcome import STATES_A_REQUEST
+from unified_cache.replay.outcome import STATES_PER_REQUEST
 from unified_cache.replay.settings import Settings
 
 _DECODE_LAG = 128
@@ -75,7 +75,7 @@ class Splitter:
         window = self._round_up(window) if costs.swa_token else 0
         # The SWA pool cannot be the larger one.
         tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + self._page)
-        states = STATES_A_REQUEST * serving.max_running if costs.state else 0
+        states = STATES_PER_REQUEST * serving.max_running if costs.state else 0
         self.least = Split(tokens, window, states)
         self.least_memory = sum(costs.bytes_of(self._sized(tokens, Mix(0, 0))))
 

@@ -1,6 +1,7 @@
 """The only package that knows SGLang's releases. Each has a subpackage with the same modules."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
@@ -8,6 +9,11 @@ TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
 
 
 def cache_class() -> Any:
+    return module("cache").UnifiedRadixCache
+
+
+def module(name: str) -> ModuleType:
+    """That module of the installed release's subpackage."""
     import sglang
 
     from unified_cache.adapter import StartupError
@@ -19,4 +25,4 @@ def cache_class() -> Any:
             f"SGLang {sglang.__version__} is not supported. Install SGLang {' or '.join(TESTED)},"
             " or remove --radix-cache-backend."
         )
-    return import_module(f"{__name__}.{TESTED[release]}.cache").UnifiedRadixCache
+    return import_module(f"{__name__}.{TESTED[release]}.{name}")

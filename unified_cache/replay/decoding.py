@@ -1,7 +1,6 @@
 """Many decode steps at once, which SGLang has no code for."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from sglang.srt.managers.scheduler_components.batch_result_processor import (
@@ -11,16 +10,20 @@ from sglang.srt.mem_cache import allocation
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor
 
-from unified_cache.replay import versions
+from unified_cache.releases.objects import (
+    Req,
+    TreeCache,
+)
 from unified_cache.replay.engine import MODEL_CONFIG
+from unified_cache.replay.release import BATCHES
 
 
-def slots_needed(reqs: list[Any], steps: int, page: int) -> int:
+def slots_needed(reqs: list[Req], steps: int, page: int) -> int:
     room = (-req.kv.kv_committed_len % page for req in reqs)
     return sum(-(-(steps - spare) // page) * page for spare in room)
 
 
-def allocate(cache: Any, reqs: list[Any], steps: int) -> None:
+def allocate(cache: TreeCache, reqs: list[Req], steps: int) -> None:
     """Lengthen every request's row by `steps` slots."""
     table, count = cache.req_to_token_pool, steps * len(reqs)
     rows = torch.tensor([req.kv.req_pool_idx for req in reqs])
@@ -36,13 +39,13 @@ def allocate(cache: Any, reqs: list[Any], steps: int) -> None:
         req.decode_batch_idx += steps
 
 
-def track_states(cache: Any, req: Any, start: int, end: int) -> Iterator[tuple[Tensor, int]]:
+def track_states(cache: TreeCache, req: Req, start: int, end: int) -> Iterator[tuple[Tensor, int]]:
     """Yield the slot and the length of each state that decoding from `start` to `end` keeps."""
     kv, grid = req.kv, mamba_track_grid(cache.page_size)
     for length in range(start - start % grid + grid, end + 1, grid):
         if get_exec().mamba.enable_mamba_extra_buffer_lazy:
-            batch = versions.new_batch([req], cache, MODEL_CONFIG)
-            if not versions.prepare_lazy_tracking(batch, grid):
+            batch = BATCHES.new_batch([req], cache, MODEL_CONFIG)
+            if not BATCHES.prepare_lazy_tracking(batch, grid):
                 continue
             index = kv.mamba_next_track_idx
             SchedulerBatchResultProcessor.mamba_lazy_post_decode_at_boundary(

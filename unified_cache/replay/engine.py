@@ -1,21 +1,21 @@
 """Pools and a prefix cache, built as a server builds them."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from typing import NamedTuple
 
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import registry
-from sglang.srt.mem_cache.allocator import paged
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_observability
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 from unified_cache.releases import backend
-from unified_cache.replay import host, pools, shared_pools, versions
+from unified_cache.releases.objects import (
+    SglangObject,
+)
+from unified_cache.replay import host, pools, stand_ins
+from unified_cache.replay.release import POOLS, SHARED_POOLS
 from unified_cache.replay.settings import Settings
 
 VOCABULARY = 150_000
@@ -40,9 +40,9 @@ class LeakError(AssertionError):
 
 
 class Engine:
-    """Valid only inside `open_engine`."""
+    """Valid only while SGLang is `configured`."""
 
-    def __init__(self, settings: Settings, server_args: Any) -> None:
+    def __init__(self, settings: Settings, server_args: SglangObject) -> None:
         self.settings = settings
         page = settings.page
         self.capacity = Slots(
@@ -50,19 +50,15 @@ class Engine:
             settings.window_tokens // page * page if settings.has_window else 0,
             settings.states if settings.has_state else 0,
         )
-        if settings.shared:
-            self.rows, self.allocator = shared_pools.build(settings)
-        else:
-            self.rows = pools.build_rows(settings)
-            self.allocator = pools.build_allocator(settings, self.rows, *self.capacity[:2])
-        versions.bind_pools(settings, self.rows, self.allocator)
+        self.rows, self.allocator = pools.build(settings, *self.capacity[:2])
         if settings.has_state:
-            self.states = versions.state_pool(self.rows, self.allocator)
+            self.states = POOLS.state_pool(self.rows, self.allocator)
         self.cache = registry.create_tree_cache(self._build_context(server_args))
         self.link = host.Link(self.cache)
-        self._checker = versions.invariant_checker(settings, self.cache, *self.capacity[:2])
+        layout = pools.layout_of(settings)
+        self._checker = POOLS.invariant_checker(layout, self.cache, *self.capacity[:2])
 
-    def _build_context(self, server_args: Any) -> Any:
+    def _build_context(self, server_args: SglangObject) -> SglangObject:
         settings, memory = self.settings, get_memory()
         params = CacheInitParams(
             disable=memory.disable_radix_cache,
@@ -108,7 +104,7 @@ class Engine:
         if settings.shared:
             return Slots(
                 allocator.full_attn_allocator.allocated_count(),
-                sum(pool.allocated_count() for pool in versions.window_allocators(allocator)),
+                sum(pool.allocated_count() for pool in SHARED_POOLS.window_allocators(allocator)),
                 allocator.mamba_allocator.allocated_count() if settings.has_state else 0,
             )
         full, window, states = self.capacity
@@ -125,28 +121,18 @@ class Engine:
         """Whether that many slots can be had. With shared pools, asking evicts for them."""
         settings = self.settings
         if settings.shared:
-            return versions.shared_pools_fit(self.cache, tokens)
+            return SHARED_POOLS.make_room_to_decode(self.cache, tokens)
         full, window, _ = map(sum, zip(self.free(), self.evictable(), strict=True))
         paged_window = settings.has_window and not settings.window_ring
         return (settings.all_window or tokens <= full) and (not paged_window or tokens <= window)
 
     def evictable(self) -> Slots:
-        return self._cached("evictable")
-
-    def protected(self) -> Slots:
-        return self._cached("protected")
-
-    def _cached(self, kind: str) -> Slots:
+        cache, settings = self.cache, self.settings
         return Slots(
-            getattr(self.cache, f"full_{kind}_size")(),
-            versions.window_size(self.cache, kind) if self.settings.has_window else 0,
-            getattr(self.cache, f"mamba_{kind}_size")() if self.settings.has_state else 0,
+            cache.full_evictable_size(),
+            POOLS.window_size(cache, "evictable") if settings.has_window else 0,
+            cache.mamba_evictable_size() if settings.has_state else 0,
         )
-
-    def evict(self, full: int = 0, window: int = 0, state: int = 0) -> None:
-        self.allocator.free_group_begin()  # or each of stock's frees copies the whole free list
-        self.cache.evict(versions.evict_params(self.allocator, full, window, state))
-        self.allocator.free_group_end()
 
     def check_idle(self) -> None:
         """The leak check that SGLang's scheduler runs whenever it has no request."""
@@ -156,33 +142,30 @@ class Engine:
             raise LeakError("\n".join(messages))
         with envs.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE.override(True):
             checker._check_req_pool()
-        with versions.tree_check_enabled():
+        with POOLS.tree_check_enabled():
             checker._check_tree_cache()
-
-    def drain(self) -> None:
-        """Evict everything from an idle cache, which must leave every slot free."""
-        self.link.finish()
-        self.evict(*self.used())
-        if any(self.used()):
-            raise LeakError(f"{self.used()} are still in use after evicting everything")
 
 
 @contextmanager
 def open_engine(settings: Settings) -> Iterator[Engine]:
     """SGLang's configuration is global, so only the innermost open engine may be used."""
-    backend.register()
-    with (
-        patch.dict(os.environ, settings.environment),
-        patch.object(paged, "alloc_extend_naive", pools.extend_pages),
-        shared_pools.on_cpu(),
-        patch.object(SamplingBatchInfo, "from_schedule_batch", lambda *_: None, create=True),
-        host.host_pools_on_cpu(),
-        get_context().override_server_args(**_server_args(settings)) as server_args,
-    ):
+    with configured(settings) as server_args:
         yield Engine(settings, server_args)
 
 
-def _server_args(settings: Settings) -> dict[str, Any]:
+@contextmanager
+def configured(settings: Settings) -> Iterator[SglangObject]:
+    """Set SGLang up as a server with these settings would be, and yield its `ServerArgs`."""
+    backend.register()
+    with (
+        stand_ins.environment(settings.environment),
+        stand_ins.installed(),
+        get_context().override_server_args(**_server_args(settings)) as server_args,
+    ):
+        yield server_args
+
+
+def _server_args(settings: Settings) -> dict[str, object]:
     return {
         "device": "cpu",
         "attention_backend": "torch_native",

@@ -1,24 +1,25 @@
 """The host tier in process: SGLang's host pools and controller, with copies that take time."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
-from unittest.mock import patch
 
 from sglang.srt.mem_cache.l2_transfer import TransferCompletion
 
-from unified_cache.cpu import hicache
-from unified_cache.replay.versions import state_pool
+from unified_cache.releases.objects import (
+    Batch,
+    SglangObject,
+    TreeCache,
+)
+from unified_cache.replay.release import POOLS
 
 WRITE_POLICIES = ("write_through", "write_through_selective", "write_back")
 WORKER = SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None)
 """All that a cache asks of the model's worker."""
 
 
-def host_tier(write_policy: str = "write_through", ratio: float = 2) -> dict[str, Any]:
+def host_tier(write_policy: str = "write_through", ratio: float = 2) -> dict[str, object]:
     """The `server_args` for host pools that are `ratio` times the device's."""
     return {
         "enable_hierarchical_cache": True,
@@ -30,21 +31,11 @@ def host_tier(write_policy: str = "write_through", ratio: float = 2) -> dict[str
     }
 
 
-@contextmanager
-def host_pools_on_cpu() -> Iterator[None]:
-    with ExitStack() as patches:
-        for target, kernel in hicache.kernels().items():
-            patches.enter_context(patch(target, kernel, create=True))
-        for target, value in hicache.replacements().items():
-            patches.enter_context(patch(target, value))
-        yield
-
-
 class Copy:
     """One submission to a stream, and the event that SGLang records behind it."""
 
     def __init__(
-        self, stream: "deque[Copy]", transfers: list[Any], run: Callable[[], object]
+        self, stream: "deque[Copy]", transfers: list[SglangObject], run: Callable[[], object]
     ) -> None:
         self.transfers = transfers
         self.age = 0
@@ -64,7 +55,7 @@ class Copy:
         while not self.query():
             self._stream.popleft().move_data()
 
-    def wait(self, stream: Any = None) -> None:
+    def wait(self, stream: object = None) -> None:
         self.synchronize()
 
 
@@ -75,7 +66,7 @@ class Link:
     soon shows wrong contents.
     """
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: TreeCache) -> None:
         self.delay: float = 0
         """How many polls a copy stays unfinished for, unless it is waited for. May be infinite."""
         self.writes: deque[Copy] = deque()
@@ -110,12 +101,12 @@ class Link:
         self.poll()
         self.delay = delay
 
-    def before_forward(self, batch: Any) -> None:
+    def before_forward(self, batch: Batch) -> None:
         """Start the batch's loads, and wait for their data as its layers would."""
         if not self._attached or self._cache.ready_to_load_host_cache() < 0:
             return
         if batch.mamba_cow_src_indices is not None:  # restoring a state waits for no load
-            states = state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
+            states = POOLS.state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
             slots = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
             states.buffers.copy_from(*map(states.locate, slots))
             batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None
@@ -123,8 +114,8 @@ class Link:
             copy.move_data()
 
 
-def _deferred(stream: deque[Copy], submit: Callable[..., object]) -> Callable[..., Any]:
-    def enqueue(transfers: list[Any], **options: Any) -> Any:
+def _deferred(stream: deque[Copy], submit: Callable[..., object]) -> Callable[..., SglangObject]:
+    def enqueue(transfers: list[SglangObject], **options: object) -> SglangObject:
         copy = Copy(stream, transfers, partial(submit, transfers, **options))
         stream.append(copy)
         return TransferCompletion(copy, copy, timing_enabled=False)

@@ -7,7 +7,7 @@ from unified_cache.replay.settings import Settings
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
-STATES_A_REQUEST = 5
+STATES_PER_REQUEST = 5
 """A server runs no more requests at once than its mamba pool has this many states for."""
 
 
@@ -53,9 +53,9 @@ def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:
         raise ValueError(
             f"the warm-up is {warmup:,} of {len(workload):,} requests. Leave some to count."
         )
-    if settings.has_state and settings.states < STATES_A_REQUEST * settings.max_running:
+    if settings.has_state and settings.states < STATES_PER_REQUEST * settings.max_running:
         raise ValueError(
-            f"SGLang needs {STATES_A_REQUEST} states for each running request, and"
+            f"SGLang needs {STATES_PER_REQUEST} states for each running request, and"
             f" {settings.states} are too few for {settings.max_running}."
             " Give more states, or lower the concurrency."
         )

@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from operator import add
 from time import process_time_ns
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ def play(
     """Keep `settings.max_running` requests in flight, in the trace's order, until all are done.
 
     A request that a server has recorded also waits for those that it came after there.
-    The first `warmup` requests are played but not counted. `advance` is called once a request.
+    The first `warmup` requests are played but not counted. `advance` is called once per request.
     Raises TraceError for a request that does not fit in the pools.
     """
     check_playable(workload, settings, warmup)
@@ -58,7 +57,7 @@ def play(
             monitor.advice = None  # it names a server's flags
         pacing = Pacing(scheduler, [record.recorded for record in workload.records])
         try:
-            for request, hit in _admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
+            for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
                 if monitor is not None and len(hits) >= warmup:
                     misses = list(map(add, misses, request.req.unified_cache_misses))
                 hits.append(hit)
@@ -72,19 +71,16 @@ def play(
     return replace(Outcome.of(workload, hits, warmup, seconds), misses=reasons)
 
 
-def feed(scheduler: Scheduler, texts: Iterable[Text], **fields: Any) -> Iterator[int]:
-    """Keep the scheduler full until every request is done, and yield their hits in order."""
-    return (hit for _, hit in _admit_all(scheduler, texts, Pacing(scheduler), **fields))
-
-
-def _admit_all(
-    scheduler: Scheduler, texts: Iterable[Text], pacing: Pacing, **fields: Any
+def admit_all(
+    scheduler: Scheduler, texts: Iterable[Text], pacing: Pacing, **fields: object
 ) -> Iterator[tuple[Request, int]]:
+    """Keep the scheduler full until every request is done. Yield each, in order, and its hit."""
     texts = iter(texts)
     unreported: deque[Request] = deque()
     while True:
         while pacing.allows_next() and (text := next(texts, None)) is not None:
-            unreported.append(scheduler.submit(*text, **fields))
+            prompt, output = text
+            unreported.append(scheduler.submit(prompt, output, **fields))
             pacing.started(unreported[-1])
         if not scheduler.unfinished:
             return
@@ -110,8 +106,8 @@ class Stopwatch:
             -process_time_ns() + process_time_ns() for _ in range(1001)
         )
 
-    def wrap(self, _name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*args: Any, **kwargs: Any) -> Any:
+    def wrap(self, _name: str, method: Callable[..., object]) -> Callable[..., object]:
+        def timed(*args: object, **kwargs: object) -> object:
             start = process_time_ns()
             result = method(*args, **kwargs)
             spent = process_time_ns() - start

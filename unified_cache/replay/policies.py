@@ -7,13 +7,13 @@ from sglang.srt.mem_cache.utils import get_eviction_strategy
 
 from unified_cache.adapter.settings import DEFAULT_POLICY, POLICY_VARIABLE
 from unified_cache.core.policies import make_policy
+from unified_cache.replay.release import BATCHES
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
-from unified_cache.replay.versions import BEFORE_1_0
 
 
 def resolve_policy(settings: Settings) -> str:
     """The name of the policy that will run. Raises ValueError if the cache would refuse it."""
-    if BEFORE_1_0 and CHECKPOINT_LEVEL in settings.server_args:
+    if CHECKPOINT_LEVEL in settings.server_args and not BATCHES.has_checkpoint_levels:
         raise ValueError(
             f"SGLang {sglang.__version__} has no checkpoint levels: it always works as level 3."
         )

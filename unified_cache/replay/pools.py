@@ -1,8 +1,5 @@
 """SGLang's pools and allocators, with one tiny layer of each kind."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.mem_cache import memory_pool
@@ -13,9 +10,14 @@ from sglang.srt.mem_cache.allocator.swa import (
 )
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_schedule
-from torch import Tensor
 
-from unified_cache.replay import versions
+from unified_cache.releases.layout import Layout
+from unified_cache.releases.objects import (
+    Allocator,
+    Rows,
+    SglangObject,
+)
+from unified_cache.replay.release import POOLS, SHARED_POOLS
 from unified_cache.replay.settings import Settings
 
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
@@ -33,7 +35,7 @@ def row_width(settings: Settings) -> int:
     return min(settings.context, settings.tokens) + settings.page
 
 
-def state_params() -> Any:
+def state_params() -> SglangObject:
     state = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=2,
@@ -46,8 +48,40 @@ def state_params() -> Any:
     return Mamba2CacheParams(shape=state, layers=[STATE_LAYER])
 
 
-def build_rows(settings: Settings) -> Any:
-    common = {"size": settings.max_running, versions.ROW_WIDTH: row_width(settings), **ON_CPU}
+def layout_of(settings: Settings) -> Layout:
+    return Layout(
+        page=settings.page,
+        tokens=settings.tokens,
+        window_tokens=settings.window_tokens,
+        states=settings.states,
+        max_running=settings.max_running,
+        row_width=row_width(settings),
+        # A row of a shared buffer must be a multiple of 16 bytes.
+        head_dim=-(-settings.head_dim // 8) * 8 if settings.shared else settings.head_dim,
+        layer_count=STATE_LAYER + 1 + len(settings.more_windows),
+        full_layer=FULL_LAYER,
+        windows=dict(zip(window_layers(settings), settings.windows, strict=True)),
+        state=state_params() if settings.has_state else None,
+        state_interval=max(STATE_CHUNK, settings.page),
+        tracks_states=settings.tracks_states,
+        lazy_tracking=settings.strategy == "extra_buffer_lazy",
+        shared=settings.shared,
+    )
+
+
+def build(settings: Settings, tokens: int, window_tokens: int) -> tuple[Rows, Allocator]:
+    layout = layout_of(settings)
+    if settings.shared:
+        rows, allocator = SHARED_POOLS.build(layout, lambda: _build_rows(settings))
+    else:
+        rows = _build_rows(settings)
+        allocator = _build_allocator(settings, rows, tokens, window_tokens)
+    POOLS.bind(layout, rows, allocator)
+    return rows, allocator
+
+
+def _build_rows(settings: Settings) -> Rows:
+    common = {"size": settings.max_running, POOLS.row_width_option: row_width(settings), **ON_CPU}
     if not settings.has_state:
         return memory_pool.ReqToTokenPool(**common)
     return memory_pool.HybridReqToTokenPool(
@@ -62,7 +96,7 @@ def build_rows(settings: Settings) -> Any:
     )
 
 
-def build_allocator(settings: Settings, rows: Any, tokens: int, window_tokens: int) -> Any:
+def _build_allocator(settings: Settings, rows: Rows, tokens: int, window_tokens: int) -> Allocator:
     page, dtype = settings.page, torch.float16
     layout = {"size": tokens, "page_size": page, "dtype": dtype, **ON_CPU}
     layout |= {"head_num": 1, "head_dim": settings.head_dim}
@@ -90,18 +124,3 @@ def build_allocator(settings: Settings, rows: Any, tokens: int, window_tokens: i
     if page > 1:
         return PagedTokenToKVPoolAllocator(tokens, page, **common)
     return TokenToKVPoolAllocator(tokens, **common)
-
-
-def extend_pages(
-    starts: Tensor, ends: Tensor, last_slots: Tensor, free: Tensor, out: Tensor, page: int, _: str
-) -> None:
-    """Stands in for the paged allocator's CPU kernel: the same slots, several times sooner."""
-    slots, free_pages, offsets = out.numpy(), free.numpy(), np.arange(page)
-    at = used = 0
-    for start, end, last in zip(starts.tolist(), ends.tolist(), last_slots.tolist(), strict=True):
-        head = min(end - start, -start % page)
-        rest = end - start - head
-        pages = free_pages[used : used + -(-rest // page)]
-        slots[at : at + head] = last + 1 + offsets[:head]
-        slots[at + head : at + head + rest] = (pages[:, None] * page + offsets).ravel()[:rest]
-        at, used = at + head + rest, used + len(pages)

@@ -2,17 +2,16 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import Any
 
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from unified_cache.replay.engine import VOCABULARY
-from unified_cache.replay.versions import Req
+from unified_cache.replay.release import BATCHES
 
 
 class Request:
     def __init__(
-        self, number: int, prompt: Iterable[int], output: Iterable[int], **fields: Any
+        self, number: int, prompt: Iterable[int], output: Iterable[int], **fields: object
     ) -> None:
         self.number = number
         self.prompt, self.output = array("q", prompt), array("q", output)
@@ -20,7 +19,9 @@ class Request:
         """How many prompt tokens were cached when it was first admitted."""
         sampling = SamplingParams(max_new_tokens=len(self.output), ignore_eos=True)
         sampling.normalize(None)
-        self.req = Req(str(number), "", self.prompt, sampling, vocab_size=VOCABULARY, **fields)
+        self.req = BATCHES.req_class(
+            str(number), "", self.prompt, sampling, vocab_size=VOCABULARY, **fields
+        )
 
     @property
     def remaining(self) -> int:

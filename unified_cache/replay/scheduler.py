@@ -8,17 +8,21 @@ once, admission knows each output's length, and no batch mixes prefill with deco
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import common
-from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_schedule
 
-from unified_cache.replay import decoding, versions
+from unified_cache.releases.objects import (
+    Adder,
+    Batch,
+    Req,
+)
+from unified_cache.replay import decoding
 from unified_cache.replay.engine import MODEL_CONFIG, Engine
 from unified_cache.replay.hooks import Model, Wrapper, intercept
+from unified_cache.replay.release import BATCHES, Admission
 from unified_cache.replay.request import Request
 
 DECODE_STEPS = 128
@@ -44,15 +48,16 @@ class Scheduler:
         self.chunked: Request | None = None
         """The request that is between two chunks of its prefill."""
         self.running: list[Request] = []
-        self._planner = versions.Planner(self.cache)
-        self._unfinished: dict[Any, Request] = {}
+        self._admission = Admission(self.cache)
+        self._processed_tokens = 0
+        self._unfinished: dict[Req, Request] = {}
         self._numbers = count()
 
     @property
     def unfinished(self) -> int:
         return len(self._unfinished)
 
-    def submit(self, prompt: Iterable[int], output: Iterable[int], **fields: Any) -> Request:
+    def submit(self, prompt: Iterable[int], output: Iterable[int], **fields: object) -> Request:
         """Queue a request. `fields` go to SGLang's `Req`: extra_key, cache_salt, priority..."""
         request = Request(next(self._numbers), prompt, output, **fields)
         longest = min(self.engine.settings.context, self.engine.settings.tokens)
@@ -65,7 +70,7 @@ class Scheduler:
         return request
 
     def _enqueue(self, request: Request) -> None:
-        request.req.arrival_processed_tokens = self._planner.processed_tokens
+        request.req.arrival_processed_tokens = self._processed_tokens
         self.waiting.append(request)
 
     def step(self, decode_steps: int = DECODE_STEPS) -> None:
@@ -97,7 +102,7 @@ class Scheduler:
             return []
         batch = self._batch(requests, self.chunked)
         batch.prepare_for_extend()
-        self._planner.processed_tokens += batch.extend_num_tokens
+        self._processed_tokens += batch.extend_num_tokens
         self.engine.link.before_forward(batch)
         self.model.prefill(batch, requests)
         with self._processing_results():
@@ -107,12 +112,6 @@ class Scheduler:
                     self.running.append(request)
         return requests
 
-    def refuse(self, request: Request) -> None:
-        """Match and price a waiting request, then turn it down as if memory were short."""
-        self._planner.match(self._adder(self._batch(self.running)), request.req)
-        self.cache.unlock(self.cache.lock(request.req.last_node))
-        self._drop_match(request.req)
-
     def _store_chunk(self) -> None:
         """As in a server, a chunk is stored when the next step begins."""
         if self.chunked and self.chunked.req.extend_end > self.chunked.req.prefix_len:
@@ -120,36 +119,44 @@ class Scheduler:
 
     def _admit(self) -> list[Request]:
         running = self._batch(self.running)
-        queue = self._planner.order([request.req for request in self.waiting], running)
+        waiting = [request.req for request in self.waiting]
+        queue = self._admission.order(waiting, running, self._processed_tokens)
         adder, chunked = self._adder(running), None
         if self.chunked:
-            chunked = self._planner.continue_chunk(adder, self.chunked.req, queue)
+            chunked = self._continue_chunk(adder, self.chunked.req, queue)
         with self._state_slots_set_aside(adder):
             for req in queue[: self.engine.rows.available_size()]:
-                if self._planner.is_closed(adder) or not self._offer(adder, req, chunked):
+                if self._admission.is_closed(adder) or not self._offer(adder, req, chunked):
                     break
         self.chunked = self._unfinished.get(adder.new_chunked_req or chunked)
         self.waiting = [self._unfinished[req] for req in queue if req not in adder.can_run_list]
         return [self._unfinished[req] for req in adder.can_run_list]
 
-    def _offer(self, adder: Any, req: Any, chunked: Any) -> bool:
+    def _continue_chunk(self, adder: Adder, req: Req, queue: list[Req]) -> Req | None:
+        """Add the next chunk. Return the request if more of it is left."""
+        req.init_next_round_input()
+        limit = self._admission.chunk_limit(adder, req, queue, self._processed_tokens)
+        adder.chunked_req_limit = limit
+        return adder.add_chunked_req(req)
+
+    def _offer(self, adder: Adder, req: Req, chunked: Req | None) -> bool:
         """Try to admit a request. Return whether to go on with the next."""
-        self._planner.match(adder, req)
+        self._admission.match(adder, req)
         verdict = adder.add_one_req(req, chunked is not None, None)
         if req not in adder.can_run_list[-1:]:
             self._drop_match(req)
         elif self._unfinished[req].hit is None:
             self._unfinished[req].hit = req.prefix_len
-        return verdict == versions.AddReqResult.CONTINUE
+        return verdict == self._admission.go_on
 
-    def _drop_match(self, req: Any) -> None:
+    def _drop_match(self, req: Req) -> None:
         req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, False
         if req.kv.holds_mamba:
             common.release_kv_cache(req, self.cache, checkpoint=False)
 
-    def _adder(self, running_batch: Any) -> Any:
+    def _adder(self, running_batch: Batch) -> Adder:
         settings = self.engine.settings
-        return versions.PrefillAdder(
+        return self._admission.adder_class(
             settings.page,
             self.cache,
             self.engine.allocator,
@@ -160,8 +167,8 @@ class Scheduler:
         )
 
     @contextmanager
-    def _state_slots_set_aside(self, adder: Any) -> Iterator[None]:
-        grouped = self.engine.settings.has_state and not self._planner.defers_state_slots(adder)
+    def _state_slots_set_aside(self, adder: Adder) -> Iterator[None]:
+        grouped = self.engine.settings.has_state and not self._admission.defers_state_slots(adder)
         if grouped:
             self.engine.states.slots.alloc_group_begin(len(self.waiting))
         yield
@@ -217,12 +224,10 @@ class Scheduler:
         if request.remaining:
             return False
         req.finished_len = len(request.output)
-        req.finished_reason = versions.FINISH_LENGTH(req.finished_len)
+        req.finished_reason = BATCHES.finish_length(req.finished_len)
         common.release_kv_cache(req, self.cache, checkpoint=True)
         del self._unfinished[req]
         return True
-
-    # Interruptions
 
     def retract(self, request: Request) -> None:
         """Send a running request back to the queue, to be prefilled again with its output."""
@@ -233,35 +238,9 @@ class Scheduler:
         request.req.reset_for_retract()
         self._enqueue(request)
 
-    def abort(self, request: Request) -> None:
-        """End a request wherever it is. Only a running one leaves a last checkpoint."""
-        req = self._unfinished.pop(request.req).req
-        req.finished_reason = versions.FINISH_ABORT()
-        if request in self.running:
-            self.running.remove(request)
-            with self._processing_results():
-                common.release_kv_cache(req, self.cache, checkpoint=True)
-            return
-        self.cache.finish(req.cache_request_handle, CacheRequestOutcome.ABORT)
-        if request is self.chunked:
-            self.chunked = None
-            common.release_kv_cache(req, self.cache, checkpoint=False)
-        else:
-            self.waiting.remove(request)
-
-    def flush(self) -> bool:
-        """Empty the cache and the pools, unless a request holds slots. Return whether it did."""
-        if self.running or self.chunked:
-            return False
-        self.engine.link.finish()
-        self.cache.reset()
-        self.engine.rows.clear()
-        self.engine.allocator.clear()
-        return True
-
-    def _batch(self, requests: list[Request], chunked: Request | None = None) -> Any:
+    def _batch(self, requests: list[Request], chunked: Request | None = None) -> Batch:
         reqs = [request.req for request in requests]
-        return versions.new_batch(reqs, self.cache, MODEL_CONFIG, chunked and chunked.req)
+        return BATCHES.new_batch(reqs, self.cache, MODEL_CONFIG, chunked and chunked.req)
 
     @contextmanager
     def _processing_results(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from unified_cache.names import BACKEND
 
@@ -21,7 +20,7 @@ class Settings:
     """None is stock SGLang's cache."""
     policy: str | None = None
     """None leaves --radix-eviction-policy unset."""
-    policy_config: Mapping[str, Any] | None = None
+    policy_config: Mapping[str, object] | None = None
 
     shape: str = "full"
     window: int = 1024
@@ -49,7 +48,7 @@ class Settings:
     max_running: int = 8
     context: int = 1 << 18
 
-    server_args: Mapping[str, Any] = field(default_factory=dict)
+    server_args: Mapping[str, object] = field(default_factory=dict)
     """More fields of SGLang's `ServerArgs`."""
     environment: Mapping[str, str] = field(default_factory=dict)
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from unified_cache.names import BACKEND
-from unified_cache.replay.outcome import STATES_A_REQUEST
+from unified_cache.replay.outcome import STATES_PER_REQUEST
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 from unified_cache.tools.trace_options import count_option, load_workload, trace_options
 
@@ -98,7 +98,7 @@ def _pools(options: dict[str, Any]) -> Settings:
         tokens=tokens,
         window_tokens=options["window_tokens"] or int(tokens * _WINDOW_SHARE),
         states=options["states"]
-        or max(STATES_A_REQUEST * options["concurrency"], tokens // _TOKENS_A_STATE),
+        or max(STATES_PER_REQUEST * options["concurrency"], tokens // _TOKENS_A_STATE),
         window=options["window"],
         page=options["page"],
         chunk=options["chunk"],

@@ -8,9 +8,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.engine import Scheduler, open_engine
 from support.scheduler import SMALL, follow_up, serving, text
-from unified_cache.replay.engine import open_engine
-from unified_cache.replay.scheduler import Scheduler
 from unified_cache.replay.settings import Settings
 
 register_cpu_ci(est_time=10, suite="unit")

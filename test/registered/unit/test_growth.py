@@ -10,16 +10,16 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch.overrides import TorchFunctionMode
 
+from scripts.footprint import footprint
+from scripts.leaves import LEAF_TOKENS, ONE_LEAF, Leaves, pools_for, store
+from support.engine import open_engine
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
 from unified_cache.core import history
 from unified_cache.core.policies.adaptive import watches
-from unified_cache.replay.engine import open_engine
-from unified_cache.replay.footprint import footprint
 from unified_cache.replay.hooks import intercept
-from unified_cache.replay.leaves import LEAF_TOKENS, ONE_LEAF, Leaves, pools_for, store
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 
 register_cpu_ci(est_time=30, suite="unit")

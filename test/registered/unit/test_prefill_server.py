@@ -6,9 +6,9 @@ import pytest
 import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.engine import Scheduler
 from support.scheduler import serving, text
 from unified_cache.replay.host import host_tier
-from unified_cache.replay.scheduler import Scheduler
 
 register_cpu_ci(est_time=5, suite="unit")
 

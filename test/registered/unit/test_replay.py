@@ -7,10 +7,11 @@ import pytest
 from sglang.srt.runtime_context import get_schedule
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.engine import Scheduler, open_engine
 from support.scheduler import SMALL, CheckedScheduler, follow_up, serving, text
 from support.scheduler_oracle import Oracle
-from unified_cache.replay.engine import LeakError, open_engine
-from unified_cache.replay.scheduler import Scheduler, StalledError
+from unified_cache.replay.engine import LeakError
+from unified_cache.replay.scheduler import StalledError
 from unified_cache.replay.settings import SHAPES, Settings
 
 register_cpu_ci(est_time=15, suite="unit")

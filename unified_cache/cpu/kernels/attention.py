@@ -5,18 +5,20 @@ slots are recycled, and its rounding depends on the batch. This one keeps its KV
 replaces the read.
 """
 
-from typing import Any
-
 import torch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from torch import Tensor
 
-from unified_cache.cpu import versions
+from unified_cache.cpu.release import RELEASE
+from unified_cache.releases.objects import (
+    Batch,
+    Layer,
+)
 
 
 def softmax_attention(
-    layer: Any, queries: Tensor, keys: Tensor, values: Tensor, window: int | None
+    layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, window: int | None
 ) -> Tensor:
     """Attend one query at a time, over exactly the keys it sees, as a decode step would."""
     grouped = (queries.double() * layer.scaling).unflatten(1, (keys.shape[1], -1))
@@ -34,7 +36,13 @@ def softmax_attention(
 
 class ReferenceAttention(TorchNativeAttnBackend):
     def forward_extend(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Layer,
+        batch: Batch,
+        save_kv_cache: bool = True,
     ) -> Tensor:
         if batch.forward_mode.is_target_verify():
             self._note(layer, batch, [batch.spec_info.draft_token_num] * batch.batch_size)
@@ -43,12 +51,18 @@ class ReferenceAttention(TorchNativeAttnBackend):
         return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache)
 
     def forward_decode(
-        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        layer: Layer,
+        batch: Batch,
+        save_kv_cache: bool = True,
     ) -> Tensor:
         self._note(layer, batch, [1] * batch.batch_size)
         return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache)
 
-    def _note(self, layer: Any, batch: Any, query_counts: list[int]) -> None:
+    def _note(self, layer: Layer, batch: Batch, query_counts: list[int]) -> None:
         self._layer, self._query_counts, self._lengths = layer, query_counts, batch.seq_lens
         if batch.spec_info is not None:  # its lengths leave out the tokens that are on trial
             self._lengths = batch.positions[torch.tensor(query_counts).cumsum(0) - 1] + 1
@@ -61,9 +75,9 @@ class ReferenceAttention(TorchNativeAttnBackend):
         value_pool: Tensor,
         req_to_token: Tensor,
         rows: Tensor,
-        *_: Any,
+        *_: object,
         sliding_window_size: int | None,
-        **__: Any,
+        **__: object,
     ) -> None:
         layer, counts, window = self._layer, self._query_counts, sliding_window_size
         requests = zip(
@@ -77,7 +91,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
             start = 0 if window is None else max(0, length - len(query) - window)
             slots = req_to_token[row, start:length].long()
             if window is not None and self.use_sliding_window_kv_pool:
-                slots = versions.window_slots(self, slots)
+                slots = RELEASE.window_slots(self, slots)
             keys, values = key_pool[slots], value_pool[slots]
             if hasattr(layer, "attend"):
                 result.copy_(layer.attend(query, keys, values, start, window))

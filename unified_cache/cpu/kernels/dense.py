@@ -6,7 +6,6 @@ prefill would otherwise round differently from the same token in a decode step.
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +28,7 @@ def by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def _token_by_token(function: Callable[..., Tensor], position: int) -> Callable[..., Tensor]:
     @wraps(function)
-    def run(*args: Any, out: Tensor | None = None, **options: Any) -> Tensor:
+    def run(*args: object, out: Tensor | None = None, **options: object) -> Tensor:
         before, (tokens, *after) = args[:position], args[position:]
         result = by_row(lambda row: function(*before, row, *after, **options), tokens)
         return out.copy_(result) if out is not None and out.shape == result.shape else result

@@ -3,8 +3,6 @@
 The signatures are those of the CPU kernels in `sgl_kernel`. Each fills tensors that it is given.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -59,7 +57,7 @@ def verify_greedily(
     candidates: Tensor,
     retrive_index: Tensor,
     target_predict: Tensor,
-    **_: Any,
+    **_: object,
 ) -> None:
     """Keep the target's tokens up to and including the first that the draft got wrong."""
     accept_token_num.copy_((candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1))

@@ -5,7 +5,6 @@ and decode run the same recurrence, a token at a time, so they agree to the bit.
 """
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,9 @@ from torch.nn import functional
 
 from unified_cache.cpu import patching
 from unified_cache.cpu.kernels.dense import by_row
+from unified_cache.releases.objects import (
+    Layer,
+)
 
 _CHUNK_TOKENS = 64  # SGLang expects the state at the start of each of its kernel's chunks
 _NORM_EPSILON = 1e-6
@@ -37,7 +39,7 @@ def _convolve_prefill(
     has_initial_state: Tensor,
     cache_indices: Tensor,
     query_start_loc: Tensor,
-    **_: Any,
+    **_: object,
 ) -> Tensor:
     conv_states[cache_indices[~has_initial_state]] = 0
     requests = zip(cache_indices.tolist(), x.T.split(query_start_loc.diff().tolist()), strict=True)
@@ -72,7 +74,7 @@ def _unit_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _prefill(
-    kernel: Any,
+    kernel: object,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -82,7 +84,7 @@ def _prefill(
     ssm_states: Tensor,
     cache_indices: Tensor,
     query_start_loc: Tensor,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None, Tensor]:
     heads = v.shape[2]
     queries = _unit_heads(q[0], heads)[:, :, None] * q.shape[-1] ** -0.5
@@ -105,7 +107,7 @@ def _prefill(
 
 
 def _decode(
-    kernel: Any, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **options: Any
+    kernel: object, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, **options: Tensor
 ) -> Tensor:
     gates = _gates(options["A_log"], a, b, options["dt_bias"])
     return _prefill(kernel, q, k, v, *gates, **options)[0]
@@ -117,8 +119,8 @@ def _snapshot_all_layers(
     slots: Tensor,
     tracked: Tensor,
     targets: Tensor,
-    *_: Any,
-    **__: Any,
+    *_: object,
+    **__: object,
 ) -> None:
     for pool in (conv, states):
         pool[:, targets[tracked]] = pool[:, slots[tracked]]
@@ -131,11 +133,11 @@ def _split_projections(
     return qkv, z.reshape(-1, value_heads, value_size), *ba.chunk(2, dim=1)
 
 
-def _gate_attention(x: Tensor, gate: Tensor, **_: Any) -> Tensor:
+def _gate_attention(x: Tensor, gate: Tensor, **_: object) -> Tensor:
     return x * by_row(torch.sigmoid, gate.reshape(x.shape))
 
 
-def _gated_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+def _gated_norm(norm: Layer, x: Tensor, gate: Tensor) -> Tensor:
     normal = x / (x.square().mean(-1, keepdim=True) + norm.eps).sqrt()
     return normal * norm.weight * by_row(functional.silu, gate)
 

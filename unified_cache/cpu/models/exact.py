@@ -1,7 +1,6 @@
 """The exact model as SGLang serves it, with all of its past in SGLang's own pools."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from sglang.srt.distributed.utils import get_pp_indices
@@ -13,9 +12,14 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from unified_cache.cpu import arithmetic, versions
+from unified_cache.cpu import arithmetic
 from unified_cache.cpu.arithmetic import WIDTH, Integers
 from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.cpu.release import RELEASE
+from unified_cache.releases.objects import (
+    Batch,
+    SglangObject,
+)
 
 
 def _integers(tensor: Tensor) -> Integers:
@@ -26,7 +30,7 @@ class ExactAttention(RadixAttention):
     def __init__(self, layer_id: int, window: int) -> None:
         super().__init__(1, WIDTH, 1.0, 1, layer_id, sliding_window_size=window)
 
-    def run(self, x: Integers, positions: Tensor, batch: Any) -> Integers:
+    def run(self, x: Integers, positions: Tensor, batch: Batch) -> Integers:
         pair = arithmetic.keys_and_values(x, _integers(positions))
         keys, values = (torch.from_numpy(part).float() for part in pair)
         return _integers(self(keys, keys, values, batch))
@@ -42,13 +46,13 @@ class ExactAttention(RadixAttention):
 class ExactMambaBackend(MambaAttnBackendBase):
     """SGLang's metadata chooses the slots and snapshot positions; only the arithmetic is ours."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: SglangObject) -> None:
         super().__init__(runner)
         self.conv_states_shape = self.req_to_token_pool.mamba_pool.mamba_cache.conv[0].shape
 
-    def run(self, layer_id: int, x: Integers, batch: Any) -> Integers:
+    def run(self, layer_id: int, x: Integers, batch: Batch) -> Integers:
         metadata = self.forward_metadata
-        cache = versions.mamba_layer_cache(self, layer_id)
+        cache = RELEASE.state_layer(self, layer_id)
         conv, states, slots = cache.conv[0], cache.temporal, metadata.mamba_cache_indices
         output = torch.empty(x.shape, dtype=states.dtype)
         chunk_start_states = []
@@ -78,7 +82,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
 
 
 class UnifiedCacheExactForCausalLM(torch.nn.Module):
-    def __init__(self, config: ExactConfig, quant_config: Any = None, prefix: str = "") -> None:
+    def __init__(self, config: ExactConfig, quant_config: object = None, prefix: str = "") -> None:
         super().__init__()
         self.config = config
         self.embedding, head = arithmetic.token_tables(config.vocab_size)
@@ -108,10 +112,10 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
         self,
         input_ids: Tensor,
         positions: Tensor,
-        forward_batch: Any,
-        pp_proxy_tensors: Any = None,
-        **_: Any,
-    ) -> Any:
+        forward_batch: Batch,
+        pp_proxy_tensors: PPProxyTensors = None,
+        **_: object,
+    ) -> SglangObject:
         if self.start_layer:
             x = _integers(pp_proxy_tensors["hidden_states"])
         else:
@@ -127,7 +131,7 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
         hidden = torch.from_numpy(arithmetic.head_input(x))
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
-    def load_weights(self, weights: Any) -> None:
+    def load_weights(self, weights: object) -> None:
         """The weights are computed, so there is nothing to load."""
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from unified_cache.replay import versions
+from unified_cache.releases.objects import TreeCache
 from unified_cache.replay.engine import Engine, Slots
+from unified_cache.replay.release import POOLS
 
 LEAF_TOKENS = 16
 ONE_LEAF = {
@@ -44,13 +45,13 @@ class Leaves:
             store(self._engine, self._tokens(self._stored))
             self._stored += 1
 
-    def match(self, cache: Any, age: int) -> int:
+    def match(self, cache: TreeCache, age: int) -> int:
         """The hit for the leaf that was stored so many leaves ago."""
         key = RadixKey(self._tokens(self._stored - 1 - age))
         return cache.match_prefix(MatchPrefixParams(key=key)).device_prefix_len
 
-    def evict(self, cache: Any, pool: str) -> None:
-        cache.evict(versions.evict_params(self._engine.allocator, *ONE_LEAF[pool]))
+    def evict(self, cache: TreeCache, pool: str) -> None:
+        POOLS.evict(cache, *ONE_LEAF[pool])
 
     @staticmethod
     def _tokens(number: int) -> "array[int]":

@@ -1,0 +1,78 @@
+"""The replay's engine and scheduler, with the controls that only tests use."""
+
+from contextlib import contextmanager
+
+from sglang.srt.mem_cache import common
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
+
+from support.release import BEFORE_1_0
+from unified_cache.replay import engine, scheduler
+from unified_cache.replay.engine import LeakError, Slots
+from unified_cache.replay.release import POOLS
+
+if BEFORE_1_0:
+    from sglang.srt.managers.schedule_batch import FINISH_ABORT
+else:
+    from sglang.srt.managers.req_types import FINISH_ABORT
+
+
+class Engine(engine.Engine):
+    def protected(self):
+        cache, settings = self.cache, self.settings
+        return Slots(
+            cache.full_protected_size(),
+            POOLS.window_size(cache, "protected") if settings.has_window else 0,
+            cache.mamba_protected_size() if settings.has_state else 0,
+        )
+
+    def evict(self, full=0, window=0, state=0):
+        self.allocator.free_group_begin()  # or each of stock's frees copies the whole free list
+        POOLS.evict(self.cache, full, window, state)
+        self.allocator.free_group_end()
+
+    def drain(self):
+        """Evict everything from an idle cache, which must leave every slot free."""
+        self.link.finish()
+        self.evict(*self.used())
+        if any(self.used()):
+            raise LeakError(f"{self.used()} are still in use after evicting everything")
+
+
+@contextmanager
+def open_engine(settings):
+    with engine.configured(settings) as server_args:
+        yield Engine(settings, server_args)
+
+
+class Scheduler(scheduler.Scheduler):
+    def refuse(self, request):
+        """Match and price a waiting request, then turn it down as if memory were short."""
+        self._admission.match(self._adder(self._batch(self.running)), request.req)
+        self.cache.unlock(self.cache.lock(request.req.last_node))
+        self._drop_match(request.req)
+
+    def abort(self, request):
+        """End a request wherever it is. Only a running one leaves a last checkpoint."""
+        req = self._unfinished.pop(request.req).req
+        req.finished_reason = FINISH_ABORT()
+        if request in self.running:
+            self.running.remove(request)
+            with self._processing_results():
+                common.release_kv_cache(req, self.cache, checkpoint=True)
+            return
+        self.cache.finish(req.cache_request_handle, CacheRequestOutcome.ABORT)
+        if request is self.chunked:
+            self.chunked = None
+            common.release_kv_cache(req, self.cache, checkpoint=False)
+        else:
+            self.waiting.remove(request)
+
+    def flush(self):
+        """Empty the cache and the pools, unless a request holds slots. Return whether it did."""
+        if self.running or self.chunked:
+            return False
+        self.engine.link.finish()
+        self.cache.reset()
+        self.engine.rows.clear()
+        self.engine.allocator.clear()
+        return True
