@@ -32,13 +32,14 @@ def adopt(
     end: int,
     row: Tensor,
     window_starts: Sequence[int],
+    req: Any = None,
 ) -> Node:
     """Return the node at `end`. The row has window slots from `window_starts` on."""
     tree = tier.tree
     node = tree.cut(*tree.descend(anchor, key, end))
     shared = node.end
     if shared > anchor.end:
-        _give_up_duplicates(tier, pools, anchor.end, node, row, window_starts)
+        _give_up_duplicates(tier, pools, anchor.end, node, row, window_starts, req)
     if shared < end:
         node = tree.append(node, key, end, own_copy(row[shared:end]))
         for window, start in zip(tier.windows, window_starts, strict=True):
@@ -48,7 +49,13 @@ def adopt(
 
 
 def _give_up_duplicates(
-    tier: Tier, pools: Pools, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
+    tier: Tier,
+    pools: Pools,
+    start: int,
+    node: Node,
+    row: Tensor,
+    window_starts: Sequence[int],
+    req: Any,
 ) -> None:
     pools.free(tier)  # windows that await freeing are named by FULL slots that are about to go
     spare = own_copy(row[start : node.end])
@@ -73,7 +80,12 @@ def _give_up_duplicates(
             doubled.append(spare[first - start : covered - start])
         if doubled:
             frees.append(partial(pools.free_window, number, concatenate(doubled)))
-    frees.append(partial(pools.free_kv, spare))
+    sent = range(0) if req is None else pools.sent(req)
+    if sent and sent.start < node.end and (count := min(sent.stop, node.end) - start) > 0:
+        tier.held[req] = [*tier.held.get(req, ()), spare[:count]]
+        spare = spare[count:]
+    if len(spare):
+        frees.append(partial(pools.free_kv, spare))
     if pools.deferred is None:
         for free in frees:
             free()

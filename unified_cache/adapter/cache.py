@@ -1,5 +1,6 @@
 """SGLang's prefix-cache interface: the cache's construction, and the life of a request."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +15,7 @@ from sglang.srt.session.streaming_session import StreamingSession
 from unified_cache.adapter import adoption
 from unified_cache.adapter.checkpoints import Checkpoints
 from unified_cache.adapter.diagnostics import Diagnostics
+from unified_cache.adapter.disaggregation import role
 from unified_cache.adapter.events import Events
 from unified_cache.adapter.eviction import Eviction
 from unified_cache.adapter.host.surface import HostSurface, Receipt
@@ -51,6 +53,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         self._new_policy = choose_policy(params)
         self._pools = pools
         self._shape = pools.shape
+        self._role = role()
         self._snapshots = Snapshots(pools, params.enable_mamba_extra_buffer, self._evict_a_state)
         self._state_grid = mamba_checkpoint_grid(self.page_size) if self._shape.has_state else 0
         self._replays_window = params.decoder_swa_bounded_replay
@@ -92,6 +95,18 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
             if self.kv_events.enabled
         ]
         self.kv_events.record_all_cleared()
+
+    def _follow_role(self) -> None:
+        """/pd_role_switch empties the cache first, and changes the role afterwards."""
+        if self._role != role():
+            self._role = role()
+            needs_windows = self._pools.needs_windows()
+            self._shape = self._pools.shape = replace(self._shape, needs_windows=needs_windows)
+            self.reset()
+
+    def match_prefix(self, params: Any) -> Any:
+        self._follow_role()
+        return super().match_prefix(params)
 
     def supports_swa(self) -> bool:
         return bool(self._shape.windows) or self._pools.all_window
@@ -135,6 +150,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
 
     def maybe_hand_to_session(self, req: Any) -> None:
         """Called once a chunk has its slots: the first sure sign that a match is really used."""
+        self._follow_role()
         visit = self._admit(req) if isinstance(req.last_node, Node) else None
         if not hasattr(req, "unified_cache_misses"):
             # A streaming session's turn resumes from the session, whatever the tree has.
@@ -146,7 +162,7 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
             self.checkpoint_into_tree(req, up_to=up_to)
 
     def checkpoint_into_tree(self, req: Any, *, up_to: int) -> None:
-        req.last_node = self.root_node if req.lock is None else req.lock.node
+        req.last_node = req.lock.node if req.lock and req.lock.node.end else self.root_node
         visit = self._admit(req)
         if self._events:  # the device's come first
             self._events[0].session_id = req.session_id
@@ -182,6 +198,8 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         return tracked - (window or self._shape.windows[0])
 
     def _end_visit(self, req: Any) -> None:
+        for slots in self._tier.held.pop(req, ()):
+            self._pools.free_kv(slots)
         self._policy.released(visit_of(req))
         req.unified_cache_visit = None
         self.monitor.released(req)

@@ -10,7 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.adoption import adopt
-from unified_cache.adapter.disaggregation import free_unwritten_windows, is_decode_server
+from unified_cache.adapter.disaggregation import free_unwritten_windows, is_decode_server, role
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.snapshots import Snapshots
@@ -39,6 +39,7 @@ class Checkpoints:
         self._reprefill_tail = reprefill_tail
         self._states_a_path = pools.states_a_path() if pools.shape.has_state else -1
         self._decode_server = is_decode_server()
+        self._sends = role() == "prefill"
         self._frees_can_wait = pools.frees_can_wait()
         self._page = pools.shape.page
         self._frees_early = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
@@ -59,10 +60,34 @@ class Checkpoints:
         else:
             self._take_without_state(req, visit, key, finished)
         if not finished:
+            if self._sends and req.last_node.end == req.kv.cache_protected_len:
+                self._hand_over_kv(req, key)
             self.retire_windows(req, key.length)
             if not self._policy.holds_snapshots and req.lock is not None:
                 self._tier.release_state(req.lock.receipt)  # its copy has been issued
                 self.unlock_passed_window(req)
+
+    def _hand_over_kv(self, req: Any, key: Key) -> None:
+        """SGLang sends each chunk next, so its duplicates must go now, resume point or not."""
+        tier, pools, end = self._tier, self._pools, self._floor(key.length)
+        if end <= req.kv.cache_protected_len:
+            return
+        firsts = self._windows_to_keep(req, end, min(self._resent(req, key.length), end), False)
+        if firsts is not None:
+            node = self._adopt(req, key, end, firsts)
+            before, req.lock = req.lock, TreeLock(node, tier.lock(node, False, firsts))
+            if before is not None:
+                tier.unlock(before.receipt)
+            pools.free(tier, only_due=True)
+            pools.protect(req, end)
+            req.last_node = node
+
+    def _adopt(self, req: Any, key: Key, depth: int, firsts: list[int]) -> Node:
+        tier, pools = self._tier, self._pools
+        starts = []
+        for number, first in enumerate(firsts):
+            starts.append(pools.retire_window(req, number, first, tier.windows[number].freed))
+        return adopt(tier, pools, req.last_node, key, depth, pools.row(req), starts, req)
 
     def unlock_passed_window(self, req: Any) -> None:
         """Unlock the window of the request's last checkpoint, once its own lies wholly past it."""
@@ -100,6 +125,8 @@ class Checkpoints:
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
             due = req.kv.cache_protected_len < depth <= end
+            if self._sends and kind == Kind.PROMPT_END and depth == req.kv.cache_protected_len:
+                due = not (finished or req.last_node.resumable)  # only its KV was handed over
             if due and self._is_wanted(req, visit, key, depth, kind):
                 may_be_resent = depth <= prompt and self._tier.windows
                 resent = min(self._resent(req, prompt), depth) if may_be_resent else depth
@@ -189,10 +216,7 @@ class Checkpoints:
         state: Slots | None,
     ) -> None:
         tier, pools = self._tier, self._pools
-        starts = []
-        for number, first in enumerate(firsts):
-            starts.append(pools.retire_window(req, number, first, tier.windows[number].freed))
-        node = adopt(tier, pools, req.last_node, key, depth, pools.row(req), starts)
+        node = self._adopt(req, key, depth, firsts)
         self._usage.stamp(visit, key, node, kind)
         if state is not None:
             tier.states.slots[node] = state

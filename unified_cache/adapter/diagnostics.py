@@ -11,6 +11,7 @@ from unified_cache.core.node import FULL, STATE, WINDOW
 class Diagnostics(Parts):
     def all_values_flatten(self) -> Tensor:
         kv = [node.kv for node in self._tier.tree.nodes()]
+        kv += [slots for pieces in self._tier.held.values() for slots in pieces]
         return torch.cat([self._pools.no_slots, *kv, *self._tier.freed])
 
     def all_mamba_values_flatten(self) -> Tensor:

@@ -11,8 +11,13 @@ if TYPE_CHECKING:
     from unified_cache.adapter.pools import Pools
 
 
+def role() -> str:
+    """/pd_role_switch changes it."""
+    return get_disagg().disaggregation_mode
+
+
 def is_decode_server() -> bool:
-    return bool(get_disagg().disaggregation_mode == "decode")
+    return role() == "decode"
 
 
 def receives_whole_windows(allocator: Any) -> bool:

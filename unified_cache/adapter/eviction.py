@@ -91,13 +91,14 @@ class Eviction(Parts):
         return 0 if self._pools.all_window else self._tier.evictable(FULL)
 
     def full_protected_size(self) -> int:
-        return 0 if self._pools.all_window else self._tier.tree.locked
+        return 0 if self._pools.all_window else self.protected_size()
 
     def evictable_size(self) -> int:
         return self._tier.evictable(FULL)
 
     def protected_size(self) -> int:
-        return self._tier.tree.locked
+        held = (len(slots) for pieces in self._tier.held.values() for slots in pieces)
+        return self._tier.tree.locked + sum(held)
 
     def mamba_evictable_size(self) -> int:
         return self._tier.evictable(STATE)

@@ -78,6 +78,10 @@ class Pools(ABC):
             self.free_states(concatenate(tier.states.freed))
             tier.states.freed.clear()
 
+    def sent(self, req: Any) -> range:
+        """The positions whose slots a transfer may be reading, though the tree has not got them."""
+        return range(0)
+
     def frees_can_wait(self) -> bool:
         """Only where the scheduler counts what waits as evictable, and evicts before it allocates.
 
@@ -133,6 +137,10 @@ class Pools(ABC):
         pages = source[::page] // page
         table.bind(target[::page] // page, table.virtual_to_physical[pages])
         table.virtual_to_physical.index_fill_(0, pages, -1)
+
+    @abstractmethod
+    def needs_windows(self) -> bool:
+        """Whether a hit needs its window, now that the server has changed its role."""
 
     @abstractmethod
     def key(self, radix_key: Any) -> Key: ...

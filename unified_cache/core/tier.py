@@ -56,6 +56,8 @@ class Tier:
         self.states = States()
         self.tree.observers += self.windows
         self.freed = self.tree.freed
+        self.held: dict[object, list[Slots]] = {}
+        """Duplicates that a transfer may read until their request ends."""
         self.pruned = 0
         """Tokens freed because they no longer led to a resume point."""
         self.on_drop: list[Callable[[Node, int | None], None]] = []

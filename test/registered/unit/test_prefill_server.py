@@ -1,16 +1,19 @@
 """The cache on a prefill server, where slots are still being sent after their checkpoint."""
 
 import sys
+from contextlib import contextmanager
 
 import pytest
-import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.engine import Scheduler
+from support.prefill_server import Sends
+from support.release import BEFORE_1_0
 from support.scheduler import serving, text
 from unified_cache.replay.host import host_tier
+from unified_cache.replay.settings import SHAPES
 
-register_cpu_ci(est_time=5, suite="unit")
+register_cpu_ci(est_time=10, suite="unit")
 
 PREFILL = {"disaggregation_mode": "prefill"}
 
@@ -18,7 +21,7 @@ PREFILL = {"disaggregation_mode": "prefill"}
 @pytest.mark.parametrize("length", [127, 128, 129, 600])
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 def test_the_window_to_send_outlasts_any_eviction(shape, length):
-    with serving(policy="adaptive", shape=shape, page=16, window=20, server_args=PREFILL) as server:
+    with serving(policy=None, shape=shape, page=16, window=20, server_args=PREFILL) as server:
         request = server.submit(text(length), 2)
         while not server.running:
             server.prefill()
@@ -31,7 +34,7 @@ def test_the_window_to_send_outlasts_any_eviction(shape, length):
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 def test_chunks_that_await_a_decode_server_are_not_published(shape):
-    with serving(policy="adaptive", shape=shape, server_args=PREFILL | host_tier()) as server:
+    with serving(policy=None, shape=shape, server_args=PREFILL | host_tier()) as server:
         prompt = text(1000)
         req = server.submit(prompt).req
         for chunks in (1, 2, 3):
@@ -44,7 +47,49 @@ def test_chunks_that_await_a_decode_server_are_not_published(shape):
         assert server.cached(prompt) >= 960
 
 
-@pytest.mark.skipif(sglang.__version__.startswith("0."), reason="only 1.0 sends this early")
+@contextmanager
+def prefill_server(early=False, policy=None, **settings):
+    """Also checks, after every step, that nothing which is being sent has been freed."""
+    with serving(policy=policy, server_args=PREFILL, page=16, chunk=64, **settings) as server:
+        server.sends, check = Sends(server.engine, early), server.check
+        server.check = lambda: (check(), server.sends.check())
+        yield server
+
+
+def prefill_all(server):
+    while server.waiting or server.chunked:
+        server.prefill()
+
+
+@pytest.mark.parametrize("eagle", [False, True])
+@pytest.mark.parametrize("policy", [None, "lru"])
+@pytest.mark.parametrize("traffic", ["fork", "twins"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_slot_is_freed_while_it_is_being_sent(shape, traffic, policy, eagle):
+    with prefill_server(policy=policy, shape=shape, eagle=eagle) as server:
+        prompt = text(2000)
+        server.submit(prompt, 2)
+        if traffic == "fork":  # the tree has the shared KV, but few resume points within it
+            server.run()
+        request = server.submit(prompt[:1500] + text(500), 2)
+        prefill_all(server)
+        server.evict(full=8192, window=4096, state=64)
+        assert sum(map(len, server.sends.in_flight[request.req][0])) == 2000
+
+
+@pytest.mark.parametrize("shape", ["swa", "mamba", "swa+mamba"])
+def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape):
+    with prefill_server(shape=shape) as server:
+        prompt = text(4000)
+        request = server.submit(prompt, 2)
+        for chunks in range(4):
+            server.prefill()
+            assert request.req.start_send_idx == 64 * chunks
+        server.abort(request)
+        assert server.cached(prompt) == 0
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="only 1.0 sends this early")
 @pytest.mark.parametrize("shape", ["full", "swa"])
 def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape):
     with serving(policy="adaptive", shape=shape, server_args=PREFILL) as server:

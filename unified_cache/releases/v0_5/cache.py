@@ -30,6 +30,13 @@ class AllocatorPools(Pools):
     window_names = window_types = (ComponentType.SWA,)
     window_host_pools = (PoolName.SWA,)
 
+    def __init__(self, params: Any, shape: Shape) -> None:
+        super().__init__(params, shape)
+        self._model_needs_windows = params.swa_gates_prefix_match
+
+    def needs_windows(self) -> bool:
+        return self._model_needs_windows and not receives_whole_windows(self.allocator)
+
     def key(self, radix_key: Any) -> Key:
         namespace = radix_key.extra_key, radix_key.cache_salt
         return Key(radix_key.token_ids, namespace, radix_key.limit, self.bigram)
@@ -48,6 +55,9 @@ class AllocatorPools(Pools):
 
     def window_floor(self, kv: Any) -> int:
         return kv.swa_dead_lo(self.shape.page)
+
+    def sent(self, req: Any) -> range:
+        return range(req.disagg_decode_prefix_len, req.start_send_idx)
 
     def protect(self, req: Any, length: int) -> None:
         req.kv.cache_protected_len = req.kv.cache_inserted_len = length

@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictResult, evictable_by_sub
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN, TREE_WINDOW
+from sglang.srt.mem_cache.kv_cache_builder import swa_gates_tree_prefix_match
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
@@ -54,6 +55,9 @@ class StoragePools(Pools):
             params.swa_gates_prefix_match,
         )
         super().__init__(params, shape)
+
+    def needs_windows(self) -> bool:
+        return swa_gates_tree_prefix_match(self.allocator, self.allocator.get_kvcache())
 
     def key(self, radix_key: Any) -> Key:
         # For media, SGLang may salt the key itself. Events still name the request's own salt.

@@ -1,0 +1,57 @@
+"""/pd_role_switch: SGLang empties the cache, and only then changes the server's role."""
+
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.decode_server import DecodeServer
+from support.prefill_server import SWITCHABLE, Sends, switch_role
+from support.release import BEFORE_1_0
+from support.scheduler import follow_up, serving, text
+
+register_cpu_ci(est_time=10, suite="unit")
+
+
+@contextmanager
+def switchable(role, **settings):
+    # What 1.0.1 tells a cache that starts on a decode server. The model does need its windows.
+    gates = BEFORE_1_0 or role != "decode" or settings["page"] == 1
+    server_args = SWITCHABLE | {"disaggregation_mode": role}
+    with serving(policy=None, server_args=server_args, window_gates=gates, **settings) as server:
+        server.model.settings = replace(server.engine.settings, window_gates=True)
+        yield server
+
+
+@pytest.mark.parametrize("page", [1, 16])
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+@pytest.mark.parametrize("roles", ["decode prefill", "prefill decode prefill"])
+def test_a_hit_has_its_window_once_the_server_prefills(roles, shape, page):
+    first, *later = roles.split()
+    with switchable(first, shape=shape, page=page) as server:
+        for role in later:
+            switch_role(server.engine, role)
+        sends = Sends(server.engine)
+        request = server.serve(text(1024), 2)
+        server.serve(text(2048), 2)  # it writes over any window slots that were freed
+        assert server.serve(follow_up(request), 2).hit >= 1024
+        server.serve([*request.prompt[:600], *text(100)], 2)
+        sends.check()
+
+
+@pytest.mark.parametrize("roles", ["prefill decode", "decode prefill decode"])
+def test_a_hit_needs_no_window_once_the_server_decodes(roles):
+    first, *later = roles.split()
+    with switchable(first, shape="swa", page=16) as server:
+        for role in later:
+            switch_role(server.engine, role)
+        decoder = DecodeServer(server)
+        prompt = decoder.serve(text(1024), 2).prompt
+        assert server.engine.used().window == 0
+        assert decoder.serve([*prompt[:608], *text(100)], 2).hit == 608
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,106 @@
+"""A prefill server's own steps, on the scheduler in process: each chunk is sent once it is stored.
+
+SGLang's senders need a network, so the slots that they would be given are only noted here. A
+transfer may read them until its request is released.
+"""
+
+from types import SimpleNamespace
+
+import torch
+from sglang.srt.disaggregation import prefill, role_switch
+from sglang.srt.disaggregation.utils import DisaggregationMode
+from sglang.srt.managers.io_struct import PdRoleSwitchReqInput
+from sglang.srt.runtime_context import get_disagg
+
+from support.release import BEFORE_1_0
+
+SWITCHABLE = {"enable_pd_role_switch": True, "disaggregation_decode_enable_radix_cache": True}
+
+
+class Sends:
+    """With `early`, a prompt's last chunk leaves before its checkpoint, as on 1.0.1's pipelines."""
+
+    def __init__(self, engine, early=False):
+        self.in_flight = {}
+        """For each request, the FULL and the window slots that have been handed to its sender."""
+        self._engine, self._cache, self._early = engine, engine.cache, early and not BEFORE_1_0
+        self._deferred = {}
+        self._checkpoint, self._cache.checkpoint = self._cache.checkpoint, self._store_and_send
+        self._claim, self._cache.claim_kv_row = self._cache.claim_kv_row, self._end_and_claim
+
+    def check(self):
+        allocator, settings = self._engine.allocator, self._engine.settings
+        pools = {"FULL": allocator}
+        if settings.has_window:
+            pools = {"FULL": allocator.full_attn_allocator, "SWA": allocator.swa_attn_allocator}
+        for req, sent in self.in_flight.items():
+            for (name, pool), pieces in zip(pools.items(), sent, strict=False):
+                if pieces:
+                    freed = torch.isin(
+                        torch.cat(pieces) // settings.page, pool.get_all_free_pages()
+                    )
+                    assert not freed.any(), f"{name} slots that request {req.rid} sends were freed"
+
+    def _store_and_send(self, req, **options):
+        last = req.extend_end >= len(req.full_untruncated_fill_ids)
+        if req.finished() or get_disagg().disaggregation_mode != "prefill":
+            self._checkpoint(req, **options)
+        elif last and self._early:
+            self._send(req, last)
+            with self._cache.defer_device_frees(self._deferred.setdefault(req, [])):
+                self._checkpoint(req, **options)
+        else:
+            self._checkpoint(req, **options)
+            self._send(req, last)
+
+    def _send(self, req, last):
+        settings, end = self._engine.settings, req.extend_end
+        if not last:
+            end = end if BEFORE_1_0 else prefill.clamp_kv_send_end(req, self._cache, end_idx=end)
+            end -= end % settings.page
+        row = self._engine.rows.req_to_token[req.kv.req_pool_idx, :end].long()
+        kv, windows = self.in_flight.setdefault(req, ([], []))
+        kv.append(row[req.start_send_idx :].clone())
+        req.start_send_idx = max(req.start_send_idx, end)
+        if last and settings.has_window:
+            start = max(end - settings.window, 0) // settings.page * settings.page
+            slots = self._engine.allocator.translate_loc_from_full_to_swa(row[start:]).long()
+            assert (slots >= settings.page).all(), f"request {req.rid} has no window to send"
+            windows.append(slots)
+
+    def _end_and_claim(self, req):
+        self.check()
+        self.in_flight.pop(req, None)
+        req.start_send_idx = 0
+        if req in self._deferred:
+            self._cache.apply_deferred_frees(self._deferred.pop(req))
+        return self._claim(req)
+
+
+def switch_role(engine, role):
+    """SGLang's own handler of /pd_role_switch, for a scheduler without queues or CUDA graphs."""
+    engine.link.finish()
+
+    def nothing(*_):
+        pass
+
+    scheduler = SimpleNamespace(
+        tree_cache=engine.cache,
+        req_to_token_pool=engine.rows,
+        token_to_kv_pool_allocator=engine.allocator,
+        disaggregation_mode=DisaggregationMode(get_disagg().disaggregation_mode),
+        server_args=SimpleNamespace(enable_pd_role_switch=True),
+        disable_radix_cache=False,
+        is_fully_idle=lambda: True,
+        request_lists=dict,
+        gc_controller=SimpleNamespace(on_cache_reset=nothing),
+        init_disaggregation=nothing,
+        tp_worker=SimpleNamespace(
+            get_decode_cuda_graph_bs=lambda: [1], ensure_decode_cuda_graphs=nothing
+        ),
+        _pd_role_switch_unhealthy=False,
+        _pd_role_switch_in_progress=False,
+        _sync_disaggregation_mode_to_subcomponents=nothing,
+    )
+    reply = role_switch.handle_pd_role_switch(scheduler, PdRoleSwitchReqInput(new_role=role))
+    assert reply.success, reply.message
