@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from unified_cache.traces.entries import count_parts
 
@@ -29,7 +28,7 @@ def check_configs(folder: Path) -> None:
 
 
 def _check(path: Path) -> None:
-    def check_counts(fields: dict[str, Any]) -> None:
+    def check_counts(fields: dict[str, object]) -> None:
         for name, value in fields.items():
             if isinstance(value, int) and value > MOST_LAYERS and _COUNTS.fullmatch(name):
                 raise ValueError(f"{name} in {path.name} is over {MOST_LAYERS:,}.")

@@ -3,19 +3,15 @@
 from unified_cache.plan.result import Plan
 from unified_cache.plan.sizes import format_bytes
 from unified_cache.plan.splits import Costs, Split
-
-
-def printable(text: str) -> str:
-    """Control characters and undecodable bytes of a name are spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from unified_cache.traces.trace import printable
 
 
 def summary(plan: Plan) -> list[tuple[str, str]]:
     costs = plan.costs
     prices = (
-        (costs.full_token, "a FULL token"),
-        (costs.swa_token, "an SWA token"),
-        (costs.state, "a state"),
+        (costs.full_token, "per FULL token"),
+        (costs.swa_token, "per SWA token"),
+        (costs.state, "per state"),
     )
     window = f", window {costs.window:,}" if costs.window else ""
     after = f" after a warm-up of {plan.warmup:,}" if plan.warmup else ""

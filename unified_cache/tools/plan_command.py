@@ -7,14 +7,16 @@ from typing import Any
 
 import click
 
-from unified_cache.plan.sizes import parse_bytes
 from unified_cache.replay.settings import STRATEGIES, Settings
 from unified_cache.tools.trace_options import count_option, trace_options
+from unified_cache.traces.trace import printable
 
 _STATE_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def _memory(_context: click.Context, _option: click.Parameter, text: str) -> int:
+    from unified_cache.plan.sizes import parse_bytes
+
     try:
         return parse_bytes(text)
     except ValueError as error:
@@ -86,7 +88,6 @@ def plan(**options: Any) -> None:
 
     Exits with 2 if the trace, the model or a setting is at fault.
     """
-    from unified_cache.plan.wording import printable
     from unified_cache.tools.plan import run_plan
     from unified_cache.tools.terminal import Interrupted, interruptible
 

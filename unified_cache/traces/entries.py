@@ -7,7 +7,6 @@ not ijson, which refuses the NaN and Infinity that Python's loggers write.
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from unified_cache.traces import files
 from unified_cache.traces.fields import Row, quote
@@ -109,7 +108,7 @@ def _not_json(place: Place, error: json.JSONDecodeError, start: int) -> TraceErr
     return TraceError(place, f"not JSON at {where} ({cause}; found {shown}).")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Row:
+def _object(pairs: list[tuple[str, object]]) -> Row:
     """Raises KeyError for a field with two values."""
     row = dict(pairs)
     for name, value in pairs if len(row) < len(pairs) else ():

@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from unified_cache.traces.trace import Place, TraceError
 
 Row = dict[str, Any]
@@ -15,13 +17,12 @@ Row = dict[str, Any]
 LONGEST_TEXT = 1 << 25
 """Tokens in a prompt, or in an output."""
 
-# "1.000" is left out: it is a thousand in much of the world.
-_WHOLE = re.compile(r"\s*([-+]?[0-9]{1,80})(?:\.00?)?\s*")
-_EXACT_FLOATS = 1 << 53
+# msgspec would take "1.000", a thousand in much of the world, for 1, and the hash "0e12" for 0.
+_DOUBTFUL = re.compile(r"[^-.0-9]|\.[0-9]{3}")
 _QUOTED = 40
 
 
-def quote(value: Any) -> str:
+def quote(value: object) -> str:
     """The start of a value, however large or deep it is."""
     text = ""
     for part in json.JSONEncoder().iterencode(value):
@@ -30,20 +31,19 @@ def quote(value: Any) -> str:
     return text
 
 
-def required(place: Place, row: Row, name: str) -> Any:
+def required(place: Place, row: Row, name: str) -> object:
     if name not in row:
         raise TraceError(place, f"the field {name} is missing.")
     return row[name]
 
 
-def whole(value: Any) -> int | None:
-    if type(value) is int:
-        return value
-    if type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOATS:
-        return int(value)
-    if type(value) is str and (match := _WHOLE.fullmatch(value)):
-        return int(match[1])
-    return None
+def whole(value: object) -> int | None:
+    if isinstance(value, str) and _DOUBTFUL.search(value := value.strip()):
+        return None
+    try:
+        return msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def length(place: Place, row: Row, name: str, least: int) -> int:
@@ -60,19 +60,19 @@ def block_ids(place: Place, row: Row, name: str = "hash_ids") -> list[Hashable]:
     ids = required(place, row, name)
     if not isinstance(ids, list):
         raise TraceError(place, f"{name} must be a list, not {quote(ids)}.")
-    return ids if set(map(type, ids)) <= {int} else [_block_id(place, each) for each in ids]
+    return ids if set(map(type, ids)) <= {int} else [block_id(place, name, each) for each in ids]
 
 
-def _block_id(place: Place, value: Any) -> Hashable:
+def block_id(place: Place, name: str, value: object) -> Hashable:
     if (number := whole(value)) is not None:
         return number
     if isinstance(value, str) and value.strip():
         return value.strip()
-    raise TraceError(place, f"hash_ids must hold whole numbers or strings, not {quote(value)}.")
+    raise TraceError(place, f"{name} must hold whole numbers or strings, not {quote(value)}.")
 
 
-def number(value: Any) -> float | None:
-    if type(value) in (int, float, str):
+def number(value: object) -> float | None:
+    if isinstance(value, int | float | str) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):
             if math.isfinite(result := float(value)):
                 return result

@@ -8,9 +8,6 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import partial
-from typing import IO, Any
 
 from unified_cache.traces.trace import Place, TraceError
 
@@ -24,14 +21,6 @@ FREE_EXPANSION = 4 << 20
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _GZIP_MAGIC = b"\x1f\x8b"
-_OTHER_MAGIC = {
-    b"PK\x03\x04": "a zip archive",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh": "compressed with bzip2",
-    b"PAR1": "a Parquet file",
-    b"version https://git-lfs": "a Git LFS pointer",
-}
 _MARK_UNDECODABLE = "unified_cache.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
 
@@ -65,49 +54,28 @@ def files_at(path: str) -> list[str]:
 def text_chunks(path: str) -> Iterator[str]:
     """The content tells the compression and the encoding, not the name."""
     try:
-        with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else open(path, "rb") as raw:
-            yield from _decode(_unpack(_Source(raw)))
+        with _Counted(sys.stdin.buffer if path == STANDARD_INPUT else open(path, "rb")) as file:
+            is_packed = file.peek().startswith(_GZIP_MAGIC)
+            data = gzip.GzipFile(fileobj=file) if is_packed else file
+            text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), _MARK_UNDECODABLE)
+            while chunk := text.read(CHUNK):
+                if is_packed and data.tell() > max(FREE_EXPANSION, GREATEST_EXPANSION * file.taken):
+                    raise DamagedFile(
+                        f"the gzip data unpacks to over {GREATEST_EXPANSION} times its size."
+                        " If it really is a trace, unpack it first."
+                    )
+                yield chunk
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise DamagedFile(f"the gzip data is damaged or cut short ({error}).") from None
     except OSError as error:
-        place = Place(name_of(path))
-        raise TraceError(place, f"cannot be read: {error.strerror}.") from None
+        raise TraceError(Place(name_of(path)), f"cannot be read: {error.strerror}.") from None
 
 
-class _Source(io.RawIOBase):
-    """Shows its first bytes and counts those taken, which a pipe cannot."""
+class _Counted(io.BufferedReader):
+    """A pipe cannot tell how much has been read from it."""
 
-    def __init__(self, raw: IO[bytes]) -> None:
-        self._raw, self.head, self.taken = raw, raw.read(len(_GZIP_MAGIC)), 0
+    taken = 0
 
-    def readinto(self, buffer: Any) -> int:
-        data = self.head[self.taken : self.taken + len(buffer)]
-        data += self._raw.read(len(buffer) - len(data))
-        buffer[: len(data)] = data
-        self.taken += len(data)
-        return len(data)
-
-
-def _unpack(source: _Source) -> Iterator[bytes]:
-    stream = gzip.GzipFile(fileobj=source, mode="rb") if source.head == _GZIP_MAGIC else source
-    unpacked = 0
-    for chunk in iter(partial(stream.read, CHUNK), b""):
-        unpacked += len(chunk)
-        if unpacked > max(FREE_EXPANSION, GREATEST_EXPANSION * source.taken):
-            raise DamagedFile(
-                f"the gzip data unpacks to over {GREATEST_EXPANSION} times its size."
-                " If it really is a trace, unpack it first."
-            )
-        yield chunk
-
-
-def _decode(chunks: Iterator[bytes]) -> Iterator[str]:
-    head = next(chunks, b"")
-    for magic, kind in _OTHER_MAGIC.items():
-        if head.startswith(magic):
-            raise DamagedFile(f"this is {kind}. Give JSON, plain or gzipped.")
-    bytes_to_text = codecs.getincrementaldecoder(json.detect_encoding(head))(_MARK_UNDECODABLE)
-    decoder = io.IncrementalNewlineDecoder(bytes_to_text, translate=True)
-    yield decoder.decode(head)
-    yield from map(decoder.decode, chunks)
-    yield decoder.decode(b"", final=True)
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.taken += len(data := super().read(size))
+        return data

@@ -39,5 +39,8 @@ def _with_recording(arrival: Arrival, row: fields.Row) -> Arrival:
     with_output = [*ids[: arrival.input_length // block], *more]
     if len(with_output) != -(-(arrival.input_length + arrival.output_length) // block):
         raise TraceError(place, f"output_hash_ids has {len(more)} ids, which the lengths rule out.")
-    recorded = Recorded(start, end, ids[-1], with_output[-1], fields.whole(row.get("continues")))
+    continues = row.get("continues")
+    if continues is not None:
+        continues = fields.block_id(place, "continues", continues)
+    recorded = Recorded(start, end, ids[-1], with_output[-1], continues)
     return arrival._replace(recorded=recorded, ids_with_output=with_output)

@@ -3,7 +3,7 @@
 import inspect
 import json
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -11,13 +11,16 @@ from unified_cache.traces import fields
 from unified_cache.traces.fields import Row, quote
 from unified_cache.traces.trace import Place, TraceError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _TOKEN_IDS = range(1 << 32)
 
 
 class Prompts:
     def __init__(self, tokenizer: str | None) -> None:
         self._name = tokenizer
-        self._loaded: Any = None
+        self._loaded: PreTrainedTokenizerBase | None = None
         self.first_media: Place | None = None
         """The first request with an image or the like, whose tokens cannot be known."""
 
@@ -39,7 +42,7 @@ class Prompts:
         text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
         return self._tokenizer(place).encode(text, add_special_tokens=special, verbose=False)
 
-    def _completion(self, place: Place, prompt: Any) -> list[int]:
+    def _completion(self, place: Place, prompt: object) -> list[int]:
         if isinstance(prompt, str):
             return self.encode(place, prompt, special=True)
         if isinstance(prompt, list):
@@ -82,7 +85,7 @@ class Prompts:
             raise TraceError(place, f"the chat template refuses it: {error!s:.200}") from None
         return self.encode(place, text)
 
-    def _message(self, place: Place, message: Any) -> Row:
+    def _message(self, place: Place, message: object) -> Row:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise TraceError(
                 place, f"a message must be an object with a role, not {quote(message)}."
@@ -98,7 +101,7 @@ class Prompts:
                 function["arguments"] = decoded(function.get("arguments", {}))
         return message
 
-    def _text(self, place: Place, part: Any) -> str:
+    def _text(self, place: Place, part: object) -> str:
         if isinstance(part, str):
             return part
         if not isinstance(part, dict):
@@ -108,7 +111,7 @@ class Prompts:
         self.first_media = self.first_media or place
         return xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
 
-    def _tokenizer(self, place: Place) -> Any:
+    def _tokenizer(self, place: Place) -> "PreTrainedTokenizerBase":
         if not self._name:
             raise TraceError(place, "this request has text. Give --tokenizer NAME_OR_FOLDER.")
         if self._loaded is None:
@@ -122,7 +125,7 @@ class Prompts:
         return self._loaded
 
 
-def decoded(value: Any) -> Any:
+def decoded(value: object) -> object:
     """Loggers often keep JSON in a string."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError):

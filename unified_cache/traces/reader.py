@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import datetime
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
 from unified_cache.traces import files, mooncake, request_log, weka
 from unified_cache.traces.block_size import BlockSize
@@ -43,7 +42,7 @@ class _Reader:
         self._log = request_log.RequestLog(tokenizer, block_size)
         self._format: _Format | None = None
         self._first_file = ""
-        self._times: list[Any] = []
+        self._times: list[float | datetime | None] = []
 
     def read(self, path: str, limit: int | None) -> Trace:
         trace, whole = self._trace, Place(files.name_of(path))
@@ -105,7 +104,7 @@ class _Reader:
         times, numbers = self._times, list(range(len(self._times)))
         odd = next((at for at in numbers if type(times[at]) is not type(times[0])), None)
         if odd is None:
-            return numbers if times[0] is None else sorted(numbers, key=times.__getitem__)
+            return numbers if times[0] is None else sorted(numbers, key=lambda at: times[at] or 0)
         place, first = self._trace.records[odd].place, self._trace.records[0].place
         doubt = f"this request has {_describe(times[odd])}, but {first} has {_describe(times[0])}"
         if self._format is not _Format.LOG:

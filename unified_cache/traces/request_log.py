@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from typing import Any
 
 import xxhash
 
@@ -69,7 +68,7 @@ class RequestLog:
             warn(place, "images and other media count as a few tokens each, here and after.")
 
     def _output_length(self, place: Place, request: Row, around: list[Row], prompts: int) -> int:
-        choices: Any = next((each["choices"] for each in around if each.get("choices")), [])
+        choices: object = next((each["choices"] for each in around if each.get("choices")), [])
         if not isinstance(choices, list):
             raise TraceError(place, f"choices must be a list, not {fields.quote(choices)}.")
         for usage in [each.get("usage") for each in around] + around:
@@ -99,7 +98,7 @@ def _response_layers(around: list[Row]) -> list[Row]:
     return []
 
 
-def _written(reply: Any) -> str:
+def _written(reply: object) -> str:
     """What the model wrote for a choice."""
     if isinstance(reply, list):
         return "".join(map(_written, reply))

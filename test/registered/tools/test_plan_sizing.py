@@ -118,7 +118,11 @@ def test_the_code_of_a_model_runs_only_when_asked(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("60GiB", 60 << 30), ("1.5 tib", 3 << 39), ("30.72GB", 30_720_000_000), ("512B", 512)],
+    [
+        *[("60GiB", 60 << 30), ("1.5 tib", 3 << 39), ("1.8MiB", 1_887_436), ("2KiB", 2048)],
+        *[("30.72GB", 30_720_000_000), ("4.1GB", 4_100_000_000), ("512B", 512)],
+        *[("2kB", 2000), ("2MB", 2_000_000), (".5TB", 500_000_000_000)],
+    ],
 )
 def test_sizes(text, size):
     assert parse_bytes(text) == size

@@ -49,6 +49,7 @@ FORMS = {
     "indented array": json.dumps(ROWS, indent=2),
     "indented objects": "\n".join(json.dumps(each, indent=2) for each in ROWS),
     "extra fields": lines({"prompt": "é\u2028", "x": [None, -1e-9, True], **each} for each in ROWS),
+    "python's floats": lines({**each, "x": [float("nan"), float("-inf")]} for each in ROWS),
     "quoted numbers": respelled(str),
     "floats": respelled(float),
     "text ids": lines({**one, "hash_ids": [f"h{at}" for at in one["hash_ids"]]} for one in ROWS),
@@ -178,6 +179,22 @@ def test_a_newer_recording_is_refused_whatever_its_fields(tmp_path, more):
         read(tmp_path, lines([{"recording_version": 2, **more}]))
 
 
+def test_what_a_recorded_request_continues_is_an_id_like_the_others(tmp_path):
+    def named(digits):
+        return f"h{digits}" if len(digits) > 9 else int(digits)
+
+    renamed = lines(json.loads(json.dumps(RECORDING), parse_int=named))
+    assert as_played(read(tmp_path, renamed)) == as_played(read(tmp_path, lines(RECORDING)))
+    with pytest.raises(TraceError, match="line 1: continues must hold whole numbers or strings"):
+        read(tmp_path, lines([{**RECORDING[0], "continues": 1e19}]))
+
+
+def test_ids_that_round_to_one_float_stay_apart(tmp_path):
+    ids = ["0e12", "0e13", (1 << 64) - 1, (1 << 64) - 2, str((1 << 64) - 3)]
+    trace = read(tmp_path, lines(row(512, 1, [each]) for each in ids), block_size=512)
+    assert trace.distinct_blocks == len(ids)
+
+
 def turn(seconds, ids):
     return {"t": seconds, "type": "n", "in": 64 * len(ids) + 3, "out": 2, "hash_ids": ids}
 
@@ -198,7 +215,7 @@ BAD_FILES = {
     "there is no request in it": "\n[]",
     "line 1: the file ends before this JSON does": GOOD[:20],
     "gzip data is damaged or cut short": gzip.compress(GOOD)[:-9],
-    "this is compressed with zstd": b"\x28\xb5\x2f\xfd",
+    "not Unicode text at character 1. Give JSON, plain or gzipped": b"\x28\xb5\x2f\xfd",
     'or prompt (OpenAI), but the fields are ["a"]': '{"a": 1}',
     "line 1: requests must be a list, not 3": '{"requests": 3}',
     "request 2, request 1: the field in is missing": lines(
