@@ -12,15 +12,14 @@ MOST_REQUESTS = 10_000
 # Work is counted in microseconds of a typical core, but never measured: the same input must give
 # the same plan on every machine.
 _MOST_WORK = 50e6
-_A_REQUEST, _A_CHUNK, _A_PROMPT_TOKEN, _AN_OUTPUT_TOKEN = 2000, 900, 0.05, 4
+_PER_REQUEST, _PER_CHUNK, _PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN = 2000, 900, 0.05, 4
 
 
 def excerpt(workload: Workload, serving: Settings) -> Workload:
     def work(record: Record) -> float:
-        per_token = _A_PROMPT_TOKEN + _A_CHUNK / serving.chunk
-        return (
-            _A_REQUEST + record.input_length * per_token + record.output_length * _AN_OUTPUT_TOKEN
-        )
+        per_token = _PER_PROMPT_TOKEN + _PER_CHUNK / serving.chunk
+        decoding = record.output_length * _PER_OUTPUT_TOKEN
+        return _PER_REQUEST + record.input_length * per_token + decoding
 
     totals = list(accumulate(map(work, workload.records[:MOST_REQUESTS])))
     start = copy.copy(workload)  # a request's tokens depend only on the requests before it

@@ -2,10 +2,11 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from sglang.srt.arg_groups.overrides import collect_model_override_declarations
@@ -49,11 +50,10 @@ def read_costs(launch: Launch) -> Costs:
     """Raises ValueError if the config cannot be read, or the pools are of another kind."""
     if MODEL_TYPE not in CONFIG_MAPPING:
         exact_config.install()
-    state_dtype = launch.mamba_ssm_dtype
     try:
         _check_files(launch.model)
         with (
-            patch.dict(os.environ, {"SGLANG_MAMBA_SSM_DTYPE": state_dtype} if state_dtype else {}),
+            _state_dtype(launch.mamba_ssm_dtype),
             get_context().override_server_args(tp_size=launch.tp, device="cpu") as server_args,
         ):
             config = _read_config(launch)
@@ -74,6 +74,19 @@ def read_costs(launch: Launch) -> Costs:
         raise ValueError(
             f"SGLang cannot size the pools of {launch.model!r} at --tp {launch.tp}. {cause}"
         ) from error
+
+
+@contextmanager
+def _state_dtype(dtype: str | None) -> Iterator[None]:
+    """SGLang's own override of a variable stays in force after an exception."""
+    name = "SGLANG_MAMBA_SSM_DTYPE"
+    before = {name: os.environ[name]} if name in os.environ else {}
+    os.environ.update({name: dtype} if dtype else {})
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _check_files(model: str) -> None:

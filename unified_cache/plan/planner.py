@@ -102,11 +102,11 @@ def _search(
     starts = [*search.USUAL, search.suited_to(length, ours.window + ours.page)]
     start, notes = time.monotonic(), []
     climb = search.Search(splitter, question.memory, starts, score)
-    a_wave = (time.monotonic() - start) / waves(len(climb.rates))
+    per_wave = (time.monotonic() - start) / waves(len(climb.rates))
     points = (len(_CURVE) - 1) * question.curve
-    to_come = waves(search.A_ROUND) + waves(points + _STOCK_COST * (2 + points))
+    to_come = waves(search.SPLITS_PER_ROUND) + waves(points + _STOCK_COST * (2 + points))
     for _ in range(search.ROUNDS):
-        if time.monotonic() + _CAUTION * a_wave * to_come > question.deadline:
+        if time.monotonic() + _CAUTION * per_wave * to_come > question.deadline:
             notes.append("The search was cut short for time. Raise --minutes to try more splits.")
             break
         if not climb.refine():

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from unified_cache.names import BACKEND
 from unified_cache.plan.launch import Launch
@@ -72,7 +72,7 @@ class Plan:
             ("stock", "default", self.stock_at_default),
         ]
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         costs, serving = self.costs, self.serving
         return {
             "format_version": FORMAT_VERSION,
@@ -108,7 +108,7 @@ class Plan:
             "notes": list(self.notes),
         }
 
-    def _trial(self, trial: Trial) -> dict[str, Any]:
+    def _trial(self, trial: Trial) -> dict[str, object]:
         return {
             **trial.split._asdict(),
             "bytes": sum(self.costs.bytes_of(trial.split)),

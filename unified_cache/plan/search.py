@@ -8,10 +8,10 @@ from unified_cache.plan.splits import Mix, Split, Splitter
 USUAL = (Mix(0.8, 1 / 3413), Mix(0.2, 1 / 8192), Mix(0.05, 1 / 32768))
 """From about SGLang's default to nearly all FULL."""
 ROUNDS = 4
-A_ROUND = 2
+SPLITS_PER_ROUND = 2
 """Fixed, so that the answer does not depend on the number of cores."""
 
-_POINTS_A_CONVERSATION = 2
+_POINTS_PER_CONVERSATION = 2
 _STEPS = (2, 2**0.5)
 # A resume point needs a window and a state, so those two pools mostly grow or shrink together.
 _DIRECTIONS = ((1, 1), (-1, -1), (-1, 0), (1, 0), (0, 1), (0, -1))
@@ -38,7 +38,7 @@ class Search:
 
     def refine(self) -> bool:
         """Play one round. False if there was nothing left to try."""
-        splits = list(islice(self._untried_neighbours(), A_ROUND))
+        splits = list(islice(self._untried_neighbours(), SPLITS_PER_ROUND))
         self._try(splits)
         return bool(splits)
 
@@ -59,7 +59,7 @@ class Search:
 
 def suited_to(length: float, window: int) -> Mix:
     """A few resume points for each conversation of this length. `USUAL` assumes long ones."""
-    points = _POINTS_A_CONVERSATION / length
+    points = _POINTS_PER_CONVERSATION / length
     return Mix(points * window, points)
 
 

@@ -128,7 +128,7 @@ class Client:
             ) from error
 
     def _generate(
-        self, input_ids: Sequence[int], max_new_tokens: int, cache_salt: str | None, **options: Any
+        self, input_ids: Sequence[int], max_new_tokens: int, cache_salt: str | None, **options: int
     ) -> Any:
         sampling = {
             "temperature": self._temperature,

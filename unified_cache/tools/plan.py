@@ -5,12 +5,9 @@ import sys
 import textwrap
 import time
 import warnings
-from collections.abc import Mapping
 from contextlib import redirect_stdout
-from dataclasses import fields
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -22,6 +19,7 @@ from unified_cache.plan.launch import Launch
 from unified_cache.plan.result import Plan, Trial
 from unified_cache.plan.splits import Split
 from unified_cache.replay.settings import Settings
+from unified_cache.tools.plan_options import PlanOptions
 from unified_cache.tools.terminal import waiting
 from unified_cache.tools.trace_options import load_workload
 from unified_cache.traces.workload import Workload
@@ -29,8 +27,8 @@ from unified_cache.traces.workload import Workload
 _WIDTH = 96
 
 
-def run_plan(options: Mapping[str, Any]) -> None:
-    report: Path | None = options["report"]
+def run_plan(options: PlanOptions) -> None:
+    report = options["report"]
     trace = Path(options["trace"])
     if report and report.exists() and trace.exists() and report.samefile(trace):
         raise ValueError("--report names the trace. Choose another file.")
@@ -50,7 +48,7 @@ def run_plan(options: Mapping[str, Any]) -> None:
             raise ValueError(f"cannot write {report}: {error.strerror}.") from None
 
 
-def _make(options: Mapping[str, Any]) -> Plan:
+def _make(options: PlanOptions) -> Plan:
     deadline = time.monotonic() + 60 * options["minutes"]
     serving = Settings(
         page=options["page"],
@@ -63,7 +61,7 @@ def _make(options: Mapping[str, Any]) -> Plan:
     if options["requests"]:
         read = played = load_workload(options)
     else:
-        read = load_workload({**options, "requests": MOST_REQUESTS + 1})
+        read = load_workload(options, default_limit=MOST_REQUESTS + 1)
         played = excerpt(read, serving)
     notes = _check_excerpt(read, played, options["warmup"])
     with waiting("Loading SGLang"):
@@ -73,7 +71,14 @@ def _make(options: Mapping[str, Any]) -> Plan:
         workload=played,
         warmup=options["warmup"],
         longest=max(record.input_length + record.output_length for record in read.records),
-        launch=Launch(**{field.name: options[field.name] for field in fields(Launch)}),
+        launch=Launch(
+            model=options["model"],
+            tp=options["tp"],
+            dtype=options["dtype"],
+            kv_cache_dtype=options["kv_cache_dtype"],
+            mamba_ssm_dtype=options["mamba_ssm_dtype"],
+            trust_remote_code=options["trust_remote_code"],
+        ),
         memory=options["memory"],
         serving=serving,
         curve=options["report"] is not None,

@@ -3,12 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import click
 
 from unified_cache.replay.settings import STRATEGIES, Settings
-from unified_cache.tools.trace_options import count_option, trace_options
+from unified_cache.tools.plan_options import PlanOptions
+from unified_cache.tools.trace_options import Decorator, count_option, trace_options
 from unified_cache.traces.trace import printable
 
 _STATE_DTYPES = ("float32", "bfloat16", "float16")
@@ -40,7 +41,7 @@ def _report(_context: click.Context, _option: click.Parameter, path: Path | None
     return path
 
 
-def _sglang_choice(flag: str, choices: tuple[str, ...], default: str | None = "auto") -> Any:
+def _sglang_choice(flag: str, choices: tuple[str, ...], default: str | None = "auto") -> Decorator:
     text = f"SGLang's {flag}. Default: {default or 'from the config'}."
     return click.option(flag, type=click.Choice(choices), default=default, help=text)
 
@@ -80,7 +81,7 @@ def _sglang_choice(flag: str, choices: tuple[str, ...], default: str | None = "a
     help="Also write an HTML page, with hit rate against memory.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
-def plan(**options: Any) -> None:
+def plan(**options: Unpack[PlanOptions]) -> None:
     """Replay TRACE on several splits of --memory, and print the SGLang flags for the best.
 
     It needs no weights and no GPU. Of a long trace only the start is played, unless --requests

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib.metadata import version
 from itertools import count
-from typing import Any
+from typing import TypedDict
 
 from rich import box
 from rich.console import Console
@@ -23,7 +23,37 @@ FORMAT_VERSION = 1
 _LOG_LINES = 5
 
 
-def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> dict[str, Any]:
+class _Result(TypedDict):
+    policy: str
+    policy_config: Mapping[str, object] | None
+    checkpoint_level: object
+    hit_rate: float
+    hit_tokens: int
+    computed_tokens: int
+    recomputed_tokens: int
+    miss_tokens: Mapping[str, int] | None
+    cache_cpu_us_per_request: int
+
+
+class _Played(TypedDict):
+    stitch: object
+    warmup: int
+    requests: int
+    prompt_tokens: int
+
+
+class Report(TypedDict):
+    """What --json prints."""
+
+    format_version: int
+    versions: dict[str, str]
+    trace: _Played
+    settings: dict[str, str | int | None]
+    ceiling: dict[str, float]
+    caches: dict[str, _Result]
+
+
+def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> Report:
     """Replay for each of the caches, which differ only in backend and policy. Return the report."""
     pools = next(iter(caches.values()))
     check_playable(workload, pools, warmup)
@@ -39,12 +69,7 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
         for name, settings in caches.items():
             with _progress(f"Replaying {name}", len(workload)) as advance:
                 outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
-            results[name] = {
-                "policy": policies[name],
-                "policy_config": settings.policy_config,
-                "checkpoint_level": settings.server_args.get(CHECKPOINT_LEVEL),
-                **_figures(outcome, best),
-            }
+            results[name] = _result(policies[name], settings, outcome, best)
     return {
         "format_version": FORMAT_VERSION,
         "versions": {
@@ -72,8 +97,11 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
     }
 
 
-def _figures(outcome: Outcome, best: Outcome) -> dict[str, Any]:
+def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) -> _Result:
     return {
+        "policy": policy,
+        "policy_config": settings.policy_config,
+        "checkpoint_level": settings.server_args.get(CHECKPOINT_LEVEL),
         "hit_rate": outcome.hit_rate,
         "hit_tokens": sum(outcome.hits),
         "computed_tokens": outcome.computed,
@@ -83,7 +111,7 @@ def _figures(outcome: Outcome, best: Outcome) -> dict[str, Any]:
     }
 
 
-def print_table(report: Mapping[str, Any], pools: Settings) -> None:
+def print_table(report: Report, pools: Settings) -> None:
     trace = report["trace"]
     after = f" after a warm-up of {trace['warmup']:,}" if trace["warmup"] else ""
     print(f"{trace['requests']:,} requests{after}, {trace['prompt_tokens']:,} prompt tokens")
@@ -92,7 +120,7 @@ def print_table(report: Mapping[str, Any], pools: Settings) -> None:
         if result["miss_tokens"] is not None:
             _print_misses(name, result["miss_tokens"], trace["prompt_tokens"])
     table = Table("Cache", "Policy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Hit rate", "Recomputed", "CPU a request"):
+    for heading in ("Hit rate", "Recomputed", "CPU per request"):
         table.add_column(heading, justify="right")
     for name, result in report["caches"].items():
         level = result["checkpoint_level"]

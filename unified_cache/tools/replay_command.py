@@ -3,21 +3,42 @@
 import json
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import Unpack
 
 import click
 
 from unified_cache.names import BACKEND
 from unified_cache.replay.outcome import STATES_PER_REQUEST
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
-from unified_cache.tools.trace_options import count_option, load_workload, trace_options
+from unified_cache.tools.trace_options import (
+    TraceOptions,
+    count_option,
+    load_workload,
+    trace_options,
+)
 
 _STOCK = "stock"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
-_TOKENS_A_STATE = 4096
+_TOKENS_PER_STATE = 4096
 
 
-def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+class _Options(TraceOptions):
+    shape: str
+    tokens: int
+    window_tokens: int | None
+    states: int | None
+    window: int
+    page: int
+    chunk: int
+    concurrency: int
+    policy: str | None
+    policy_config: dict[str, object] | None
+    stock_policy: str | None
+    stock_policy_config: dict[str, object] | None
+    stock_checkpoint_level: str | None
+
+
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
     try:
         if text is None or isinstance(value := json.loads(text), dict):
             return text and value
@@ -36,7 +57,7 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 @count_option("--tokens", "Size of the FULL pool.", 1_000_000)
 @count_option("--window-tokens", f"Size of the SWA pool. Default: {_WINDOW_SHARE} of --tokens.")
 @count_option(
-    "--states", f"Size of the mamba pool. Default: one for {_TOKENS_A_STATE} of --tokens."
+    "--states", f"Size of the mamba pool. Default: one per {_TOKENS_PER_STATE} of --tokens."
 )
 @count_option("--window", "Tokens in the sliding window.", Settings.window)
 @count_option("--page", "SGLang's --page-size.", Settings.page)
@@ -54,7 +75,7 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
 @trace_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
-def replay(only: str | None, as_json: bool, **options: Any) -> None:
+def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None:
     """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
 
     It needs no model and no GPU. TRACE is a file, a folder, or - for standard input. It holds
@@ -84,21 +105,21 @@ def replay(only: str | None, as_json: bool, **options: Any) -> None:
         print_table(report, pools)
 
 
-def _pools(options: dict[str, Any]) -> Settings:
+def _pools(options: _Options) -> Settings:
     tokens, shape = options["tokens"], options["shape"]
     for name, layer in (
         ("window_tokens", "swa"),
         ("states", "mamba"),
         ("stock_checkpoint_level", "mamba"),
     ):
-        if options[name] and layer not in shape:
+        if options.get(name) and layer not in shape:
             raise ValueError(f"--{name.replace('_', '-')} needs a --shape with {layer}.")
     return Settings(
         shape=shape,
         tokens=tokens,
         window_tokens=options["window_tokens"] or int(tokens * _WINDOW_SHARE),
         states=options["states"]
-        or max(STATES_PER_REQUEST * options["concurrency"], tokens // _TOKENS_A_STATE),
+        or max(STATES_PER_REQUEST * options["concurrency"], tokens // _TOKENS_PER_STATE),
         window=options["window"],
         page=options["page"],
         chunk=options["chunk"],
@@ -106,7 +127,7 @@ def _pools(options: dict[str, Any]) -> Settings:
     )
 
 
-def _caches(pools: Settings, options: dict[str, Any]) -> dict[str, Settings]:
+def _caches(pools: Settings, options: _Options) -> dict[str, Settings]:
     level = options["stock_checkpoint_level"]
     return {
         BACKEND: replace(pools, policy=options["policy"], policy_config=options["policy_config"]),

@@ -1,23 +1,35 @@
 """The argument and options of every command that takes a trace."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypedDict
 
 import click
 
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import STITCHES, Workload
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 
-def count_option(flag: str, text: str, default: int | None = None, least: int = 1) -> Any:
+class TraceOptions(TypedDict):
+    trace: str
+    stitch: str
+    block_size: int | None
+    tokenizer: str | None
+    requests: int | None
+    warmup: int
+
+
+def count_option(flag: str, text: str, default: int | None = None, least: int = 1) -> Decorator:
     kind = click.IntRange(min=least)
     shown = "" if default is None else f" Default: {default}."
     return click.option(flag, type=kind, default=default, metavar="N", help=text + shown)
 
 
-def _only_one(_context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]) -> Any:
+def _only_one(
+    _context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]
+) -> str | None:
     # Click's own complaint would print the other file names, control characters and all.
     if len(paths) > 1:
         raise click.BadParameter(f"give one file or folder, but {paths[1]!r} follows {paths[0]!r}.")
@@ -35,7 +47,7 @@ def trace_options(command: Command) -> Command:
             help="What a follow-up turn shares with the turn before: only whole blocks, the whole"
             " prompt, or the prompt and the output. Default: prompt.",
         ),
-        count_option("--block-size", "Tokens for each hash id. Default: what the trace shows."),
+        count_option("--block-size", "Tokens per hash id. Default: what the trace shows."),
         click.option(
             "--tokenizer",
             metavar="NAME_OR_FOLDER",
@@ -49,11 +61,10 @@ def trace_options(command: Command) -> Command:
     return command
 
 
-def load_workload(options: Mapping[str, Any]) -> Workload:
+def load_workload(options: TraceOptions, default_limit: int | None = None) -> Workload:
     """Raises a ValueError that names the file, the line and the cause."""
-    trace = read_trace(
-        options["trace"], options["block_size"], options["requests"], options["tokenizer"]
-    )
+    limit = options["requests"] or default_limit
+    trace = read_trace(options["trace"], options["block_size"], limit, options["tokenizer"])
     for warning in trace.warnings:
         click.echo(f"warning: {warning}", err=True)
     return Workload(trace, options["stitch"])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import TypedDict
 
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import Comparison, compare
@@ -17,13 +17,44 @@ __all__ = ["EXIT_CODES", "describe", "verify"]
 FORMAT_VERSION = 1
 EXIT_CODES = {"pass": 0, "fail": 1, "unchecked": 3}
 
-_CHECKS = {"prefill_vs_decode": "Prefill against decode", "hit_vs_cold": "Hit against cold"}
+
+class _Check(TypedDict):
+    verdict: str
+    requests: int
+    mean_kl: float | None
+    worst_kl: float | None
 
 
-def verify(
-    client: Client, *, threshold: float, window: int, concurrency: int, seed: int
-) -> dict[str, Any]:
-    """Play and score the conversations. Returns what --json prints."""
+class _Request(TypedDict):
+    kind: str
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    kl: float | None
+
+
+class _Sizes(TypedDict):
+    shared_prompt: int
+    step: int
+    not_crossed: list[str]
+
+
+class Result(TypedDict):
+    """What --json prints."""
+
+    format_version: int
+    verdict: str
+    threshold: float
+    server: dict[str, str | int]
+    sizes: _Sizes
+    prefill_vs_decode: _Check
+    hit_vs_cold: _Check
+    reuse: dict[str, int]
+    requests: list[_Request]
+
+
+def verify(client: Client, *, threshold: float, window: int, concurrency: int, seed: int) -> Result:
+    """Play and score the conversations."""
     info = client.server_info()
     with client.expecting_sglang("/server_info"):
         limits = Limits.of(info)
@@ -36,11 +67,8 @@ def verify(
     with waiting(f"Playing {len(turns)} requests, and then scoring each one cold"):
         report = compare(client.sampling(), turns, concurrency=concurrency)
 
-    checks = {
-        "prefill_vs_decode": _check(report.misses, threshold),
-        "hit_vs_cold": _check(report.hits, threshold),
-    }
-    verdicts = {check["verdict"] for check in checks.values()}
+    misses, hits = _check(report.misses, threshold), _check(report.hits, threshold)
+    verdicts = {misses["verdict"], hits["verdict"]}
     played = [request.turn for request in report.requests]
     cache = info.get("radix_cache_backend") or "stock"
     return {
@@ -53,8 +81,13 @@ def verify(
             "cache": "disabled" if info.get("disable_radix_cache") else client.quote(cache),
             **asdict(limits),
         },
-        "sizes": asdict(sizes),
-        **checks,
+        "sizes": {
+            "shared_prompt": sizes.shared_prompt,
+            "step": sizes.step,
+            "not_crossed": sizes.not_crossed,
+        },
+        "prefill_vs_decode": misses,
+        "hit_vs_cold": hits,
         "reuse": {
             "prompt_tokens": sum(len(turn.prompt) for turn in played),
             "cached_tokens": sum(report.cached_tokens),
@@ -73,7 +106,7 @@ def verify(
     }
 
 
-def _check(requests: Sequence[Comparison], threshold: float) -> dict[str, Any]:
+def _check(requests: Sequence[Comparison], threshold: float) -> _Check:
     kls = [request.kl for request in requests]
     mean = _finite(fmean(kls)) if kls else None
     passed = mean is not None and mean <= threshold
@@ -89,7 +122,7 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no NaN
 
 
-def describe(result: dict[str, Any]) -> str:
+def describe(result: Result) -> str:
     server, reuse = result["server"], result["reuse"]
     lines = [
         f"SGLang {server['version']} at {server['url']}, cache: {server['cache']}",
@@ -101,7 +134,8 @@ def describe(result: dict[str, Any]) -> str:
             for row in result["requests"]
         ),
         "",
-        *(f"{title + ':':<24}{_describe_check(result[name])}" for name, title in _CHECKS.items()),
+        f"{'Prefill against decode:':<24}{_describe_check(result['prefill_vs_decode'])}",
+        f"{'Hit against cold:':<24}{_describe_check(result['hit_vs_cold'])}",
         f"{'Reuse:':<24}{reuse['cached_tokens'] / reuse['prompt_tokens']:.1%}"
         f" of {reuse['prompt_tokens']:,} prompt tokens"
         f" ({reuse['reusable_tokens'] / reuse['prompt_tokens']:.1%} had been seen before)",
@@ -111,7 +145,7 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join([*lines, "", _conclude(result)])
 
 
-def _describe_check(check: dict[str, Any]) -> str:
+def _describe_check(check: _Check) -> str:
     if not check["requests"]:
         return "no requests"
     return (
@@ -124,7 +158,7 @@ def _kl(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.2g}"
 
 
-def _conclude(result: dict[str, Any]) -> str:
+def _conclude(result: Result) -> str:
     threshold = f"{result['threshold']:g}"
     if result["verdict"] == "pass":
         return f"PASS: both means are within {threshold}."

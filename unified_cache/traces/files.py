@@ -8,6 +8,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
+from typing import cast
 
 from unified_cache.traces.trace import Place, TraceError
 
@@ -54,7 +55,7 @@ def files_at(path: str) -> list[str]:
 def text_chunks(path: str) -> Iterator[str]:
     """The content tells the compression and the encoding, not the name."""
     try:
-        with _Counted(sys.stdin.buffer if path == STANDARD_INPUT else open(path, "rb")) as file:
+        with _Counted(_open(path)) as file:
             is_packed = file.peek().startswith(_GZIP_MAGIC)
             data = gzip.GzipFile(fileobj=file) if is_packed else file
             text = io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), _MARK_UNDECODABLE)
@@ -69,6 +70,10 @@ def text_chunks(path: str) -> Iterator[str]:
         raise DamagedFile(f"the gzip data is damaged or cut short ({error}).") from None
     except OSError as error:
         raise TraceError(Place(name_of(path)), f"cannot be read: {error.strerror}.") from None
+
+
+def _open(path: str) -> io.BufferedReader:
+    return cast(io.BufferedReader, sys.stdin.buffer) if path == STANDARD_INPUT else open(path, "rb")
 
 
 class _Counted(io.BufferedReader):

@@ -32,7 +32,7 @@ def save(folder, config, architecture):
 
 
 @pytest.mark.parametrize(
-    ("options", "a_layer"),
+    ("options", "per_layer"),
     [
         ({}, 8 * 128 * 2),
         ({"tp": 4}, 2 * 128 * 2),
@@ -41,11 +41,11 @@ def save(folder, config, architecture):
         ({"dtype": "float32"}, 8 * 128 * 4),
     ],
 )
-def test_a_token_of_an_swa_model(tmp_path, options, a_layer):
+def test_a_token_of_an_swa_model(tmp_path, options, per_layer):
     layers = ["sliding_attention"] * 3 + ["full_attention"]
     config = transformers.GptOssConfig(num_hidden_layers=4, layer_types=layers)
     costs = read_costs(Launch(save(tmp_path, config, "GptOssForCausalLM"), **options))
-    assert (costs.full_token, costs.swa_token, costs.state) == (a_layer, 3 * a_layer, 0)
+    assert (costs.full_token, costs.swa_token, costs.state) == (per_layer, 3 * per_layer, 0)
     assert (costs.shape, costs.window) == ("swa", 128)
 
 
