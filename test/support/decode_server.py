@@ -152,5 +152,5 @@ def decode_server(*, server_args=None, **settings):
     }
     # What 1.0.1 tells its cache. On 0.5.23 ours must work that out.
     settings["window_gates"] = not (_IS_1_0 and settings.get("page", 1) > 1)
-    with serving(policy="adaptive", server_args=server_args, **settings) as scheduler:
+    with serving(policy=None, server_args=server_args, **settings) as scheduler:
         yield DecodeServer(scheduler)

@@ -96,7 +96,7 @@ class HostOracle:
 
 
 @contextmanager
-def serving_with_host(write_policy, ratio=2, *, policy="lru", server_args=None, **settings):
+def serving_with_host(write_policy, ratio=2, *, policy=None, server_args=None, **settings):
     """`serving`, whose scheduler also has a `link` and a `host`. Both tiers must end up empty."""
     server_args = {**host_tier(write_policy, ratio), **(server_args or {})}
     with serving(policy=policy, server_args=server_args, **settings) as server:

@@ -32,8 +32,8 @@ def write_policy(request):
 
 
 @pytest.fixture
-def server(shape, write_policy):
-    with serving_with_host(write_policy, shape=shape, **POOLS) as server:
+def server(shape, write_policy, policy):
+    with serving_with_host(write_policy, policy=policy, shape=shape, **POOLS) as server:
         yield server
 
 
@@ -155,8 +155,8 @@ def test_kv_stays_on_the_host_for_as_long_as_its_snapshot(server):
     assert not any(server.host.used().values())
 
 
-def test_a_full_host_gives_up_its_least_recently_used_points(shape, write_policy):
-    with serving_with_host(write_policy, 0.3, shape=shape, **POOLS) as server:
+def test_a_full_host_gives_up_its_least_recently_used_points(shape, write_policy, policy):
+    with serving_with_host(write_policy, 0.3, policy=policy, shape=shape, **POOLS) as server:
         first, second, third = (on_host_only(server) for _ in range(3))
         server.serve(first + text(1))
         fourth = on_host_only(server)
@@ -176,8 +176,10 @@ def test_the_host_evicts_by_the_devices_policy(write_policy, policy, survivor):
         assert server.host.resumes_at(prefixes[1 - survivor]) == 0
 
 
-def test_a_point_too_large_for_the_host_costs_only_its_own_hit(shape, write_policy):
-    with serving_with_host(write_policy, 0.15, shape=shape, chunk=512, **POOLS) as server:
+def test_a_point_too_large_for_the_host_costs_only_its_own_hit(shape, write_policy, policy):
+    with serving_with_host(
+        write_policy, 0.15, policy=policy, shape=shape, chunk=512, **POOLS
+    ) as server:
         small, large = on_host_only(server), on_host_only(server, 448)
         assert [server.host.resumes_at(prefix) for prefix in (small, large)] == [LENGTH, 0]
         assert [server.serve(prefix + text(1)).hit for prefix in (small, large)] == [LENGTH, 0]
@@ -248,9 +250,9 @@ def test_eviction_waits_for_a_load_that_no_request_needs_any_more(server):
     assert server.engine.used() == (0, 0, 0)
 
 
-def test_a_loaded_state_has_no_replay_steps_left_from_its_slots_last_owner():
+def test_a_loaded_state_has_no_replay_steps_left_from_its_slots_last_owner(policy):
     model = {"shape": "mamba", "page": 1, "strategy": "no_buffer"}
-    with serving_with_host("write_through", **POOLS | model) as server:
+    with serving_with_host("write_through", policy=policy, **POOLS | model) as server:
         prefix, cache = on_host_only(server), server.engine.cache
         pending = torch.ones(POOLS["states"] + 1, dtype=torch.int32)
         server.engine.rows.mamba_pool.replayssm_write_pos = pending
@@ -261,8 +263,8 @@ def test_a_loaded_state_has_no_replay_steps_left_from_its_slots_last_owner():
         assert pending[cache.all_mamba_values_flatten()].tolist() == [0]
 
 
-def test_write_back_gives_up_what_the_device_has_before_what_it_lacks(shape):
-    with serving_with_host("write_back", shape=shape, **POOLS) as server:
+def test_write_back_gives_up_what_the_device_has_before_what_it_lacks(shape, policy):
+    with serving_with_host("write_back", policy=policy, shape=shape, **POOLS) as server:
         old, first = on_host_only(server), server.serve(text(LENGTH))
         second = server.serve([*first.prompt, *text(128)])
         server.engine.drain()
@@ -280,8 +282,8 @@ def test_a_flush_empties_both_tiers(server):
     assert server.serve(on_host_only(server) + text(1)).hit == LENGTH
 
 
-def test_a_reset_waits_for_the_copies_under_way():
-    with serving_with_host("write_through", shape="swa+mamba", **POOLS) as server:
+def test_a_reset_waits_for_the_copies_under_way(policy):
+    with serving_with_host("write_through", policy=policy, shape="swa+mamba", **POOLS) as server:
         server.link.delay = math.inf
         reused(server)
         assert server.link.writes
@@ -291,8 +293,10 @@ def test_a_reset_waits_for_the_copies_under_way():
 
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
-def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape):
-    with serving_with_host("write_through_selective", shape=shape, **POOLS) as server:
+def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape, policy):
+    with serving_with_host(
+        "write_through_selective", policy=policy, shape=shape, **POOLS
+    ) as server:
         lost = []
         server.engine.cache._host.on_lost = lost.append
         server.serve(reused(server) + text(64))
@@ -300,8 +304,8 @@ def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape):
         assert sum(lost) == 64
 
 
-def test_namespaces_stay_apart_on_the_host():
-    with serving_with_host("write_through", shape="swa+mamba", **POOLS) as server:
+def test_namespaces_stay_apart_on_the_host(policy):
+    with serving_with_host("write_through", policy=policy, shape="swa+mamba", **POOLS) as server:
         first = server.serve(text(LENGTH), cache_salt="a")
         server.engine.drain()
         hits = [server.serve(follow_up(first), cache_salt=salt).hit for salt in "ba"]
@@ -320,8 +324,9 @@ def test_namespaces_stay_apart_on_the_host():
     ],
     ids=lambda model: "-".join(map(str, model.values())),
 )
-def test_random_conversations_with_slow_copies_and_interruptions(model, write_policy, seed=1):
-    policy = "lru" if write_policy == "write_through_selective" else "adaptive"
+def test_random_conversations_with_slow_copies_and_interruptions(
+    model, write_policy, policy, seed=1
+):
     rng, settings = random.Random(seed), POOLS | model | {"policy": policy}
     with serving_with_host(write_policy, 1.5, max_running=3, **settings) as server:
         requests = [server.serve(text(150))]

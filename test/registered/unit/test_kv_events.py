@@ -54,7 +54,7 @@ class Changes(TreeObserver):
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_a_subscriber_follows_the_tree(model):
     pools = {"tokens": 1536, "window_tokens": 512, "states": 16, "chunk": 64, "max_running": 2}
-    with serving(policy="adaptive", server_args=PUBLISHING, **pools, **model) as server:
+    with serving(policy=None, server_args=PUBLISHING, **pools, **model) as server:
         cache, index, rng = server.engine.cache, Index(), random.Random(0)
 
         def compare():
@@ -93,12 +93,12 @@ def test_a_subscriber_follows_the_tree(model):
     "namespace",
     [{}, {"cache_salt": "a"}, {"extra_key": "b"}, {"cache_salt": "a", "extra_key": "b"}],
 )
-def test_blocks_are_named_as_stock_names_them(eagle, page, namespace):
+def test_blocks_are_named_as_stock_names_them(eagle, page, namespace, policy):
     first, branch, output = text(100), text(40), text(20)
 
     def blocks(**backend):
         settings = {"page": page, "eagle": eagle, "chunk": 64, "server_args": PUBLISHING, **backend}
-        with serving(policy="lru", **settings) as server:
+        with serving(policy=policy, **settings) as server:
             server.serve(first, output, **namespace)
             server.serve(first[:50] + branch, output, **namespace)
             index = Index()
@@ -111,9 +111,9 @@ def test_blocks_are_named_as_stock_names_them(eagle, page, namespace):
     assert ours == blocks(backend=None)
 
 
-def test_only_a_sessions_own_stores_carry_its_id():
+def test_only_a_sessions_own_stores_carry_its_id(policy):
 
-    with serving(policy="lru", server_args=PUBLISHING) as server:
+    with serving(policy=policy, server_args=PUBLISHING) as server:
         take_events(server)
         server.serve(text(10), session_id="chat")
         slots = server.engine.allocator.alloc(10)

@@ -32,7 +32,7 @@ def model(request):
 
 @pytest.fixture
 def server(model):
-    with serving(policy="adaptive", **model) as server:
+    with serving(policy=None, **model) as server:
         yield server
 
 
@@ -151,15 +151,15 @@ def test_extra_key_and_cache_salt_keep_prefixes_apart(server):
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
 @pytest.mark.parametrize("schedule", ["lpm", "dfs-weight"])
-def test_cache_aware_schedules_put_cached_prefixes_first(shape, schedule):
-    with serving(policy="lru", shape=shape, schedule=schedule, max_running=1) as server:
+def test_cache_aware_schedules_put_cached_prefixes_first(shape, schedule, policy):
+    with serving(policy=policy, shape=shape, schedule=schedule, max_running=1) as server:
         first = server.serve(text(128))
         cold, warm = server.submit(text(100)), server.submit(follow_up(first))
         assert [server.prefill(), server.prefill()] == [[warm], [cold]]
         assert (warm.hit, cold.hit) == (128, 0)
 
 
-@pytest.mark.parametrize(("policy", "schedule"), [("adaptive", "fcfs"), ("frequency", "lpm")])
+@pytest.mark.parametrize(("policy", "schedule"), [(None, "fcfs"), ("frequency", "lpm")])
 def test_random_conversations_with_interruptions_in_tight_pools(model, policy, schedule):
     pools = {"tokens": 3072, "window_tokens": 1024, "states": 20}
     with serving(policy=policy, schedule=schedule, max_running=4, **pools, **model) as server:

@@ -20,9 +20,9 @@ PRESSURES = {
 
 
 @pytest.fixture(params=PRESSURES.values(), ids=PRESSURES)
-def server(request):
+def server(request, policy):
     shape, amount = request.param
-    with serving(policy="lru", shape=shape, page=64, server_args=SESSIONS) as server:
+    with serving(policy=policy, shape=shape, page=64, server_args=SESSIONS) as server:
         server.evict_one = lambda: server.evict(**amount)
         yield server
 
@@ -105,8 +105,8 @@ def test_an_aborted_turn_holds_nothing(server):
     assert order_of_loss(server, aborted, other) == [aborted, other]
 
 
-def test_a_session_gives_up_the_state_of_its_previous_turn():
-    with serving(policy="lru", shape="mamba", server_args=SESSIONS) as server:
+def test_a_session_gives_up_the_state_of_its_previous_turn(policy):
+    with serving(policy=policy, shape="mamba", server_args=SESSIONS) as server:
         first = turn(server, "chat", text(70))
         second, other = turn(server, "chat", follow_up(first, 64)), server.serve(text(70))
         server.evict_one = lambda: server.evict(state=1)
@@ -115,9 +115,9 @@ def test_a_session_gives_up_the_state_of_its_previous_turn():
 
 @pytest.mark.parametrize("backend", ["unified-cache", None])
 @pytest.mark.parametrize("shape", ["full", "swa", "mamba"])
-def test_a_session_that_loses_its_last_turn_holds_the_one_before(shape, backend):
+def test_a_session_that_loses_its_last_turn_holds_the_one_before(shape, backend, policy):
     settings = {"shape": shape, "page": 64, "backend": backend, "server_args": SESSIONS}
-    with serving(policy="lru", **settings) as server:
+    with serving(policy=policy, **settings) as server:
         first = turn(server, "chat", text(70))
         second = turn(server, "chat", follow_up(first, 64))
         server.evict(full=1)
@@ -130,7 +130,7 @@ def test_a_session_that_loses_its_last_turn_holds_the_one_before(shape, backend)
 @pytest.mark.parametrize("closed", [False, True])
 def test_a_session_is_evicted_last_from_the_host_too(write_policy, closed):
     server_args = SESSIONS | host_tier(write_policy)
-    with serving(policy="adaptive", shape="swa+mamba", page=64, server_args=server_args) as server:
+    with serving(policy=None, shape="swa+mamba", page=64, server_args=server_args) as server:
         chat, other = turn(server, "chat", text(70)), server.serve(text(70))
         server.evict(full=128)
         assert not holds(server, chat.prompt)

@@ -69,7 +69,7 @@ def run_rank(meeting, layout, write_policy, script, rank):
     with (
         patch.object(engine, "CacheInitParams", params),
         serving(
-            policy="adaptive", shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
+            policy=None, shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
         ) as server,
     ):
         result = script(server, rank)

@@ -24,8 +24,8 @@ from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
-def server(request):
-    with serving(policy="lru", **request.param) as server:
+def server(request, policy):
+    with serving(policy=policy, **request.param) as server:
         yield server
 
 
@@ -59,8 +59,8 @@ def test_an_image_is_reused_and_another_is_not_taken_for_it(server, tokens):
 
 @from_1_0
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
-def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape):
-    with serving(policy="lru", shape=shape, chunk=512) as server:
+def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, policy):
+    with serving(policy=policy, shape=shape, chunk=512) as server:
         request = server.submit(text(300), 100)
         request.req.bidir_prefix_len = 128
         server.run()
@@ -68,10 +68,10 @@ def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape):
 
 
 @from_1_0
-def test_unlimited_ocr_is_asked_to_match_and_to_keep_each_row():
+def test_unlimited_ocr_is_asked_to_match_and_to_keep_each_row(policy):
     from sglang.srt.models.unlimited_ocr_v2_support.document_reuse import DocReuse
 
-    with serving(policy="lru") as server:
+    with serving(policy=policy) as server:
         cache, finished = server.engine.cache, []
         documents = DocReuse(cache=cache, backend=None, on_window_finished=finished.append)
         cache.enable_uocr_doc_reuse(documents)

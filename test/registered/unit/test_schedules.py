@@ -23,7 +23,7 @@ def schedules():
 @pytest.mark.parametrize("schedule", schedules())
 def test_random_conversations_under_each_schedule(schedule):
     pools = {"tokens": 3072, "window_tokens": 1024, "states": 14, "max_running": 2, "page": 16}
-    with serving(policy="adaptive", shape="swa+mamba", schedule=schedule, **pools) as server:
+    with serving(policy=None, shape="swa+mamba", schedule=schedule, **pools) as server:
         assert sum(bool(request.hit) for request in server.converse(30)) >= 5
 
 

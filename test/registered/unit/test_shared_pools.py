@@ -31,7 +31,6 @@ def model(request):
     return request.param
 
 
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
 def test_random_conversations_in_tight_shared_pools(model, policy):
     with serving(policy=policy, **TIGHT, **model) as server:
         requests = server.converse()
@@ -39,8 +38,8 @@ def test_random_conversations_in_tight_shared_pools(model, policy):
         assert server.cached(requests[0].prompt) == 0, "nothing had to be evicted"
 
 
-def test_an_allocation_evicts_only_what_it_needs(model):
-    with serving(policy="lru", **TIGHT, **model) as server:
+def test_an_allocation_evicts_only_what_it_needs(model, policy):
+    with serving(policy=policy, **TIGHT, **model) as server:
         prompts = [server.serve(text(200)).prompt for _ in range(30)]
         kept = [server.cached(prompt) >= 192 for prompt in prompts]
         assert kept == sorted(kept)
@@ -48,8 +47,8 @@ def test_an_allocation_evicts_only_what_it_needs(model):
 
 
 @pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])
-def test_states_can_take_the_memory_of_cached_kv(shape):
-    with serving(policy="lru", **TIGHT | {"states": 12}, shape=shape, page=16) as server:
+def test_states_can_take_the_memory_of_cached_kv(shape, policy):
+    with serving(policy=policy, **TIGHT | {"states": 12}, shape=shape, page=16) as server:
         for _ in range(4):
             server.serve(text(900))
         prompts = [server.serve(text(65)).prompt for _ in range(16)]
@@ -57,8 +56,8 @@ def test_states_can_take_the_memory_of_cached_kv(shape):
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
-def test_a_window_moves_onto_slots_that_another_request_has_locked(shape):
-    with serving(policy="lru", shared=True, shape=shape, page=16) as server:
+def test_a_window_moves_onto_slots_that_another_request_has_locked(shape, policy):
+    with serving(policy=policy, shared=True, shape=shape, page=16) as server:
         shared = text(128)
         holder = server.submit(shared + text(128), 50)
         server.prefill()
@@ -72,13 +71,13 @@ def test_a_window_moves_onto_slots_that_another_request_has_locked(shape):
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 @pytest.mark.parametrize("page", [1, 16])
 def test_random_conversations_with_several_window_pools(shape, page):
-    with serving(policy="adaptive", **TIGHT, shape=shape, page=page, more_windows=(96,)) as server:
+    with serving(policy=None, **TIGHT, shape=shape, page=page, more_windows=(96,)) as server:
         assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 
 @from_1_0
-def test_each_window_pool_keeps_its_own_length():
-    with serving(policy="lru", shared=True, shape="swa+mamba", more_windows=(96,)) as server:
+def test_each_window_pool_keeps_its_own_length(policy):
+    with serving(policy=policy, shared=True, shape="swa+mamba", more_windows=(96,)) as server:
         first = server.serve(text(200))
         cache = server.engine.cache
         assert [cache.window_evictable_size(f"window_{n}") for n in (32, 96)] == [32, 96]
@@ -107,7 +106,7 @@ def copies_on_cpu(monkeypatch):
 )
 def test_a_host_tier_behind_shared_pools(shape, write_policy):
     host = host_tier(write_policy, ratio=4)
-    with serving(policy="adaptive", **TIGHT, **shape, page=16, server_args=host) as server:
+    with serving(policy=None, **TIGHT, **shape, page=16, server_args=host) as server:
         server.engine.link.delay = 2
         turns = [server.serve(text(256)) for _ in range(16)]
         assert server.cached(turns[0].prompt) == 0

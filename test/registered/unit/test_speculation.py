@@ -43,7 +43,7 @@ def overshoot(server, visible, committed):
 @pytest.mark.parametrize(("settings", "fallback"), STRATEGIES.values(), ids=STRATEGIES)
 @pytest.mark.parametrize("visible", [126, 127, 128, 129])
 def test_a_state_tracked_past_the_key_is_never_stored(shape, page, settings, fallback, visible):
-    with serving(policy="adaptive", shape=shape, page=page, eagle=True, **settings) as server:
+    with serving(policy=None, shape=shape, page=page, eagle=True, **settings) as server:
         history, with_drafts = overshoot(server, visible, 130)
         expected = 128 if visible >= 128 else fallback
         assert server.cached(with_drafts) == expected
@@ -52,7 +52,7 @@ def test_a_state_tracked_past_the_key_is_never_stored(shape, page, settings, fal
 
 @pytest.mark.parametrize(("visible", "expected"), [(127, 0), (130, 130)])
 def test_a_working_state_is_stored_only_if_the_text_reaches_it(visible, expected):
-    with serving(policy="adaptive", shape="mamba", strategy="no_buffer", eagle=True) as server:
+    with serving(policy=None, shape="mamba", strategy="no_buffer", eagle=True) as server:
         history, _ = overshoot(server, visible, 130)
         assert server.serve(history + text(10), 5).hit == max(expected, PROMPT)
 
@@ -60,7 +60,7 @@ def test_a_working_state_is_stored_only_if_the_text_reaches_it(visible, expected
 @pytest.mark.parametrize("shape", ["full", "swa"])
 @pytest.mark.parametrize(("page", "expected"), [(1, 126), (16, 112)])
 def test_kv_is_cut_back_to_the_visible_text(shape, page, expected):
-    with serving(policy="adaptive", shape=shape, page=page, eagle=True) as server:
+    with serving(policy=None, shape=shape, page=page, eagle=True) as server:
         history, with_drafts = overshoot(server, 127, 130)
         assert server.cached(with_drafts) == expected
         assert server.serve(history + text(10), 5).hit == expected
@@ -68,7 +68,7 @@ def test_kv_is_cut_back_to_the_visible_text(shape, page, expected):
 
 @pytest.mark.parametrize(("shape", "expected"), [("swa", 48), ("swa+mamba", 64)])
 def test_the_page_that_eagle_gives_up_never_parts_a_state_from_its_kv(shape, expected):
-    with serving(policy="adaptive", shape=shape, page=16, eagle=True) as server:
+    with serving(policy=None, shape=shape, page=16, eagle=True) as server:
         first = server.serve(text(64))
         assert server.serve([*first.prompt, *text(40)], 5).hit == expected
 
@@ -76,7 +76,7 @@ def test_the_page_that_eagle_gives_up_never_parts_a_state_from_its_kv(shape, exp
 @pytest.mark.parametrize("shape", ["full", "swa", "mamba", "swa+mamba"])
 @pytest.mark.parametrize("past_the_end", [0, 3])
 def test_a_streaming_session_resumes_from_nothing_that_a_guess_wrote(shape, past_the_end):
-    with serving(policy="adaptive", shape=shape, eagle=True, server_args=EAGLE) as server:
+    with serving(policy=None, shape=shape, eagle=True, server_args=EAGLE) as server:
         server.check = server.cache.sanity_check  # the other checks know of no session's slots
         session = Session(0, "chat", streaming=True)
         first = server.submit(text(100), 10, session=session)

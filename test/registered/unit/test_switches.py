@@ -17,14 +17,14 @@ SKIP_STATE_LOCK = {"SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK": "1"}
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
-def test_random_conversations_with_locks_dropped_early(shape, shared):
+def test_random_conversations_with_locks_dropped_early(shape, shared, policy):
     strict = RELEASE_WINDOW | SKIP_STATE_LOCK | {"SGLANG_INVARIANT_CHECK": "2"}
-    with serving(policy="lru", shape=shape, shared=shared, environment=strict, **TIGHT) as server:
+    with serving(policy=policy, shape=shape, shared=shared, environment=strict, **TIGHT) as server:
         assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 
-def test_the_window_of_a_prompt_is_unlocked_once_decoding_has_passed_it():
-    with serving(policy="lru", shape="swa", environment=RELEASE_WINDOW) as server:
+def test_the_window_of_a_prompt_is_unlocked_once_decoding_has_passed_it(policy):
+    with serving(policy=policy, shape="swa", environment=RELEASE_WINDOW) as server:
         server.submit(text(100), 100)
         server.prefill()
         for steps, locked in ((31, 32), (1, 32), (1, 0)):
@@ -32,8 +32,8 @@ def test_the_window_of_a_prompt_is_unlocked_once_decoding_has_passed_it():
             assert server.engine.protected().window == locked
 
 
-def test_a_decoding_request_need_not_lock_its_state():
-    with serving(policy="lru", shape="mamba", environment=SKIP_STATE_LOCK) as server:
+def test_a_decoding_request_need_not_lock_its_state(policy):
+    with serving(policy=policy, shape="mamba", environment=SKIP_STATE_LOCK) as server:
         request = server.submit(text(100), 100)
         server.prefill()
         server.evict(state=1)
@@ -43,16 +43,16 @@ def test_a_decoding_request_need_not_lock_its_state():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_forced_miss_starts_from_an_empty_state(shared):
+def test_a_forced_miss_starts_from_an_empty_state(shared, policy):
     miss = {"SGLANG_RADIX_FORCE_MISS": "1"}
-    with serving(policy="lru", shape="swa+mamba", shared=shared, environment=miss) as server:
+    with serving(policy=policy, shape="swa+mamba", shared=shared, environment=miss) as server:
         assert server.serve(follow_up(server.serve(text(200), 10))).hit == 0
 
 
 @pytest.mark.parametrize(("page", "length"), [(1, 600), (16, 600), (16, 520)])
-def test_a_repeated_prompt_hits_up_to_the_window_that_is_replayed(page, length):
+def test_a_repeated_prompt_hits_up_to_the_window_that_is_replayed(page, length, policy):
     replay = {"enable_decoder_swa_bounded_replay": True}
-    with serving(policy="lru", shape="swa", page=page, server_args=replay) as server:
+    with serving(policy=policy, shape="swa", page=page, server_args=replay) as server:
         prompt = text(length)
         server.serve(prompt, 300)
         assert server.serve(prompt).hit == (length - 32) // page * page
@@ -60,9 +60,9 @@ def test_a_repeated_prompt_hits_up_to_the_window_that_is_replayed(page, length):
 
 @pytest.mark.parametrize("strategy", ["extra_buffer", "no_buffer"])
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
-def test_thinking_is_stripped(shape, strategy):
+def test_thinking_is_stripped(shape, strategy, policy):
     settings = {"strategy": strategy, "server_args": {"strip_thinking_cache": True}}
-    with serving(policy="lru", shape=shape, **settings) as server:
+    with serving(policy=policy, shape=shape, **settings) as server:
         first = server.submit(text(128), 300)
         first.req.reasoning_tokens = 200
         server.run()
@@ -70,8 +70,8 @@ def test_thinking_is_stripped(shape, strategy):
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
-def test_a_request_can_ask_not_to_be_stored(shape):
-    with serving(policy="lru", shape=shape) as server:
+def test_a_request_can_ask_not_to_be_stored(shape, policy):
+    with serving(policy=policy, shape=shape) as server:
         server.submit(text(600), 100).req.skip_radix_cache_insert = True
         server.run()
         assert server.engine.used() == (0, 0, 0)
@@ -79,11 +79,11 @@ def test_a_request_can_ask_not_to_be_stored(shape):
 
 @pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_decode_worker_can_cache_kv_without_states(shared):
+def test_a_decode_worker_can_cache_kv_without_states(shared, policy):
     decode = {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True}
     settings = {"server_args": decode, "environment": {"SGLANG_DECODE_STATE_FREE_RADIX": "1"}}
     with serving(
-        policy="lru", shape="mamba", strategy="no_buffer", shared=shared, **settings
+        policy=policy, shape="mamba", strategy="no_buffer", shared=shared, **settings
     ) as server:
         first = server.serve(text(100), 11)
         assert server.engine.used() == (110, 0, 0)

@@ -13,29 +13,28 @@ register_cpu_ci(est_time=15, suite="unit")
 REBUILT = {"paged": {"window_gates": False}, "ring": {"window_ring": True}}
 
 
-def test_a_pure_swa_model_resumes_anywhere_in_a_prompt():
-    with serving(policy="lru", shape="pure-swa") as server:
+def test_a_pure_swa_model_resumes_anywhere_in_a_prompt(policy):
+    with serving(policy=policy, shape="pure-swa") as server:
         first = server.serve(text(600), 20)
         assert server.serve([*first.prompt[:77], *text(5)]).hit == 77
         assert server.serve(follow_up(first)).hit == 619
 
 
-def test_a_pure_swa_model_stores_no_output_whose_start_was_freed():
-    with serving(policy="lru", shape="pure-swa") as server:
+def test_a_pure_swa_model_stores_no_output_whose_start_was_freed(policy):
+    with serving(policy=policy, shape="pure-swa") as server:
         first = server.serve(text(100), 400)
         assert server.engine.used().window == 100
         assert server.serve(follow_up(first)).hit == 100
 
 
-def test_a_pure_swa_model_that_keeps_its_whole_prompt_stores_only_that():
-    with serving(policy="lru", shape="pure-swa") as server:
+def test_a_pure_swa_model_that_keeps_its_whole_prompt_stores_only_that(policy):
+    with serving(policy=policy, shape="pure-swa") as server:
         first = server.submit(text(100), 20)
         setattr(first.req.kv, "swa_evict_floor" if BEFORE_1_0 else "window_evict_floor", 100)
         server.run()
         assert server.serve(follow_up(first)).hit == 100
 
 
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
 def test_random_conversations_on_a_pure_swa_model(policy):
     with serving(policy=policy, shape="pure-swa", window_tokens=2048, max_running=4) as server:
         requests = server.converse()
@@ -44,8 +43,8 @@ def test_random_conversations_on_a_pure_swa_model(policy):
 
 
 @pytest.mark.parametrize("window", REBUILT.values(), ids=REBUILT)
-def test_a_window_that_is_rebuilt_never_shortens_a_match(window):
-    with serving(policy="lru", shape="swa", page=16, **window) as server:
+def test_a_window_that_is_rebuilt_never_shortens_a_match(window, policy):
+    with serving(policy=policy, shape="swa", page=16, **window) as server:
         first = server.serve(text(600), 300)
         assert server.engine.used().window == 0
         assert server.serve([*first.prompt[:100], *text(5)]).hit == 96
@@ -53,7 +52,6 @@ def test_a_window_that_is_rebuilt_never_shortens_a_match(window):
 
 
 @pytest.mark.parametrize("window", REBUILT.values(), ids=REBUILT)
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
 def test_random_conversations_with_a_window_that_is_rebuilt(window, policy):
     pools = {"tokens": 3072, "window_tokens": 1024, "max_running": 4}
     with serving(policy=policy, shape="swa", page=16, **pools, **window) as server:
