@@ -12,6 +12,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 from sglang.srt.mem_cache.common import release_kv_cache
 
 from support.release import BEFORE_1_0
+from support.scheduler import text
 from unified_cache.replay.release import BATCHES
 
 GREEDY = SimpleNamespace(
@@ -72,6 +73,27 @@ class DecodeBatch:
         end = self._request.req.kv.kv_committed_len
         self._server.model.decode(self._request, end - 1, end)
         return end
+
+
+def decode_with_overlap(server, length, pauses, interrupted=False):
+    """Serve a request of `length` tokens, launching each step before the last one's result is read.
+
+    Where `pauses` says so the result is read first, after another's prefill if `interrupted`.
+    """
+    request = server.submit(text(100), length - 100)
+    batch = DecodeBatch(server, request)
+    step = batch.launch()
+    while request.remaining:
+        if pauses(length - request.remaining):
+            if interrupted:
+                server.submit(text(70))
+                assert server.prefill()
+            batch.settle(step)
+            step = batch.launch() if request.remaining else None
+        else:
+            earlier, step = step, batch.launch()
+            batch.settle(earlier)
+    return request
 
 
 def prefill_at_most(server, tokens, page=None):

@@ -7,7 +7,7 @@ import pytest
 from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.decode_batch import DecodeBatch, prefill_at_most
+from support.decode_batch import DecodeBatch, decode_with_overlap, prefill_at_most
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
@@ -70,25 +70,9 @@ def test_a_mixed_batch_stores_only_states_that_it_wrote(policy, strategy, page, 
 
 
 def hit_after_overlap(policy, strategy, length, pauses, interrupted=False):
-    """The next turn's hit, after a request has decoded to `length` with overlap.
-
-    Where `pauses` says so, a step's result is read before the next one is launched.
-    """
     settings = {"shape": HYBRID, "strategy": strategy, "server_args": INTERVAL_128}
     with serving(policy=policy, **settings) as server:
-        request = server.submit(text(100), length - 100)
-        batch = DecodeBatch(server, request)
-        step = batch.launch()
-        while request.remaining:
-            if pauses(length - request.remaining):
-                if interrupted:
-                    server.submit(text(70))
-                    assert server.prefill()
-                batch.settle(step)
-                step = batch.launch() if request.remaining else None
-            else:
-                earlier, step = step, batch.launch()
-                batch.settle(earlier)
+        request = decode_with_overlap(server, length, pauses, interrupted)
         return server.serve(follow_up(request, 50)).hit
 
 

@@ -6,7 +6,7 @@ import pytest
 import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving, text
+from support.scheduler import follow_up, serving, text
 from unified_cache.adapter import StartupError
 
 register_cpu_ci(est_time=15, suite="unit")
@@ -79,9 +79,15 @@ def test_an_unsupported_flag(field):
     assert f"--{field.replace('_', '-')} is not supported" in message
 
 
-def test_disabling_the_radix_cache_still_works():
-    with serving(policy="lru", server_args={"disable_radix_cache": True}) as server:
-        assert server.engine.cache.disable
+@pytest.mark.parametrize("shape", ["full", "swa", "mamba", "swa+mamba"])
+def test_disabling_the_radix_cache_still_works(shape):
+    settings = {"strategy": "no_buffer", "server_args": {"disable_radix_cache": True}}
+    with serving(policy=None, shape=shape, **settings) as server:
+        server.check = lambda: None  # it reads our cache's books; the model still checks each read
+        first = server.serve(text(600), 70)
+        assert server.serve(follow_up(first), 70).hit == 0
+        assert server.engine.used() == (0, 0, 0)
+        server.engine.check_idle()
 
 
 if __name__ == "__main__":

@@ -24,22 +24,21 @@ def why(request):
 
 
 @pytest.mark.parametrize(("eagle", "computed"), [(False, 1), (True, 2)])
-def test_a_new_prompt_and_the_same_again(eagle, computed):
-    with serving(policy="lru", eagle=eagle) as server:
+def test_a_new_prompt_and_the_same_again(eagle, computed, policy):
+    with serving(policy=policy, eagle=eagle) as server:
         prompt = text(100)
         assert why(server.serve(prompt)) == {"never_seen": 100 - computed, "alignment": computed}
         assert why(server.serve(prompt)) == {"alignment": computed}
 
 
 @pytest.mark.parametrize("shape", ["full", "swa", "mamba"])
-def test_the_last_page_of_a_known_prompt_is_alignment(shape):
-    with serving(policy="lru", shape=shape, page=16) as server:
+def test_the_last_page_of_a_known_prompt_is_alignment(shape, policy):
+    with serving(policy=policy, shape=shape, page=16) as server:
         prompt = text(128 + 10)
         server.serve(prompt)
         assert why(server.serve(prompt)) == {"alignment": 10}
 
 
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
 @pytest.mark.parametrize(
     ("shape", "pool", "reason"),
     [
@@ -59,15 +58,15 @@ def test_an_evicted_turn_is_put_down_to_the_pool_that_was_short(policy, shape, p
         assert why(second) == {reason: 192, "never_seen": 100, "alignment": 1}
 
 
-def test_an_evicted_prompt_sent_again_is_put_down_to_its_window():
-    with serving(policy="lru", shape="swa") as server:
+def test_an_evicted_prompt_sent_again_is_put_down_to_its_window(policy):
+    with serving(policy=policy, shape="swa") as server:
         first = server.serve(text(200))
         server.evict(window=EVERYTHING)
         assert why(server.serve(first.prompt)) == {"window_evicted": 199, "alignment": 1}
 
 
-def test_a_hit_on_the_host_is_no_miss():
-    with serving_with_host("write_through", shape="swa+mamba") as server:
+def test_a_hit_on_the_host_is_no_miss(policy):
+    with serving_with_host("write_through", policy=policy, shape="swa+mamba") as server:
         first = server.serve(text(192))
         server.link.finish()
         server.evict(full=EVERYTHING)
@@ -75,16 +74,16 @@ def test_a_hit_on_the_host_is_no_miss():
         assert (second.hit, why(second)) == (192, {"never_seen": 100, "alignment": 1})
 
 
-def test_a_fork_between_checkpoints():
-    with serving(policy="lru", shape="mamba") as server:
+def test_a_fork_between_checkpoints(policy):
+    with serving(policy=policy, shape="mamba") as server:
         shared = text(80)
         server.serve(shared + text(120))
         fork = server.serve(shared + text(100))
         assert why(fork) == {"no_checkpoint": 64, "alignment": 16 + 1, "never_seen": 99}
 
 
-def test_a_prefix_that_is_still_being_computed_was_not_evicted():
-    with serving(policy="lru") as server:
+def test_a_prefix_that_is_still_being_computed_was_not_evicted(policy):
+    with serving(policy=policy) as server:
         shared = text(96)
         twins = [server.submit(shared + text(11)) for _ in range(2)]
         server.run()
@@ -92,15 +91,14 @@ def test_a_prefix_that_is_still_being_computed_was_not_evicted():
 
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
-def test_a_forced_miss_was_not_evicted(shape):
-    with serving(policy="lru", shape=shape) as server:
+def test_a_forced_miss_was_not_evicted(shape, policy):
+    with serving(policy=policy, shape=shape) as server:
         first = server.serve(text(128))
         with envs.SGLANG_RADIX_FORCE_MISS.override(True):
             second = server.serve(follow_up(first, 100))
         assert why(second) == {"no_checkpoint": 128, "never_seen": 100, "alignment": 1}
 
 
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -148,8 +146,8 @@ def test_a_pool_is_blamed_for_most_of_enough_misses(misses, pool):
         (None, None),
     ],
 )
-def test_one_line_names_the_flag(caplog, pool, flag):
-    with caplog.at_level(logging.WARNING), serving(policy="lru", shape="swa+mamba") as server:
+def test_one_line_names_the_flag(caplog, pool, flag, policy):
+    with caplog.at_level(logging.WARNING), serving(policy=policy, shape="swa+mamba") as server:
         prompt = text(70)
         for _ in range(130):
             server.serve(prompt)

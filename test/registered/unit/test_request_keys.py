@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
+from unified_cache.replay.hooks import Model
 
 if BEFORE_1_0:
     from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalInputs
@@ -82,6 +84,54 @@ def test_unlimited_ocr_is_asked_to_match_and_to_keep_each_row(policy):
         assert finished == [first.req, second.req]
         assert second.req.uocr_doc.match is not None
         assert second.hit == 100  # without a retained row, the tree answers
+
+
+@from_1_0
+def test_unlimited_ocr_keeps_a_windows_tail_and_lends_it_to_the_next():
+    """SGLang launches this model with the radix cache disabled, whichever back end is named.
+
+    No KV is copied, which takes the model's attention back end. So only the books are checked.
+    """
+    from sglang.srt.managers.req_types import FINISH_MATCHED_TOKEN
+    from sglang.srt.mem_cache.common import release_kv_cache
+    from sglang.srt.models.unlimited_ocr_v2_support.document_reuse import DocReuse
+
+    (marker,) = text(1)
+    page = [marker, *[IMAGE_TOKEN] * 255]
+    backend = SimpleNamespace(
+        block_size=16,
+        page_state=SimpleNamespace(
+            page_token_id=marker, image_token_id=IMAGE_TOKEN, per_page_image_tokens=255
+        ),
+        coord_state=SimpleNamespace(max_pages=8),
+    )
+    settings = {"page": 16, "chunk": 1024, "server_args": {"disable_radix_cache": True}}
+    with serving(policy=None, model=lambda _: Model(), **settings) as server:
+        cache, engine = server.cache, server.engine
+        server.check = cache.sanity_check  # the other checks know of no document's slots
+        documents = DocReuse(cache=cache, backend=backend, on_window_finished=lambda _: None)
+        cache.enable_uocr_doc_reuse(documents)
+
+        def window(**options):
+            request = server.submit([*page, *page, *text(5)], 50)
+            request.req.sampling_params.custom_params = {"uocr_doc_id": "d", **options}
+            return request
+
+        first = window(uocr_doc_keep=True)
+        server.prefill()
+        server.decode(20)
+        server.running.remove(first)
+        del server._unfinished[first.req]
+        first.req.finished_reason = FINISH_MATCHED_TOKEN(0)
+        release_kv_cache(first.req, cache, checkpoint=True)
+        assert 128 < documents.held_tokens() == engine.used().full < 256
+        engine.check_idle()
+
+        second = window(uocr_doc_reuse=True, uocr_doc_page_base=2)
+        server.run()
+        assert second.hit == 1 + 128  # the marker, and the tail of the last image
+        assert engine.used().full == documents.held_tokens() == 0
+        engine.check_idle()
 
 
 if __name__ == "__main__":

@@ -104,13 +104,15 @@ def copies_on_cpu(monkeypatch):
     ],
     ids=["swa", "mamba", "hybrid", "two-windows"],
 )
-def test_a_host_tier_behind_shared_pools(shape, write_policy):
+def test_a_host_tier_behind_shared_pools(shape, write_policy, policy):
     host = host_tier(write_policy, ratio=4)
-    with serving(policy=None, **TIGHT, **shape, page=16, server_args=host) as server:
+    with serving(policy=policy, **TIGHT, **shape, page=16, server_args=host) as server:
         server.engine.link.delay = 2
         turns = [server.serve(text(256)) for _ in range(16)]
         assert server.cached(turns[0].prompt) == 0
-        assert [server.serve(follow_up(turn)).hit for turn in turns] == [256] * 16
+        turns = [server.serve(follow_up(turn)) for turn in turns]
+        assert [turn.hit for turn in turns] == [256] * 16
+        assert turns[0].req.host_loaded_length == 256
         server.converse(20)
 
 

@@ -9,6 +9,9 @@ from support.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
 
+# The default ranks a point that has been used by its role as well as its age.
+IN_LRU_ORDER = pytest.mark.parametrize("policy", ["lru"])
+
 
 @pytest.fixture(params=[("mamba", "state"), ("swa+mamba", "window")], ids="-".join)
 def pool(request):
@@ -16,8 +19,8 @@ def pool(request):
 
 
 @pytest.fixture
-def server(pool):
-    with serving(policy="lru", shape=pool[0], max_running=32, states=256) as server:
+def server(pool, policy):
+    with serving(policy=policy, shape=pool[0], max_running=32, states=256) as server:
         yield server
 
 
@@ -37,6 +40,7 @@ def old_and_new(server):
     return [list(server.serve(text(64)).prompt) for _ in range(2)]
 
 
+@IN_LRU_ORDER
 def test_a_restore_moves_it(server, survivors, old_and_new):
     old, new = old_and_new
     assert server.serve(old + text(5)).hit == 64
@@ -55,6 +59,7 @@ def test_a_duplicate_insert_does_not(server, survivors, old_and_new):
     assert survivors(old, new) == [new]
 
 
+@IN_LRU_ORDER
 def test_a_duplicate_insert_moves_the_clock_of_the_kv(server, old_and_new):
     old, new = old_and_new
     server.serve(old)

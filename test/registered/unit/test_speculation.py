@@ -3,22 +3,14 @@
 import sys
 
 import pytest
-from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
-from support.scheduler_oracle import Oracle
-from unified_cache.replay import decoding
+from support.speculation import EAGLE, open_a_streaming_session
 
 register_cpu_ci(est_time=10, suite="unit")
 
 PROMPT = 30
-EAGLE = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_eagle_topk": 1,
-    "speculative_num_steps": 3,
-    "speculative_num_draft_tokens": 4,
-}
 # With overlap, a request has two tracking slots, and so still holds the state before the last.
 STRATEGIES = {
     "two-slots": ({}, 64),
@@ -75,25 +67,10 @@ def test_the_page_that_eagle_gives_up_never_parts_a_state_from_its_kv(shape, exp
 
 @pytest.mark.parametrize("shape", ["full", "swa", "mamba", "swa+mamba"])
 @pytest.mark.parametrize("past_the_end", [0, 3])
-def test_a_streaming_session_resumes_from_nothing_that_a_guess_wrote(shape, past_the_end):
-    with serving(policy=None, shape=shape, eagle=True, server_args=EAGLE) as server:
-        server.check = server.cache.sanity_check  # the other checks know of no session's slots
-        session = Session(0, "chat", streaming=True)
-        first = server.submit(text(100), 10, session=session)
-        server.prefill()
-        server.decode(8)
-        # The last verify step: it takes slots for its guesses, and accepts some or none.
-        req, accepted = first.req, first.req.kv.kv_committed_len + 1 + past_the_end
-        decoding.allocate(server.cache, [req], 4)
-        first.output.extend(text(4))
-        server.model = Oracle(server.engine)
-        server.model.decode(first, 108, accepted)
-        req.kv.kv_committed_len = accepted
-        del first.output[10:]
-        server._emit(first, 1)
-        server.running.clear()
-
-        second = server.serve(follow_up(first), session=session)
+def test_a_streaming_session_resumes_from_nothing_that_a_guess_wrote(shape, past_the_end, policy):
+    with serving(policy=policy, shape=shape, eagle=True, server_args=EAGLE) as server:
+        first = open_a_streaming_session(server, past_the_end)
+        second = server.serve(follow_up(first), session=first.req.session)
         assert second.hit == (64 if "mamba" in shape else 109)
         server.cache.release_session("chat")
 

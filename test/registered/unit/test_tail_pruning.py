@@ -23,28 +23,29 @@ def evict_until_gone(server, pool, prefix):
 
 
 @SHORT_POOLS
-def test_up_to_the_root(shape, pool):
-    with serving(policy="lru", shape=shape) as server:
+def test_up_to_the_root(shape, pool, policy):
+    with serving(policy=policy, shape=shape) as server:
         evict_until_gone(server, pool, server.serve(text(192)).prompt)
         assert server.engine.used() == (0, 0, 0)
 
 
 @SHORT_POOLS
 @pytest.mark.parametrize("checkpoint", ["chunk end", "turn end"])
-def test_up_to_a_checkpoint(shape, pool, checkpoint):
-    with serving(policy="lru", shape=shape, page=64) as server:
+def test_up_to_a_checkpoint(shape, pool, checkpoint, policy):
+    with serving(policy=policy, shape=shape, page=64) as server:
         prompt = text(448)
         if checkpoint == "turn end":
             server.serve(prompt[:256])
         server.serve(prompt)
-        assert server.serve(prompt[:256] + text(5)).hit == 256  # now the younger of the two
+        assert server.serve(prompt[:256] + text(5)).hit == 256
+        server.refuse(server.submit(prompt[:256] + text(5)))  # so it goes last under any policy
         evict_until_gone(server, pool, prompt)
         assert server.engine.used().full == server.cached(prompt) == 256
 
 
 @pytest.mark.parametrize(("shape", "pool"), [("mamba", "state"), ("swa+mamba", "window")])
-def test_up_to_a_branch(shape, pool):
-    with serving(policy="lru", shape=shape) as server:
+def test_up_to_a_branch(shape, pool, policy):
+    with serving(policy=policy, shape=shape) as server:
         shared = text(30)  # too short for a checkpoint of its own
         old, new = (server.serve(shared + text(98)).prompt for _ in range(2))
         assert server.engine.used().full == 30 + 2 * 98
@@ -53,9 +54,9 @@ def test_up_to_a_branch(shape, pool):
         assert server.engine.used().full == 128
 
 
-def test_up_to_a_running_request_and_further_once_it_is_gone():
+def test_up_to_a_running_request_and_further_once_it_is_gone(policy):
     released = {"SGLANG_OPT_RELEASE_PREFILL_SWA": "1"}
-    with serving(policy="lru", shape="swa", environment=released) as server:
+    with serving(policy=policy, shape="swa", environment=released) as server:
         request = server.submit(text(192), 100)
         server.prefill()
         server.decode(40)
@@ -67,8 +68,8 @@ def test_up_to_a_running_request_and_further_once_it_is_gone():
 
 
 @SHORT_POOLS
-def test_a_fork_still_gets_its_checkpoint_after_the_first_branch_was_pruned(shape, pool):
-    with serving(policy="lru", shape=shape, chunk=1024) as server:
+def test_a_fork_still_gets_its_checkpoint_after_the_first_branch_was_pruned(shape, pool, policy):
+    with serving(policy=policy, shape=shape, chunk=1024) as server:
         shared = text(256)
         server.serve(shared + text(200))
         server.evict(**{pool: 4096})
