@@ -18,6 +18,13 @@ def end_streaming_turn(sessions: Any, req: Any, pools: Pools) -> bool:
     """Leave a request's row to its streaming session, if it has one. Return whether it did."""
     kv, computed = req.kv, req.kv.kv_committed_len
     session_id = req.session.session_id
+    if not req.finished() and (slot := sessions.borrowed_slot(req)) is not None:
+        # The scheduler counts on the row of a request that it retracts or preempts. And with
+        # overlap, its state is a step past its last token. So it goes as any request's does.
+        sessions.find_active_slot(req)  # this ends the turn if it is being aborted
+        del sessions.slots[session_id]
+        req.lock = slot.lock
+        return False
     if not sessions.try_cache_finished_req(req):
         return False
     if not pools.shape.has_state:
