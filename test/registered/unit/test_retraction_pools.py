@@ -66,7 +66,7 @@ def serving_on(kv_pool, page=PAGE, shape="full"):
         return PagedTokenToKVPoolAllocator(TOKENS, page, kv.dtype, "cpu", kv, need_sort=False)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(pools, "build_allocator", allocator))
+        stack.enter_context(patch.object(pools, "_build_allocator", allocator))
         for target, kernel in hicache.kernels().items():
             stack.enter_context(patch(target.replace(".mla.", ".dsa."), kernel, create=True))
         settings = {"shape": shape, "page": page, "tokens": TOKENS, "server_args": HOST_POOL}
