@@ -146,13 +146,27 @@ def _costs(configurator: Any) -> Costs:
         raise _Unplannable("its KV pools are sized by other rules.")
     if not full:
         raise _Unplannable("it has no layer with full attention.")
-    return Costs(
+    costs = Costs(
         full_token=int(full),
         swa_token=int(swa),
         state=int(recurrent.mamba2_cache_params.mamba_cache_per_req) if recurrent else 0,
-        window=int(config.sliding_window_size or config.attention_chunk_size) if swa else 0,
+        window=int(config.sliding_window_size or config.attention_chunk_size or 0) if swa else 0,
         context=config.context_len,
     )
+    # SGLang multiplies whatever the config holds.
+    sizes = {
+        "KV heads": config.get_total_num_kv_heads(),
+        "bytes per FULL token": costs.full_token,
+        "tokens of context": costs.context,
+    }
+    if swa:
+        sizes |= {"bytes per SWA token": costs.swa_token, "tokens per window": costs.window}
+    if recurrent:
+        sizes["bytes per state"] = costs.state
+    for name, size in sizes.items():
+        if size < 1:
+            raise _Unplannable(f"its config gives {size:,} {name}.")
+    return costs
 
 
 def _own_defaults(launch: Launch, config: Any) -> dict[str, Any]:

@@ -98,6 +98,21 @@ def test_a_config_past_a_limit_is_refused(tmp_path, name, more, cause):
         read_costs(Launch(model))
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("num_key_value_heads", 0, "0 KV heads"),
+        ("head_dim", -64, "-2,048 bytes per FULL token"),
+        ("sliding_window", None, "0 tokens per window"),
+        ("max_position_embeddings", -1, "-1 tokens of context"),
+    ],
+)
+def test_a_config_with_an_impossible_size_is_refused(tmp_path, field, value, cause):
+    config = transformers.GptOssConfig(num_hidden_layers=2, **{field: value})
+    with pytest.raises(ValueError, match=f"its config gives {cause}"):
+        read_costs(Launch(save(tmp_path, config, "GptOssForCausalLM")))
+
+
 def test_the_code_of_a_model_runs_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "m"))
     monkeypatch.setattr(sys, "path", list(sys.path))
