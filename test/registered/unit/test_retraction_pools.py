@@ -112,6 +112,8 @@ def test_an_indexer_with_keys_outside_the_slots_is_refused(kv_pool, shape):
 @pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 waits for every backup")
 def test_a_backup_is_waited_for_and_the_log_says_so(caplog):
     with decode_server(server_args=HOST_POOL | {"disable_overlap_schedule": False}) as server:
+        # None of SGLang's own allocators says so yet, but a platform's may.
+        server.engine.allocator.frees_follow_forward_stream = True
         scheduler = SimpleNamespace(
             tree_cache=server.cache,
             token_to_kv_pool_allocator=server.engine.allocator,
