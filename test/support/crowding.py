@@ -13,6 +13,7 @@ PAGED = [
     *("--page-size", 16, "--mamba-track-interval", 32),
     *("--mamba-radix-cache-strategy", "extra_buffer"),
 ]
+HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", 4]
 
 
 def assert_exact_under_eviction(client, model, turns=48):

@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from tempfile import TemporaryDirectory
 
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -38,6 +39,12 @@ def disaggregated(model, flags, *, prefill=(), decode=(), decode_env=None):
         port = probe.getsockname()[1]
     flags = [*flags, "--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
     with ExitStack() as stack:
-        first = stack.enter_context(CpuServer(model, [*flags, "prefill", *prefill]))
-        second = stack.enter_context(CpuServer(model, [*flags, "decode", *decode], env=decode_env))
+
+        def start(role, more_flags, env):
+            # CPU mode imports Mooncake's back end, and so Prometheus, before SGLang would set this.
+            metrics = {"PROMETHEUS_MULTIPROC_DIR": stack.enter_context(TemporaryDirectory())}
+            server = CpuServer(model, [*flags, role, *more_flags], env=metrics | env)
+            return stack.enter_context(server)
+
+        first, second = start("prefill", prefill, {}), start("decode", decode, decode_env or {})
         yield Pair(first, second, port)

@@ -5,6 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.kl import OUR_CACHE
 from support.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
@@ -13,7 +14,7 @@ from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=240, suite="nightly")
+register_cpu_ci(est_time=300, suite="nightly")
 
 # With a mamba layer first, stock SGLang 1.0.1 would serve wrong tokens from the host.
 MODEL = ExactModel("SMFSMF")
@@ -46,6 +47,15 @@ def stock_hits():
 def test_lru_hits_at_least_as_much_as_stock_does_by_default(stock_hits, write_policy):
     flags = "--radix-eviction-policy", "lru", "--hicache-write-policy", write_policy
     assert hit_tokens(*OUR_CACHE, *flags) >= stock_hits
+
+
+def test_the_default_policy_is_exact_under_write_back():
+    """The KL test's TestHiCache has write-through."""
+    model = ExactModel("MSFMSF")
+    flags = [*SMALL_POOLS, *PAGED, *HOST_TIER, "--hicache-write-policy", "write_back"]
+    with CpuServer(model, [*flags, "--enable-metrics"]) as server:
+        assert_exact_under_eviction(Client(server.url), model)
+        assert read_metrics(server.url)["load_back_tokens_total"] > 0
 
 
 def test_a_draft_models_kv_comes_back_from_the_host_too(tmp_path):

@@ -9,15 +9,13 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.operations import listening_addresses
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 
 register_cpu_ci(est_time=240, suite="nightly")
-
-HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", 4]
 
 
 @pytest.mark.parametrize("host", [[], HOST_TIER], ids=["device", "host_tier"])

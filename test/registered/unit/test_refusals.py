@@ -24,7 +24,7 @@ from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 has no such sett
 
 def assert_refused(feature, **settings):
     message = f"{feature} is not supported: .+ Remove it, or --radix-cache-backend"
-    with pytest.raises(StartupError, match=message), serving(policy="lru", **settings):
+    with pytest.raises(StartupError, match=message), serving(policy=None, **settings):
         pass
 
 
@@ -42,7 +42,7 @@ def test_storage_behind_the_host(feature, server_args):
 
 
 def test_storage_cannot_be_attached_later_either():
-    with serving(policy="lru") as server:
+    with serving(policy=None) as server:
         attached, message = server.engine.cache.attach_storage_backend(storage_backend="file")
         assert not attached
         assert "no storage back end" in message
@@ -69,7 +69,7 @@ def test_recurrent_states_on_mlx(monkeypatch):
 def test_the_c128_sidecar(monkeypatch):
     monkeypatch.setattr(ReqToTokenPool, "req_to_c128_sidecar", object(), raising=False)
     if not BEFORE_1_0:
-        with serving(policy="lru", shape="swa") as server:  # V4.1 has the table, but no such layer
+        with serving(policy=None, shape="swa") as server:  # V4.1 has the table, but no such layer
             assert server.serve(text(10)).hit == 0
     monkeypatch.setattr(MODEL_CONFIG, "compress_ratios", [4, 128], raising=False)
     assert_refused("DeepSeek V4 on an NPU", shape="swa")
@@ -111,7 +111,7 @@ def test_what_sglang_keeps_from_every_plugin(check, option, arguments):
     ],
 )
 def test_a_switch_inside_the_stock_tree_draws_a_warning(caplog, switch, value):
-    with caplog.at_level(logging.WARNING), serving(policy="lru", environment={switch: value}):
+    with caplog.at_level(logging.WARNING), serving(policy=None, environment={switch: value}):
         assert f"{switch} has no effect" in caplog.text
 
 

@@ -126,8 +126,8 @@ def test_joint_lru_gives_up_an_old_window_before_newer_kv(policy, survives):
         assert bool(server.cached(trunk)) == survives
 
 
-def states_after_three_turns(**server_args):
-    with serving(policy="lru", shape="swa+mamba", server_args=server_args) as server:
+def states_after_three_turns(policy, **server_args):
+    with serving(policy=policy, shape="swa+mamba", server_args=server_args) as server:
         turn = server.serve(text(600), 100)
         for _ in range(2):
             computed = len(turn.prompt) + len(turn.output) - 1
@@ -137,17 +137,17 @@ def states_after_three_turns(**server_args):
 
 
 @pytest.mark.parametrize("cap", [1, 3])
-def test_a_cap_on_states_a_path_is_obeyed(cap):
-    assert states_after_three_turns(mamba_max_states_per_path=cap) == cap
+def test_a_cap_on_states_a_path_is_obeyed(cap, policy):
+    assert states_after_three_turns(policy, mamba_max_states_per_path=cap) == cap
 
 
-def test_without_a_cap_the_policy_decides():
-    assert states_after_three_turns() > 3
+def test_without_a_cap_the_policy_decides(policy):
+    assert states_after_three_turns(policy) > 3
 
 
-def test_a_cap_spares_forks():
+def test_a_cap_spares_forks(policy):
     with serving(
-        policy="lru", shape="mamba", server_args={"mamba_max_states_per_path": 1}
+        policy=policy, shape="mamba", server_args={"mamba_max_states_per_path": 1}
     ) as server:
         shared = text(128)
         hits = [server.serve(shared + text(100), 100).hit for _ in range(4)]
@@ -165,9 +165,11 @@ def test_a_cap_spares_forks():
         (2, "--model-path m", False),
     ],
 )
-def test_a_checkpoint_level_is_obeyed_if_the_operator_gave_it(monkeypatch, level, command, capped):
+def test_a_checkpoint_level_is_obeyed_if_the_operator_gave_it(
+    monkeypatch, level, command, capped, policy
+):
     monkeypatch.setattr(ServerArgs, "launch_command", command)
-    assert (states_after_three_turns(hybrid_cache_checkpoints_level=level) == 1) == capped
+    assert (states_after_three_turns(policy, hybrid_cache_checkpoints_level=level) == 1) == capped
 
 
 if __name__ == "__main__":

@@ -58,9 +58,9 @@ def test_a_checkpoint_costs_the_same_deep_in_a_long_prompt_as_in_a_short_one(sha
     ],
     ids=str,
 )
-def test_no_slot_is_read_on_the_host(settings):
+def test_no_slot_is_read_on_the_host(settings, policy):
     meter, pools = WorkMeter(), {"tokens": 2048, "window_tokens": 1024, "states": 12}
-    with serving(policy="lru", wrap=meter, max_running=2, **pools, **settings) as server:
+    with serving(policy=policy, wrap=meter, max_running=2, **pools, **settings) as server:
         shared = text(200)
         for _ in range(4):
             prompt = shared + text(300)

@@ -55,7 +55,6 @@ class TestEarlyFreeingOn(OnExactModel, KlChecksUnderPressure):
 
 class TestEarlyFreeingOff(TestEarlyFreeingOn):
     early_freeing = "0"
-    more_flags = "--radix-eviction-policy lru"
 
 
 class TestHiCache(OnExactModel):
