@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import platform
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,13 +15,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
+
 # The SGLang releases that the tests run on. The first is installed in full. Each later one is
 # laid over it, because its GPU-only pins do not resolve everywhere.
-TESTED_SGLANG = ("0.5.23", "1.0.1")
+TESTED_SGLANG: tuple[str, ...] = tuple(
+    runpy.run_path(str(ROOT / "unified_cache" / "releases" / "__init__.py"))["TESTED"]
+)
 # What the later releases import that the first does not bring.
 OVERLAY_PACKAGES = ("blake3", "meteorjson")
 
-ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = str(VENV / "bin" / "python")
 # Marks the folder as ours. It is empty while a set-up is under way.
@@ -120,8 +124,8 @@ def _ensure_venv(env: Mapping[str, str]) -> None:
     _say(f"Installing SGLang {TESTED_SGLANG[0]} and this package (10 GB the first time)")
     _uv_install([f"sglang=={TESTED_SGLANG[0]}", "--editable", ".[test]"], env)
     site_packages = next(VENV.glob("lib/python*/site-packages"))
-    # Lets a test file that is run by itself import test/support.
-    (site_packages / "unified_cache_tests.pth").write_text(f"{ROOT}/test\n")
+    # Lets a test file that is run by itself import test/support and scripts.
+    (site_packages / "unified_cache_tests.pth").write_text(f"{ROOT}\n{ROOT}/test\n")
     _byte_compile(site_packages, env)
     STATE.write_text(json.dumps(wanted))
 

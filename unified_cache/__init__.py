@@ -1,11 +1,9 @@
 """A prefix cache for hybrid models that plugs into stock SGLang."""
 
-from typing import Any
-
 __all__ = ["UnifiedRadixCache"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type:
     # Loaded on first use: every SGLang process imports this package, whether it selects us or not.
     if name == "UnifiedRadixCache":
         from unified_cache.releases import cache_class

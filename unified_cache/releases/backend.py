@@ -1,7 +1,5 @@
 """Offers the cache to SGLang, whichever release is installed."""
 
-from typing import Any
-
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.releases import cache_class
 
@@ -19,7 +17,7 @@ def register() -> None:
     add_radix_eviction_policy_choices(OWN_POLICIES)
 
 
-def _build(context: Any) -> Any:
+def _build(context: object) -> object:
     cache = cache_class()  # refuses an unknown SGLang before we import anything else from it
 
     from unified_cache.adapter.factory import build

@@ -37,7 +37,8 @@ def load(checkout):
 
 @pytest.fixture
 def bootstrap(tmp_path):
-    shutil.copytree(ROOT / "scripts", tmp_path / "checkout/scripts")
+    for folder in ("scripts", "unified_cache/releases"):
+        shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path / "checkout")
     return load(tmp_path / "checkout")
 

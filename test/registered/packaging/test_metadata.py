@@ -40,6 +40,20 @@ def test_installing_would_move_nothing_in_the_tested_environment():
         assert requirement.specifier.contains(version(name), prereleases=True), requirement
 
 
+@pytest.mark.parametrize(
+    "build", ["0.0.0.dev0", "0.5.23.dev4+g1a2b3c", "1.0.1rc1", "1.0.2.dev12+g1a2b3c", "2.0.0"]
+)
+def test_pip_would_replace_no_build_of_sglang(build):
+    """This is how pip judges what is installed. Start-up says whether the cache can run on it."""
+    assert REQUIRED["sglang"].specifier.contains(build, prereleases=True)
+
+
+def test_the_package_imports_no_test_framework():
+    packages = {module.partition(".")[0] for module in imported_modules()}
+    assert "sglang" in packages
+    assert not packages & {"unittest", "pytest", "hypothesis", "support", "scripts"}
+
+
 def test_no_platform_is_declared():
     """With one, SGLang would skip our plugin for whoever selects another platform."""
     assert list(PROJECT["entry-points"]) == ["sglang.srt.plugins"]

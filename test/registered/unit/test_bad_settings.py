@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
@@ -62,15 +61,6 @@ def test_an_unknown_option(policy):
     message = refusal(policy=policy, policy_config={"colour": 1})
     for part in ("'colour'", policy, "--radix-eviction-policy-config"):
         assert part in message
-
-
-@pytest.mark.parametrize("version", ["0.5.22", "0.6.0", "9.0.0"])
-def test_an_unsupported_sglang(monkeypatch, version):
-    installed = sglang.__version__
-    monkeypatch.setattr(sglang, "__version__", version)
-    message = refusal(policy="lru")
-    assert f"SGLang {version} is not supported" in message
-    assert installed in message
 
 
 @pytest.mark.parametrize("field", ["enable_lmcache", "enable_flexkv"])

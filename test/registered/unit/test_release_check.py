@@ -1,0 +1,178 @@
+"""Which builds of SGLang start. The installed one plays each, under another number."""
+
+import ast
+import logging
+import pkgutil
+import sys
+from importlib import import_module
+
+import pytest
+import sglang
+from sglang.srt.mem_cache import common
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache, MatchPrefixParams
+from sglang.srt.session.streaming_session import StreamingSession
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.commands import ROOT
+from support.scheduler import follow_up, serving, text
+from unified_cache.adapter import StartupError
+from unified_cache.releases import TESTED, cache_class, common_contract, selection
+
+register_cpu_ci(est_time=15, suite="unit")
+
+OPT_IN = "UNIFIED_CACHE_ALLOW_UNTESTED_SGLANG"
+INSTALLED = sglang.__version__.partition("+")[0]
+PACKAGE = TESTED[INSTALLED]
+NIGHTLY = "0.5.24.dev1+g1a2b3c"
+
+
+@pytest.fixture
+def start(monkeypatch, caplog):
+    """Serve two turns under a version number, and return the warnings that name it."""
+
+    def start(version, opt_in=""):
+        monkeypatch.setattr(sglang, "__version__", version)
+        with (
+            caplog.at_level(logging.WARNING),
+            serving(policy=None, environment={OPT_IN: opt_in}) as server,
+        ):
+            assert server.serve(follow_up(server.serve(text(100)))).hit == 100
+        return [message for message in caplog.messages if version in message]
+
+    return start
+
+
+def refusal(start, version, opt_in=""):
+    with pytest.raises(StartupError, match="is not supported") as error:
+        start(version, opt_in)
+    assert version in str(error.value)
+    assert f"Install SGLang {' or '.join(TESTED)}" in str(error.value)
+    return str(error.value)
+
+
+@pytest.mark.parametrize("suffix", ["", "+cu129"])
+def test_a_tested_release_runs_in_silence(start, suffix):
+    assert start(INSTALLED + suffix) == []
+
+
+@pytest.mark.parametrize(
+    "version", ["0.5.23.post1", "0.5.24.dev12+gabc", "0.6.0", "1.0.0", "1.0.1rc1", "1.0.1.post1"]
+)
+def test_a_build_between_releases_runs_as_the_one_whose_calls_it_has(start, version):
+    (warning,) = start(version)
+    assert "untested" in warning
+    assert f"uses in {INSTALLED}," in warning
+
+
+@pytest.mark.parametrize("opt_in", ["", "0"])
+@pytest.mark.parametrize("version", ["8.0.0.dev3+gabc", "8.0.0"])
+def test_a_newer_release_is_refused(start, version, opt_in):
+    assert f"set {OPT_IN}=1" in refusal(start, version, opt_in)
+
+
+def test_the_operator_may_try_a_newer_release(start):
+    (warning,) = start("9.0.0", "1")
+    assert "untested" in warning
+
+
+@pytest.mark.parametrize("version", ["0.5.22", "0.5.23rc1", "0.0.0.dev0"])
+def test_an_older_release_is_refused_whatever_the_variable(start, version):
+    assert "older than 0.5.23" in refusal(start, version, "1")
+
+
+def test_a_version_that_is_no_number(start):
+    assert "not a version number" in refusal(start, "nightly", "1")
+
+
+@pytest.mark.parametrize("version", [NIGHTLY, "9.1.0"])
+def test_a_missing_function_is_named(start, monkeypatch, version):
+    monkeypatch.delattr(common, "RetractionBackup")
+    assert "sglang.srt.mem_cache.common.RetractionBackup is missing" in refusal(start, version, "1")
+
+
+def test_a_missing_module_is_named(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang.srt.mem_cache.events", None)
+    assert "sglang.srt.mem_cache.events is missing" in refusal(start, NIGHTLY)
+
+
+def test_a_missing_field_is_named(start, monkeypatch):
+    class Params:
+        key: object
+        req: object
+
+    monkeypatch.setattr(f"{MatchPrefixParams.__module__}.MatchPrefixParams", Params)
+    assert "MatchPrefixParams.cow_mamba is missing" in refusal(start, NIGHTLY)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda self, req, *, length: None,
+        lambda self, req, *, up_to, reason: None,
+        lambda self, batch, req=None, *, up_to: None,
+    ],
+    ids=["renamed", "newly required", "reordered"],
+)
+def test_a_changed_parameter_is_named(start, monkeypatch, changed):
+    monkeypatch.setattr(StreamingSession, "try_checkpoint", changed)
+    message = refusal(start, NIGHTLY)
+    assert "StreamingSession.try_checkpoint takes (" in message
+    assert "not (req, up_to=)" in message
+
+
+def test_a_new_optional_parameter_of_sglangs_is_no_obstacle(start, monkeypatch):
+    monkeypatch.setattr(StreamingSession, "try_checkpoint", lambda self, req, up_to, why=0: None)
+    assert start("0.5.24.dev2")
+
+
+def test_a_new_argument_for_the_cache_is_named(start, monkeypatch):
+    monkeypatch.setattr(BasePrefixCache, "reset", lambda self, *, keep_host=False: None)
+    assert "BasePrefixCache.reset takes (keep_host)" in refusal(start, NIGHTLY)
+
+
+def test_a_new_abstract_method_is_named(start, monkeypatch):
+    monkeypatch.setattr(cache_class(), "__abstractmethods__", frozenset({"compact"}))
+    assert "BasePrefixCache.compact is required" in refusal(start, NIGHTLY)
+
+
+def test_the_installed_release_meets_its_own_contract_and_no_other():
+    assert selection.unmet(PACKAGE) == []
+    assert all(selection.unmet(other) for other in set(TESTED.values()) - {PACKAGE})
+
+
+def serving_modules():
+    """The adapter, and what the release's cache imports of its own package."""
+    yield from (ROOT / "unified_cache/adapter").rglob("*.py")
+    for path in (ROOT / "unified_cache/releases" / PACKAGE).glob("*.py"):
+        if not path.name.startswith(("replay_", "cpu_")):
+            yield path
+
+
+def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
+    own = import_module(f"unified_cache.releases.{PACKAGE}.contract").USES
+    listed = set()
+    for path, members in [*common_contract.USES.items(), *own.items()]:
+        module, _, name = f"sglang.srt.{path}".partition(":")
+        names = [name] if name else members.replace("(", " ").split()
+        listed |= {module, *(f"{module}.{each}" for each in names)}
+    imported = {
+        f"{node.module}.{alias.name}"
+        for path in serving_modules()
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("sglang.")
+        for alias in node.names
+    }
+    assert imported
+    assert sorted(imported - listed) == []
+
+
+def test_every_release_has_the_modules_that_are_looked_up_by_name():
+    wanted = {"cache", "contract", "cpu_mode"}
+    wanted |= {f"replay_{job}" for job in ("admission", "batches", "pools", "shared_pools")}
+    for package in TESTED.values():
+        folder = ROOT / "unified_cache/releases" / package
+        assert wanted <= {module.name for module in pkgutil.iter_modules([str(folder)])}
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,122 @@
+"""What the cache uses of every release. Each release's `contract.py` has the rest."""
+
+from unified_cache.releases.contract import Uses
+
+USES: Uses = {
+    "constants": "HEALTH_CHECK_RID_PREFIX",
+    "disaggregation.kv_events:StorageMedium": "CPU GPU",
+    "distributed.communication_tags:P2PTag": "HICACHE_PP_SYNC",
+    "environ:envs": """
+        SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK
+        SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
+    """,
+    "hardware_backend.mlx.runtime": "use_mlx()",
+    "layers.attention.dsv4.unified_kv_gate": "is_unified_kv_triton()",
+    "managers.cache_controller": """
+        CacheOperation(host_indices, device_indices, node_id=, pool_transfers=)
+    """,
+    "managers.cache_controller:HiCacheAck": """
+        finish_event node_ids num_bytes num_tokens_by_pool start_event timing_enabled
+    """,
+    "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
+    "mem_cache.base_prefix_cache": """
+        BasePrefixCache
+        DecLockRefResult()
+        InsertResult(prefix_len=, last_device_node=, mamba_exist=)
+        MatchResult(device_prefix_len=, last_device_node=, last_host_node=, best_match_node=,
+            full_kv_hit_length=, swa_branching_seqlen=, mamba_branching_seqlen=, host_hit_length=,
+            mamba_host_hit_length=)
+        TreeLock(node, receipt)
+    """,
+    "mem_cache.base_prefix_cache:BasePrefixCache": """
+        init_metrics_collector()
+        free_kv_row(kv, ranges)
+    """,
+    "mem_cache.base_prefix_cache:InitLoadBackParams": "best_match_node req",
+    "mem_cache.base_prefix_cache:InsertParams": "key value mamba_value prev_prefix_len priority",
+    "mem_cache.base_prefix_cache:MatchPrefixParams": "key req cow_mamba",
+    "mem_cache.base_prefix_cache:TreeLock": "swa_released",
+    "mem_cache.cache_init_params:CacheInitParams": """
+        attn_cp_cache_group attn_tp_cache_group decoder_swa_bounded_replay dynamo_kv_event_format
+        enable_kv_cache_events enable_mamba_extra_buffer enable_metrics enable_session_radix_cache
+        eviction_policy eviction_policy_config is_eagle kv_event_lora_names page_size pp_cache_group
+        pp_rank pp_size req_to_token_pool sliding_window_size swa_gates_prefix_match
+        token_to_kv_pool_allocator tp_cache_group
+    """,
+    "mem_cache.common": "RetractionBackup(host_indices=, pool_transfers=)",
+    "mem_cache.events": "KVCacheEventRecorder(enabled=, page_size=, dynamo_format=, lora_names=)",
+    "mem_cache.events:KVCacheEventRecorder": """
+        record_all_cleared()
+        record_remove(node, medium)
+        record_store(node, medium, session_id=)
+    """,
+    "mem_cache.hicache_storage": """
+        PoolTransfer(name=, host_indices=, device_indices=, hit_policy=, indices_from_pool=)
+    """,
+    "mem_cache.hicache_storage:PoolName": "KV MAMBA SWA",
+    "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController": """
+        ack_load_queue ack_write_queue l2_transfer_engine layer_done_counter mem_pool_host
+        transfer_layer_id_max write_fence_stream write_policy _l2_load_transfers _l2_transfers
+        allocate_host_transfers(device_indices, extra_pools, reclaim=)
+        load(host_indices=, node_id=, extra_pools=)
+        register_host_pool_entry(entry)
+        reset()
+        start_loading()
+        start_writing()
+        write(device_indices, node_id=, extra_pools=, flush=)
+        _move_op_indices(op)
+        _move_write_operation(op)
+    """,
+    "mem_cache.hybrid_cache.hybrid_pool_assembler": """
+        attach_hybrid_pool_to_unified_cache(cache, params, server_args, load_cache_event=)
+    """,
+    "mem_cache.l2_transfer:L2TransferEngine": """
+        device_to_host_stream host_to_device_stream
+        submit_device_to_host(transfers)
+        submit_host_to_device(transfers, transfer_layer_id_max=)
+    """,
+    "mem_cache.memory_pool:HybridReqToTokenPool": """
+        device req_to_token mamba_ping_pong_track_buffer_size
+        get_mamba_ping_pong_other_idx(mamba_next_track_idx)
+    """,
+    "mem_cache.qsa_kv_pool": "QSATokenToKVPool",
+    "mem_cache.radix_cache:RadixKey": "cache_salt extra_key limit token_ids",
+    "mem_cache.registry": "default_radix_cache_factory(ctx)",
+    "mem_cache.registry:TreeCacheBuildContext": """
+        disable_radix_cache enable_hierarchical_cache full_tokens_per_layer is_hybrid_ssm
+        is_hybrid_swa model_config params server_args tp_worker
+    """,
+    "mem_cache.unified_cache.components:ComponentType": "FULL MAMBA SWA",
+    "mem_cache.unified_radix_cache": "UnifiedRadixCache",
+    "runtime_context": """
+        get_context()
+        get_disagg()
+        get_exec()
+        get_memory()
+        get_observability()
+        get_parallel()
+        get_schedule()
+        get_server_args()
+        get_spec()
+        mamba_checkpoint_grid(tree_page)
+        mamba_track_grid(tree_page)
+    """,
+    "server_args:ServerArgs": """
+        disable_overlap_schedule disaggregation_decode_retraction_backup disaggregation_mode
+        enable_flexkv enable_hierarchical_cache enable_linear_replayssm enable_linear_replayssm_spec
+        enable_lmcache enable_unified_memory hicache_host_memory_mode hicache_storage_backend
+        kv_canary kv_canary_sweep_interval launch_command mamba_max_states_per_path max_total_tokens
+        radix_eviction_policy speculative_algorithm _radix_eviction_policy_explicitly_set
+    """,
+    "session.streaming_session": "StreamingSession(cache)",
+    "session.streaming_session:StreamingSession": """
+        slots
+        borrowed_slot(req)
+        release_session(session_id)
+        take(req)
+        try_cache_finished_req(req)
+        try_checkpoint(req, up_to=)
+        try_match_prefix(params)
+        will_lend_record(req)
+    """,
+}
