@@ -8,7 +8,14 @@ from typing import NamedTuple
 import sglang
 
 SOURCE = Path(sglang.__path__[0]) / "srt"
-NAMES = {"tree_cache", "_tree_cache", "prefix_cache"}
+NAMES = {"tree_cache", "_tree_cache"}
+# Elsewhere `cache` means all sorts of things.
+FILES_THAT_SAY_CACHE = {
+    "bounded_lpm.py",
+    "capacity.py",
+    "document_reuse.py",
+    "hybrid_pool_assembler.py",
+}
 TYPES = re.compile(r"\b(BasePrefixCache|UnifiedRadixCache)\b")
 
 
@@ -22,8 +29,9 @@ class Use(NamedTuple):
 def uses():
     for path in sorted(SOURCE.rglob("*.py")):
         text = path.read_text()
-        if TYPES.search(text) or any(name in text for name in NAMES):
-            finder = _Finder(str(path.relative_to(SOURCE)))
+        names = NAMES | ({"cache", "_cache"} if path.name in FILES_THAT_SAY_CACHE else set())
+        if TYPES.search(text) or any(name in text for name in names):
+            finder = _Finder(str(path.relative_to(SOURCE)), names)
             finder.visit(ast.parse(text))
             yield from finder.found
 
@@ -31,18 +39,19 @@ def uses():
 class _Finder(ast.NodeVisitor):
     """A cache is known by its name, by its annotation, or by being assigned from another."""
 
-    def __init__(self, file):
+    def __init__(self, file, names):
         self.found = []
         self._file = file
+        self._names = names
         self._caches = set()
         self._probed = set()
         self._calls = {}
 
     def _is_cache(self, node):
         if isinstance(node, ast.Name):
-            return node.id in NAMES or node.id in self._caches
+            return node.id in self._names or node.id in self._caches
         return isinstance(node, ast.Attribute) and (
-            node.attr in NAMES or ast.unparse(node) in self._caches
+            node.attr in self._names or ast.unparse(node) in self._caches
         )
 
     def visit_ClassDef(self, node):

@@ -4,10 +4,10 @@ import math
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from unified_cache.names import BACKEND
 from unified_cache.plan import wording
 from unified_cache.plan.result import Plan
 from unified_cache.plan.sizes import format_bytes
-from unified_cache.plugin import BACKEND
 from unified_cache.traces.trace import printable
 
 _REASONS = {

@@ -112,6 +112,7 @@ USES: Uses = {
     "session.streaming_session:StreamingSession": """
         slots
         borrowed_slot(req)
+        find_active_slot(req)
         release_session(session_id)
         take(req)
         try_cache_finished_req(req)

@@ -7,6 +7,7 @@ USES: Uses = {
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
+        disagg_decode_prefix_len start_send_idx
         finished()
     """,
     "managers.schedule_batch:ReqKvInfo": """

@@ -70,6 +70,9 @@ USES: Uses = {
         end_load_reservation(sub_pool)
         owner_ids_of_window_rows(sub_pool, window_rows)
     """,
+    "mem_cache.kv_cache_builder": """
+        swa_gates_tree_prefix_match(token_to_kv_pool_allocator, token_to_kv_pool)
+    """,
     "mem_cache.radix_cache": """
         RadixKey(token_ids, extra_key, is_bigram, limit, cache_salt, request_cache_salt)
     """,
