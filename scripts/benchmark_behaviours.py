@@ -21,11 +21,15 @@ import click
 
 from hit_cells import SPLITS, Cache, Cell, Traffic, trace_option
 from unified_cache.core import tier
+from unified_cache.core.attempt import Attempt
 from unified_cache.core.history import History
-from unified_cache.core.node import FULL, Node
+from unified_cache.core.key import Key
+from unified_cache.core.node import Node
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.slots import FULL
 from unified_cache.core.usage import Usage
+from unified_cache.core.waiting import Waiting
 from unified_cache.names import BACKEND
 from unified_cache.replay.settings import SHAPES
 from unified_cache.traces.reader import read_trace
@@ -56,7 +60,10 @@ def _one_clock() -> Iterator[None]:
         while node.end:
             node.used, node = usage.clock, node.parent
 
-    with _after(Usage, "touch", refresh), _after(Usage, "wish", refresh):
+    def refresh_hit(usage: Usage, _attempt: Attempt, _key: Key, node: Node) -> None:
+        refresh(usage, node)
+
+    with _after(Usage, "touch", refresh), _after(Usage, "admit", refresh_hit):
         yield
 
 
@@ -65,7 +72,7 @@ def _tails_kept() -> Iterator[None]:
     """KV that leads to no resume point stays until the FULL pool is short."""
     from unified_cache.replay.engine import Engine
 
-    drop, tidy, pruning = tier.Tier.drop, tier.Tier._tidy, False
+    drop, prune, pruning = tier.Tier.drop, tier.Tier._prune, False
 
     def drop_for(self: tier.Tier, point: Node, short: int | None = None) -> None:
         nonlocal pruning
@@ -74,17 +81,17 @@ def _tails_kept() -> Iterator[None]:
             drop(self, point, short)
         else:
             self.queues[FULL].discard(point)
-            tidy(self, point)
+            prune(self, point)
         pruning = False
 
-    def tidy_unless_tail(self: tier.Tier, node: Node) -> None:
+    def prune_unless_tail(self: tier.Tier, node: Node) -> None:
         if pruning or node.children or self.shape.resumes_anywhere:
-            tidy(self, node)
+            prune(self, node)
         else:
             self.queues[FULL].push(node)
 
     with (
-        patch.multiple(tier.Tier, drop=drop_for, _tidy=tidy_unless_tail),
+        patch.multiple(tier.Tier, drop=drop_for, _prune=prune_unless_tail),
         patch.object(tier, "_is_free_leaf", lambda n: n.end and not (n.children or n.locks)),
         patch.object(Engine, "check_idle", lambda _: None),  # it would object to the tails
     ):
@@ -92,18 +99,18 @@ def _tails_kept() -> Iterator[None]:
 
 
 def _counts_die() -> AbstractContextManager[Any]:
-    def reset(_usage: Usage, _visit: Any, _key: Any, node: Node, _kind: Any) -> None:
+    def reset(_usage: Usage, _attempt: Attempt, _key: Key, node: Node, _kind: object) -> None:
         if not node.resumable and node.record is not None:
             node.record.reuses = 0
 
-    return _after(Usage, "stamp", reset)
+    return _after(Usage, "checkpoint", reset)
 
 
 def _forks_from_kv_only() -> AbstractContextManager[Any]:
-    def forget(_usage: Usage, visit: Any, *_: Any) -> None:
-        visit.fork = visit.kv_depth
+    def forget(_usage: Usage, attempt: Attempt, *_: object) -> None:
+        attempt.fork = attempt.kv_depth
 
-    return _after(Usage, "survey", forget)
+    return _after(Usage, "look_up", forget)
 
 
 _late_freeing = partial(
@@ -128,12 +135,12 @@ BEHAVIOURS = (
     Behaviour("learning", "adaptive", _returning(Groups, "learn", None)),
     Behaviour("evicted-history", "adaptive", _returning(History, "recall", (0, None))),
     Behaviour("remembered-forks", "adaptive", _forks_from_kv_only),
-    Behaviour("tokens-saved", "adaptive", _returning(Adaptive, "_leverage", 1)),
+    Behaviour("tokens-saved", "adaptive", _returning(Adaptive, "saved_per_slot", 1)),
     Behaviour("skipped-chunk-ends", "adaptive", _returning(Adaptive, "wants_chunk_end", True)),
     Behaviour("fork-or-prompt-end", "adaptive", _returning(Adaptive, "prefers_fork", True)),
-    Behaviour("thinned-turns", "adaptive", _returning(Adaptive, "spare", None)),
+    Behaviour("thinned-turns", "adaptive", _returning(Adaptive, "redundant_point", None)),
     Behaviour("early-unlock", "adaptive", partial(patch.object, Adaptive, "holds_snapshots", True)),
-    Behaviour("queue-protection", "adaptive", _returning(Usage, "wish", None)),
+    Behaviour("queue-protection", "adaptive", _returning(Waiting, "protect", None)),
 )
 
 _jobs: list[tuple[Behaviour, Cell]] = []  # forked workers inherit them, traces and all

@@ -20,7 +20,7 @@ STOCK = "stock"
 SWA_TOKEN_COST, STATE_COST = 5, 3072
 """In FULL tokens, the unit of a budget."""
 SPLITS = {"default": (0.8, 3413), "lean": (0.2, 8192), "leanest": (0.05, 32768)}
-"""SWA tokens for a FULL token, and FULL tokens for a state."""
+"""SWA tokens per FULL token, and FULL tokens for a state."""
 POLICY_CONFIGS = {"tlru": {"threshold": 4096, "next_prompt_estimate": 1024}}
 
 

@@ -3,7 +3,7 @@
 __all__ = ["UnifiedRadixCache"]
 
 
-def __getattr__(name: str) -> type:
+def __getattr__(name: str) -> object:
     # Loaded on first use: every SGLang process imports this package, whether it selects us or not.
     if name == "UnifiedRadixCache":
         from unified_cache.releases import cache_class

@@ -2,6 +2,7 @@
 
 from itertools import chain, count
 
+from unified_cache.core.counters import Counters
 from unified_cache.core.integrity import check_integrity
 from unified_cache.core.key import Key
 from unified_cache.core.node import Node
@@ -18,14 +19,14 @@ def tokens(start, length):
 
 def loose_node(number, end=1):
     """A node in no tree."""
-    return Node(number, None, (), 0, end, b"", None)
+    return Node(number, None, (), 0, end, b"", ())
 
 
 class ListTier(Tier):
     """Slots are numbered from 0 in the order of storing, and the oldest point is evicted first."""
 
     def __init__(self, **shape):
-        super().__init__(Shape(**shape), lambda pool, node: node.used, join)
+        super().__init__(Shape(**shape), lambda pool, node: node.used, join, Counters())
         self._slots, self._clock = count(), count(1)
 
     def store(self, prefix, namespace=()):
@@ -35,16 +36,16 @@ class ListTier(Tier):
         if node.end < key.length:
             slots = [next(self._slots) for _ in range(node.end, key.length)]
             node = tree.append(node, key, key.length, slots)
-        firsts = [window.first(node.end) for window in self.windows]
-        for window, first in zip(self.windows, firsts, strict=True):
+        starts = [window.start_for(node.end) for window in self.windows]
+        for window, first in zip(self.windows, starts, strict=True):
             for holder, start, _ in window.gaps(node, first):
                 window.fill(holder, start)
         node.used = next(self._clock)
-        self.mark(node, firsts, [f"state {node.end}"] if self.shape.has_state else None)
+        self.mark(node, starts, [f"state {node.end}"] if self.shape.has_state else None)
         check_integrity(self)
         return node
 
     def hit(self, prefix, namespace=()):
-        node, _ = self.match(Key(prefix, namespace))
+        node = self.point_at(self.match(Key(prefix, namespace)))
         check_integrity(self)
         return node.end

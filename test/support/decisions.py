@@ -32,7 +32,10 @@ def outcome(world):
     cache = world.engine.cache
     held = [
         (node.id, node.end, node.resumable, node.kv.tolist())
-        for tier in [cache._tier, *([cache._host.tier] if cache._host else [])]
+        for tier in [
+            cache.contents.device,
+            *([cache.contents.host.tier] if cache.contents.host else []),
+        ]
         for node in tier.tree.nodes()
     ]
     windows = None

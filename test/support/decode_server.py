@@ -30,9 +30,14 @@ class DecodeServer:
 
     def receive(self, prompt, output):
         """Take a request over from a prefill server, with its first output token."""
-        request = self.scheduler.submit(prompt, output)
+        request = self.take_over(self.scheduler.submit(prompt, output))
+        self.scheduler.check()
+        return request
+
+    def take_over(self, request):
+        """The same for a request that is waiting already."""
         self.scheduler.waiting.remove(request)
-        req, cache, length = request.req, self.cache, len(prompt)
+        req, cache, length = request.req, self.cache, len(request.prompt)
         page, limit = self._settings.page, None
         if self._settings.has_window and page > 1:
             limit = max(length - 1 - max(self._settings.window, page), 0) // page * page
@@ -73,6 +78,7 @@ class DecodeServer:
             common.restore_kv_cache(req, *self._pools())
         req.last_node = self.cache.root_node_handle(req.extra_key)
         self._start(request)
+        self.scheduler.check()
 
     def free_host_slots(self):
         return [entry.host_pool.available_size() for entry in self.cache.host_pool_group.entries]
@@ -136,7 +142,6 @@ class DecodeServer:
         request.req.extend_end = request.req.kv.kv_committed_len
         common.checkpoint_kv_cache(request.req, self.cache)
         self.scheduler.running.append(request)
-        self.scheduler.check()
 
     def _window_slots(self, slots):
         return self.engine.allocator.translate_loc_from_full_to_swa(slots).to(torch.int64)

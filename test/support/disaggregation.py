@@ -4,7 +4,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
-from tempfile import TemporaryDirectory
 
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -41,10 +40,7 @@ def disaggregated(model, flags, *, prefill=(), decode=(), decode_env=None):
     with ExitStack() as stack:
 
         def start(role, more_flags, env):
-            # CPU mode imports Mooncake's back end, and so Prometheus, before SGLang would set this.
-            metrics = {"PROMETHEUS_MULTIPROC_DIR": stack.enter_context(TemporaryDirectory())}
-            server = CpuServer(model, [*flags, role, *more_flags], env=metrics | env)
-            return stack.enter_context(server)
+            return stack.enter_context(CpuServer(model, [*flags, role, *more_flags], env=env))
 
         first, second = start("prefill", prefill, {}), start("decode", decode, decode_env or {})
         yield Pair(first, second, port)

@@ -52,9 +52,9 @@ class HostOracle:
     def check(self):
         cache = self.engine.cache
         cache.flush_pending_backups()
-        self._check_host(list(self._contents(cache._host.tier)))
+        self._check_host(list(self._contents(cache.contents.host.tier)))
         if all(copy.moved for copy in self.link.loads):
-            self._check_device(self._contents(cache._tier))
+            self._check_device(self._contents(cache.contents.device))
 
     def _contents(self, tier):
         """Each run of slots that the tier owns: its pool, the slots, and what they must hold."""

@@ -45,9 +45,9 @@ class Inventory:
     `partners` gives the window slots of FULL slots, on the device. The host has no such table.
     """
 
-    def __init__(self, tier, settings, paths, partners=None):
+    def __init__(self, tier, settings, paths, needs_windows, partners=None):
         self.page, self.has_state = settings.page, settings.has_state
-        self.window_pages = -(-settings.window // self.page) if tier.windows else 0
+        self.window_pages = -(-settings.window // self.page) if needs_windows else 0
         self.nodes, self.paths = list(tier.tree.nodes()), paths
         slots = torch.cat([_NO_SLOTS, *[node.kv for node in self.nodes]])
         hashes = _join([paths[node][node.start :] for node in self.nodes])

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.runtime_context import get_disagg
 
 from support.inventory import Inventory, Paths, Text
 from support.scheduler_oracle import check_ownership
+from unified_cache.core.tier import TierObserver
 
 
 class Reference:
@@ -19,23 +21,33 @@ class Reference:
         self._prefill, self.oracle.prefill = self.oracle.prefill, self._noted_prefill
         self._started = set()
 
+    @property
+    def _needs_windows(self):
+        """A decode server with pages is sent a prompt's last window, whatever its hit."""
+        receives = get_disagg().disaggregation_mode == "decode" and self.settings.page > 1
+        return self.settings.has_window and not (self.settings.all_window or receives)
+
     def device(self):
         allocator = self.engine.allocator
         partners = getattr(allocator, "translate_loc_from_full_to_swa", None)
-        return Inventory(self.cache._tier, self.settings, self._paths, partners)
+        return Inventory(
+            self.cache.contents.device, self.settings, self._paths, self._needs_windows, partners
+        )
 
     def host(self):
-        return Inventory(self.cache._host.tier, self.settings, self._paths)
+        return Inventory(
+            self.cache.contents.host.tier, self.settings, self._paths, self._needs_windows
+        )
 
     def hashes(self, request):
         return self.oracle.expected(request).numpy()
 
     def _checked_match(self, params):
-        key, host, req = params.key, self.cache._host, params.req
+        key, host, req = params.key, self.cache.contents.host, params.req
         text = Text(key.token_ids[: key.limit], key.extra_key, key.cache_salt)
         hashes, unready = self.hashes(text), ()
         if host and self.settings.has_state:  # a state cannot be copied before it has arrived
-            arriving = host.loading.keys() & self.cache._tier.states.slots.keys()
+            arriving = host.loading.keys() & self.cache.contents.device.states.slots.keys()
             unready = {int(self._paths[node][-1]) for node in arriving}
         deepest = self.device().deepest(hashes, unready)
         match = self._match(params)
@@ -51,11 +63,15 @@ class Reference:
 
     def _noted_prefill(self, batch, requests):
         for request in requests:
-            attempt, depth = (request, request.req.retraction_count), request.req.prefix_len
-            if attempt not in self._started and depth:
-                self._restored.add(self.hashes(request)[depth - 1])
+            attempt = request, request.req.retraction_count
+            if attempt not in self._started:
+                self.note_restored(request, request.req.prefix_len)
             self._started.add(attempt)
         self._prefill(batch, requests)
+
+    def note_restored(self, request, depth):
+        if depth:
+            self._restored.add(self.hashes(request)[depth - 1])
 
     def check(self):
         active = [*self.server.running, *filter(None, [self.server.chunked])]
@@ -70,12 +86,12 @@ class Reference:
         ]
         self._check_use(device, {pages[-1] for pages in anchors if pages})
         if not self.engine.link.busy:  # copies hold locks too
-            self._check_locks(device, anchors)
-        if self.cache._host:
+            self._check_locks(device, anchors, active)
+        if self.cache.contents.host:
             host = self.host()
             self._check_host_slots(host)
             self._check_use(host, ())
-        if not self.cache._tier.shape.resumes_anywhere:
+        if not self.cache.contents.device.shape.resumes_anywhere:
             self._check_snapshot_clocks(device)
         self.cache.sanity_check()
 
@@ -87,12 +103,17 @@ class Reference:
         allocator, rows = engine.allocator, engine.rows.req_to_token.numpy()
         kvs = [request.req.kv for request in active]
         own = [rows[kv.req_pool_idx, kv.cache_protected_len : kv.kv_allocated_len] for kv in kvs]
-        tier = self.cache._tier
-        held = np.concatenate([slots[::page] for slots in (device.kv[0], *own, *tier.freed)])
+        tier = self.cache.contents.device
+        sent_kv, sent_windows = self._sent_duplicates(active)
+        held = np.concatenate(
+            [slots[::page] for slots in (device.kv[0], *own, *tier.freed, *sent_kv)]
+        )
         counted = tuple(map(sum, zip(engine.evictable(), engine.protected(), strict=True)))
         found = (
-            len(device.kv[0]) + sum(map(len, tier.freed)),
-            len(device.window[0]) + sum(len(piece) for w in tier.windows for piece in w.freed),
+            len(device.kv[0]) + sum(map(len, (*tier.freed, *sent_kv))),
+            len(device.window[0])
+            + sum(len(piece) for w in tier.windows for piece in w.freed)
+            + sent_windows,
             len(device.state[0]),
         )
         assert counted == found, f"the cache counts {counted} slots, but holds {found}"
@@ -111,6 +132,13 @@ class Reference:
                     states += [at for at in kv.mamba_ping_pong_track_buffer.tolist() if at >= 0]
             free = engine.states.slots.free_slots
             _expect_one_owner("mamba", settings.states, free, np.array(states))
+
+    def _sent_duplicates(self, active):
+        """The FULL slots, and the number of window slots, held for transfers that still run."""
+        held = self.cache.contents.reclaimer.held
+        duplicates = [each for request in active for each in held.get(request.req, ())]
+        windows = sum(len(slots) for each in duplicates for slots in each.windows.values())
+        return [each.kv for each in duplicates], windows
 
     def _check_device_contents(self, device):
         kv = "window" if self.settings.all_window else "full"
@@ -134,14 +162,20 @@ class Reference:
         for node in tier.stateful if tier.window_pages else ():
             assert tier.has_snapshot(tier.pages(self._paths[node])), f"{node} lacks its window"
 
-    def _check_locks(self, device, anchors):
+    def _check_locks(self, device, anchors, active):
         """All but what the requests stand on is called evictable."""
         protected, page = self.engine.protected(), device.page
-        kv, needed = self.cache.protected_size(), len(set().union(*anchors)) * page
+        sent_kv, sent_windows = self._sent_duplicates(active)
+        kv = self.cache.protected_size() - sum(map(len, sent_kv))
+        needed = len(set().union(*anchors)) * page
         assert kv == needed, f"{kv} FULL slots are locked, but requests need {needed}"
         if device.window_pages:
-            windows = set().union(*(pages[-device.window_pages :] for pages in anchors))
-            assert protected.window <= len(windows) * page, "window slots are locked for nobody"
+            # KV that is handed over for sending also keeps the window of a repeated prompt.
+            length = device.window_pages + (get_disagg().disaggregation_mode == "prefill")
+            windows = set().union(*(pages[-length:] for pages in anchors))
+            assert protected.window - sent_windows <= len(windows) * page, (
+                "window slots are locked for nobody"
+            )
         assert protected.state <= sum(map(bool, anchors)), "a state is locked for nobody"
 
     def _check_host_slots(self, host):
@@ -162,11 +196,12 @@ class Reference:
             assert (found == hashes)[settled[slots]].all(), f"the host holds wrong {name}"
 
     def _check_snapshot_clocks(self, device):
-        tier, clocks = self.cache._tier, self._clocks
+        tier, clocks = self.cache.contents.device, self._clocks
         if tier is not self._watched:  # a point that is stored anew, or loaded, has another past
             self._watched = tier
-            for listeners in (tier.on_drop, tier.on_copy):
-                listeners.append(lambda point, _: self._clocks.pop(point, None))
+            tier.on_drop.append(lambda point, _: self._clocks.pop(point, None))
+            tier.observe(observer := TierObserver())
+            observer.copied = lambda _, point, __: self._clocks.pop(point, None)
         self._clocks = {node: node.used for node in device.nodes if node.resumable}
         for node, used in self._clocks.items():
             if clocks.get(node, used) != used:

@@ -17,15 +17,15 @@ def environment(folder, switch):
 
 
 def plant():
-    from unified_cache.adapter.matching import Matching
+    from unified_cache.adapter.restore import Restorer
 
-    restore, first_source = Matching._restore_state, []
+    stage, first_source = Restorer.stage_state, []
 
-    def restore_stale(self, params, *args):
-        node, kv = restore(self, params, *args), params.req.kv
+    def stage_stale(self, kv, *args):
+        point = stage(self, kv, *args)
         if kv.mamba_cow_src_index is not None and Path(os.environ[_SWITCH]).exists():
             first_source[:] = first_source or [kv.mamba_cow_src_index]
             kv.mamba_cow_src_index = first_source[0]
-        return node
+        return point
 
-    Matching._restore_state = restore_stale
+    Restorer.stage_state = stage_stale

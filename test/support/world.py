@@ -10,8 +10,10 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from support.decode_server import DecodeServer
 from support.engine import Scheduler, open_engine
 from support.inventory import Text
+from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
 from support.scheduler_oracle import HEAD_DIM, Oracle
 from unified_cache.core.policies import POLICIES
@@ -34,19 +36,23 @@ CHOICES = {
     "tokens": (192, 128, 320),
     "window_tokens": (128, 96, 256),
     "states": (12, 8, 20),
+    # Whether it starts as a prefill server, and whether that sends a last chunk before storing it.
+    "sends": (None, None, None, None, "late", "early"),
 }
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
 _LONGEST_PROMPT = 56
 
 
-def settings_for(*, shape, page, strategy, host, policy, eagle, schedule, states, **lengths):
+def settings_for(*, shape, page, strategy, host, policy, eagle, schedule, states, sends, **lengths):
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
     if shape == PURE_SWA:
-        page, host = 1, None
+        page, host, sends = 1, None, None
     if "mamba" in shape and strategy == "no_buffer":
         page = 1
     grid = max(page, 8)
     server_args = {"_mamba_cache_chunk_size": grid, "mamba_track_interval": grid}
+    if sends:  # SGLang lets no server that speculates change its role
+        server_args |= {"disaggregation_mode": "prefill"} | ({} if eagle else SWITCHABLE)
     return Settings(
         shape=shape,
         page=page,
@@ -88,10 +94,12 @@ _PART = (8, 8, 8, 7, 6, 4, 2, 0)
 class World:
     """Backing up and loading back happen within `prefill`, `decode` and `evict`."""
 
-    def __init__(self, engine, checked):
+    def __init__(self, engine, checked, sends_early):
         self.engine, self.settings, self.link = engine, engine.settings, engine.link
         self.server = Scheduler(engine, Oracle(engine))
         self.reference = Reference(self.server) if checked else None
+        self.role = self.settings.server_args.get("disaggregation_mode")
+        self._sends = Sends(engine, sends_early) if self.role else None
         self.seen = Counter()
         """How often some things happened that a check would be idle without."""
         self.requests = []
@@ -101,6 +109,10 @@ class World:
     def take(self, name, **arguments):
         getattr(self, name)(**arguments)
         self.seen[name] += 1
+        if self._sends:
+            self._sends.check()
+            self.seen["sends"] += bool(self._sends.in_flight)
+            self.seen["holds"] += bool(self.engine.cache.contents.reclaimer.held)
         if self.reference:
             self.reference.check()
 
@@ -129,11 +141,13 @@ class World:
         fields = fields if namespace is None else NAMESPACES[namespace]
         more = max(more * self._scale - wording, 0 if prompt else 2)
         prompt = (prompt + self._words(len(prompt), more, wording))[: _LONGEST_PROMPT * self._scale]
-        output = self._words(len(prompt), (output - 1) * self._scale + 1, wording)
+        # A prefill server's transfer ends at the second token. A decode server is sent the first.
+        length = 2 if self.role == "prefill" else (output - 1) * self._scale + 1 + bool(self.role)
+        output = self._words(len(prompt), length, wording)
         self._texts.append((prompt + output, fields))
         self.requests.append(self.server.submit(prompt, output, priority=priority, **fields))
 
-    @_rule(14, lambda world: world.server.waiting or world.server.chunked)
+    @_rule(14, lambda world: world.computes and (world.server.waiting or world.server.chunked))
     def prefill(self):
         """Admit what fits, and compute the next chunk."""
         fresh = [request for request in self.server.waiting if request.hit is None]
@@ -141,6 +155,31 @@ class World:
         self.seen["hits"] += sum(bool(request.hit) for request in fresh)
         self.seen["loads"] += sum(bool(request.req.host_loaded_length) for request in fresh)
         self.seen["chunks"] += self.server.chunked is not None
+
+    @_rule(14, lambda world: not world.computes and world.server.waiting)
+    def receive(self):
+        """Take the next prompt over from a prefill server, if there is room."""
+        engine, request = self.engine, self.server.waiting[0]
+        if request.hit is not None:  # it was retracted, and no host pool has kept it
+            return self.server.abort(request)
+        states = engine.free().state + engine.evictable().state
+        if (
+            engine.rows.available_size()
+            and engine.can_decode(len(request.prompt) + 2 * self.settings.page)
+            and (states > 4 or not self.settings.has_state)
+        ):
+            DecodeServer(self.server).take_over(request)
+            self.seen["received hits"] += bool(request.hit)
+            if self.reference:
+                self.reference.note_restored(request, request.hit)
+
+    @_rule(2, lambda world: world.can_switch)
+    def switch_role(self):
+        """Drain the server, and make it the other kind."""
+        self._finish_all()
+        self.role = "decode" if self.computes else "prefill"
+        switch_role(self.engine, self.role)
+        assert not any(self.engine.used()), "a change of role left slots in use"
 
     @_rule(12, lambda world: world.server.running, steps=(99, 99, 1, 3, 8))
     def decode(self, steps):
@@ -165,7 +204,7 @@ class World:
                 kept = self.reference.device().deepest(hashes)
                 assert len(hashes) - kept < settings.page, f"{request} left only {kept} tokens"
 
-    @_rule(7, lambda world: world.server.waiting, which=_ANY)
+    @_rule(7, lambda world: world.computes and world.server.waiting, which=_ANY)
     def refuse(self, which):
         self.server.refuse(_pick(self.server.waiting, which))
 
@@ -184,7 +223,14 @@ class World:
     def probe(self, which, part):
         tokens, fields = self._recall(which, part)
         key = RadixKey(Text(tokens).prompt, **fields)
+        before = self._tree()
         self.engine.cache.match_prefix(MatchPrefixParams(key=key))
+        assert self._tree() == before, "a probe has changed the tree"
+
+    def _tree(self):
+        contents = self.engine.cache.contents
+        tiers = [contents.device, *([contents.host.tier] if contents.host else [])]
+        return [(node, node.resumable) for tier in tiers for node in tier.tree.nodes()]
 
     @_rule(6, lambda world: any(world.engine.evictable()), pool=_ANY, eighths=(0, 0, 1, 3, 8, 8))
     def evict(self, pool, eighths):
@@ -196,12 +242,12 @@ class World:
         freed = self.engine.free()[pool] - before[pool]
         assert freed >= amount, f"{amount} of {name} were called evictable, but {freed} came free"
 
-    @_rule(2, lambda world: world.engine.cache._host, pool=_ANY, amount=(1, 1, 16, 999))
+    @_rule(2, lambda world: world.engine.cache.contents.host, pool=_ANY, amount=(1, 1, 16, 999))
     def evict_host(self, pool, amount):
         cache = self.engine.cache
         cache.evict_host(amount * self._scale, _pick(list(cache.components), pool))
 
-    @_rule(4, lambda world: world.engine.cache._host, delay=(0, 1, 3, math.inf))
+    @_rule(4, lambda world: world.engine.cache.contents.host, delay=(0, 1, 3, math.inf))
     def poll_copies(self, delay):
         """Hear of the copies that have ended, and change how long they take."""
         self.link.delay = delay
@@ -217,16 +263,36 @@ class World:
     def at_rest(self):
         return not (self.server.running or self.server.chunked)
 
+    @property
+    def computes(self):
+        return self.role != "decode"
+
+    @property
+    def can_switch(self):
+        allowed = self.settings.server_args.get("enable_pd_role_switch")
+        return allowed and len(self.requests) > 8 * (1 + self.seen["switch_role"])
+
+    def _finish_all(self):
+        while self.server.unfinished:
+            if self.computes:
+                self.server.step()
+            elif self.server.waiting:
+                self.server.abort(self.server.waiting[0])
+            else:
+                self.server.decode()
+            if self.reference:
+                self.reference.check()
+
     def wind_down(self):
         """Whatever is left must finish, and eviction must then free every slot of both tiers."""
-        self.server.run()
+        self._finish_all()
         self.link.finish()
         self.engine.check_idle()
         self.engine.drain()
         cache = self.engine.cache
-        if cache._host:
+        if cache.contents.host:
             cache.evict_host(cache.full_kv_pool_host.size)
-            assert not cache._host.tier.tree.size, "the host cannot be emptied"
+            assert not cache.contents.host.tier.tree.size, "the host cannot be emptied"
         if self.reference:
             self.reference.check()
 
@@ -238,4 +304,4 @@ def _pick(items, which):
 @contextmanager
 def open_world(choices, checked=True):
     with torch.inference_mode(), open_engine(settings_for(**choices)) as engine:
-        yield World(engine, checked)
+        yield World(engine, checked, choices["sends"] == "early")

@@ -1,122 +1,85 @@
-"""Moves the slots of a request's row into the tree.
+"""Moves the slots of a row into the tree, and returns those that the tree had already.
 
     0            anchor          shared            end
     | the tree's | both have it  | only the request | the request's, still
                    its copy is     the tree adopts
-                   freed           these slots
+                   a duplicate     these slots
 
 The tree adopts window slots too wherever it has none, the middle part included.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from sglang.srt.mem_cache.base_prefix_cache import InsertResult
 from torch import Tensor
 
-from unified_cache.adapter.pools import Pools, concatenate, own_copy
+from unified_cache.adapter.pools import concatenate, own_copy
 from unified_cache.core.key import Key
-from unified_cache.core.node import Kind, Node
+from unified_cache.core.node import Node
 from unified_cache.core.tier import Tier
-from unified_cache.core.usage import Usage
-from unified_cache.core.visit import Visit
 
 
-def adopt(
-    tier: Tier,
-    pools: Pools,
-    anchor: Node,
-    key: Key,
-    end: int,
-    row: Tensor,
-    window_starts: Sequence[int],
-    req: Any = None,
-) -> Node:
-    """Return the node at `end`. The row has window slots from `window_starts` on."""
-    tree = tier.tree
-    node = tree.cut(*tree.descend(anchor, key, end))
-    shared = node.end
-    if shared > anchor.end:
-        _give_up_duplicates(tier, pools, anchor.end, node, row, window_starts, req)
-    if shared < end:
-        node = tree.append(node, key, end, own_copy(row[shared:end]))
-        for window, start in zip(tier.windows, window_starts, strict=True):
-            if start < end:
-                window.fill(node, max(start, shared))
-    return node
+class Duplicates(NamedTuple):
+    """Slots that now belong to nobody."""
+
+    start: int
+    """The position of the first."""
+    kv: Tensor
+    windows: dict[int, Tensor]
+    """For each window that has any, the FULL slots that name them."""
 
 
-def _give_up_duplicates(
-    tier: Tier,
-    pools: Pools,
-    start: int,
-    node: Node,
-    row: Tensor,
-    window_starts: Sequence[int],
-    req: Any,
-) -> None:
-    pools.free(tier)  # windows that await freeing are named by FULL slots that are about to go
-    spare = own_copy(row[start : node.end])
-    frees: list[Callable[[], None]] = []
-    for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
-        covered, doubled = node.end, []
-        for holder, low, high in window.gaps(node, first):
-            if high < covered:
-                doubled.append(spare[high - start : covered - start])
-            covered = low
-            ours = spare[low - start : high - start]
-            head, tail = low - holder.start, high - holder.start
-            theirs = holder.kv[head:tail]
-            if holder.locks or len(tier.windows) > 1:
-                pools.move_window(number, ours, theirs)
-            else:
-                # Trading FULL slots leaves the mapping that a running forward pass may be reading.
-                holder.kv = torch.cat([holder.kv[:head], ours, holder.kv[tail:]])
-                ours.copy_(theirs)
-            window.fill(holder, low)
-        if first < covered:
-            doubled.append(spare[first - start : covered - start])
-        if doubled:
-            frees.append(partial(pools.free_window, number, concatenate(doubled)))
-    sent = range(0) if req is None else pools.sent(req)
-    if sent and sent.start < node.end and (count := min(sent.stop, node.end) - start) > 0:
-        tier.held[req] = [*tier.held.get(req, ()), spare[:count]]
-        spare = spare[count:]
-    if len(spare):
-        frees.append(partial(pools.free_kv, spare))
-    if pools.deferred is None:
-        for free in frees:
-            free()
-    else:
-        pools.deferred += frees
-    row[start : node.end] = concatenate(tier.tree.pieces(node, start))
+class Adoption:
+    def __init__(self, tier: Tier, move_window: Callable[[int, Tensor, Tensor], None]) -> None:
+        self._tier = tier
+        self._move_window = move_window
 
+    def adopt(
+        self, anchor: Node, key: Key, end: int, row: Tensor, window_starts: Sequence[int]
+    ) -> tuple[Node, Duplicates | None]:
+        """Return the node at `end`. The row has window slots from `window_starts` on."""
+        tree = self._tier.tree
+        node = tree.cut(*tree.descend(anchor, key, end))
+        shared, duplicates = node.end, None
+        if shared > anchor.end:
+            duplicates = self._share(anchor.end, node, row, window_starts)
+        if shared < end:
+            node = tree.append(node, key, end, own_copy(row[shared:end]))
+            for window, start in zip(self._tier.windows, window_starts, strict=True):
+                if start < end:
+                    window.fill(node, max(start, shared))
+        return node, duplicates
 
-def insert(usage: Usage, pools: Pools, params: Any) -> Any:
-    """Store a prefix that no request holds, given as SGLang's `InsertParams`."""
-    tier, key = usage.tier, pools.key(params.key)
-    tree, end = tier.tree, key.length - key.length % tier.shape.page
-    if tier.shape.has_state and (params.mamba_value is None or end != key.length):
-        raise ValueError("insert needs the mamba state at the end of a key of whole pages.")
-    if not end:
-        return InsertResult(prefix_len=0, last_device_node=tree.root)
-    shared = tree.descend(tree.root, key, end)[1]
-    anchor = tree.cut(*tree.descend(tree.root, key, params.prev_prefix_len))
-    firsts = [window.first(end) for window in tier.windows]
-    for window, first in zip(tier.windows, firsts, strict=True):
-        if window.live_from(anchor, first) > first:
-            raise ValueError("insert needs the window before prev_prefix_len to be cached.")
-    row, starts = params.value.clone(), [max(first, anchor.end) for first in firsts]
-    for number, start in enumerate(starts):
-        if start > anchor.end:
-            pools.free_window(number, row[anchor.end : start])
-    node = adopt(tier, pools, anchor, key, end, row, starts)
-    had_state = node in tier.states.slots
-    usage.stamp(Visit(params.priority), key, node, Kind.PROMPT_END)
-    lock = tier.lock(node)
-    tier.mark(node, firsts, None if had_state else params.mamba_value)
-    tier.unlock(lock)
-    pools.free(tier)
-    return InsertResult(prefix_len=shared, last_device_node=node, mamba_exist=had_state)
+    def _share(
+        self, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
+    ) -> Duplicates:
+        """Point the row at the tree's slots, from `start` to the node's end."""
+        tier = self._tier
+        kv, windows = own_copy(row[start : node.end]), {}
+        for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
+            covered, doubled = node.end, []
+            for holder, low, high in window.gaps(node, first):
+                if high < covered:
+                    doubled.append(kv[high - start : covered - start])
+                covered = low
+                self._fill_gap(number, holder, low, kv[low - start : high - start])
+            if first < covered:
+                doubled.append(kv[first - start : covered - start])
+            if doubled:
+                windows[number] = concatenate(doubled)
+        row[start : node.end] = concatenate(tier.tree.pieces(node, start))
+        return Duplicates(start, kv, windows)
+
+    def _fill_gap(self, window: int, holder: Node, start: int, ours: Tensor) -> None:
+        """Give a node the window slots of `ours`, which then names FULL slots without any."""
+        head = start - holder.start
+        tail = head + ours.numel()
+        theirs = holder.kv[head:tail]
+        if holder.locks or len(self._tier.windows) > 1:
+            self._move_window(window, ours, theirs)
+        else:
+            # Trading FULL slots leaves the mapping that a running forward pass may be reading.
+            holder.kv = torch.cat([holder.kv[:head], ours, holder.kv[tail:]])
+            ours.copy_(theirs)
+        self._tier.windows[window].fill(holder, start)

@@ -1,42 +1,92 @@
-"""SGLang's prefix-cache interface: the cache's construction, and the life of a request."""
+"""SGLang's prefix-cache interface. Each method only translates a call for the part that serves it.
 
-from dataclasses import replace
+A node handle is a core `Node`, and a lock's receipt a core `Lock`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
 from types import SimpleNamespace
-from typing import Any
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import torch
-from sglang.srt.disaggregation.kv_events import StorageMedium
-from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_triton
-from sglang.srt.mem_cache.base_prefix_cache import DecLockRefResult, TreeLock
+from sglang.srt.mem_cache.base_prefix_cache import (
+    BasePrefixCache,
+    DecLockRefResult,
+    InitLoadBackParams,
+    InsertParams,
+    InsertResult,
+    MatchPrefixParams,
+    MatchResult,
+    TreeLock,
+)
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.common import RetractionBackup
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
+from sglang.srt.mem_cache.hicache_storage import SidecarPoolSpec
+from sglang.srt.mem_cache.pool_host import HostPoolGroup, PoolEntry
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import mamba_checkpoint_grid
+from sglang.srt.server_args import ServerArgs
 from sglang.srt.session.streaming_session import StreamingSession
+from torch import Tensor
 
-from unified_cache.adapter import adoption
-from unified_cache.adapter.checkpoints import Checkpoints
-from unified_cache.adapter.diagnostics import Diagnostics
-from unified_cache.adapter.disaggregation import role
-from unified_cache.adapter.events import Events
-from unified_cache.adapter.eviction import Eviction
-from unified_cache.adapter.host.surface import HostSurface, Receipt
-from unified_cache.adapter.matching import Matching
+from unified_cache.adapter.contents import Contents
+from unified_cache.adapter.host.pools import HostPools, build_host_pools, describe_components
+from unified_cache.adapter.host.ranks import Ranks
+from unified_cache.adapter.host.retraction import Retraction
+from unified_cache.adapter.host.tier import HostHit
+from unified_cache.adapter.matching import Handle, Hit
 from unified_cache.adapter.monitoring.monitor import Monitor
-from unified_cache.adapter.parts import visit_of
 from unified_cache.adapter.pools import Pools
-from unified_cache.adapter.sessions import RadixSessions, end_streaming_turn
+from unified_cache.adapter.protocols import Req, RequestLock, Row
+from unified_cache.adapter.role import current_role
 from unified_cache.adapter.settings import choose_policy
-from unified_cache.adapter.snapshots import Snapshots
-from unified_cache.core.history import History
+from unified_cache.adapter.setup import Setup, Traits
 from unified_cache.core.node import Node
-from unified_cache.core.tier import Lock, Tier
-from unified_cache.core.usage import Usage
-from unified_cache.core.visit import Visit
+from unified_cache.core.slots import FULL, STATE
+from unified_cache.core.tier import Lock, Match
+
+_NO_STORAGE = "unified-cache has no storage back end. Remove --radix-cache-backend to use one."
+
+C = TypeVar("C", bound="Cache")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-class Cache(Matching, Eviction, Diagnostics, HostSurface):
-    """A node handle is a core `Node`, and a lock's receipt a core `Lock`."""
+def then_free(call: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P], R]:
+    """For each call that can give slots up. `sanity_check` fails after one that lacks this."""
 
-    def __init__(self, params: Any, pools: Pools) -> None:
+    @wraps(call)
+    def call_and_free(cache: C, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result = call(cache, *args, **kwargs)
+        cache.contents.reclaimer.free_due()
+        return result
+
+    return call_and_free
+
+
+class Receipt(NamedTuple):
+    lock: Lock | None
+
+    def to_dec_params(self) -> Lock | None:
+        return self.lock
+
+
+class Cache(BasePrefixCache):
+    """Each release's subclass adds the calls that only it makes, eviction among them."""
+
+    contents: Contents
+    retraction: Retraction
+    # SGLang reads these from any cache that passes for its own.
+    enable_storage = False
+    storage_metrics_collector = None
+    linker = None
+    linker_attachment = None
+    host_pool_group: HostPoolGroup | None = None
+
+    def __init__(self, params: CacheInitParams, pools: Pools, traits: Traits) -> None:
         self.req_to_token_pool = params.req_to_token_pool
         self.token_to_kv_pool_allocator = params.token_to_kv_pool_allocator
         self.page_size = params.page_size
@@ -44,204 +94,359 @@ class Cache(Matching, Eviction, Diagnostics, HostSurface):
         self.enable_session_radix_cache = params.enable_session_radix_cache
         self.session = StreamingSession(self)
         self.tree_core = SimpleNamespace(is_eagle=pools.bigram)
+        self.components = describe_components(pools)
+        self.sidecar_pool_specs: list[SidecarPoolSpec] = []
         self.kv_events = KVCacheEventRecorder(
             enabled=params.enable_kv_cache_events,
             page_size=self.page_size,
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        self._new_policy = choose_policy(params)
-        self._pools = pools
-        self._shape = pools.shape
-        self._role = role()
-        self._snapshots = Snapshots(pools, params.enable_mamba_extra_buffer, self._evict_a_state)
-        self._state_grid = mamba_checkpoint_grid(self.page_size) if self._shape.has_state else 0
-        self._replays_window = params.decoder_swa_bounded_replay
-        self._rebuilds_window = is_unified_kv_triton()
-        self._describe_components()
+        new_policy = choose_policy(params)  # a bad one must not leave a recording behind
+        self.pools = pools
         self.monitor = Monitor(params, pools)
+        self._setup = Setup(
+            pools=pools,
+            traits=traits,
+            new_policy=new_policy,
+            monitor=self.monitor,
+            sessions=self.session,
+            kv_events=self.kv_events,
+            state_grid=mamba_checkpoint_grid(self.page_size) if pools.has_state else 0,
+            tracks_states=params.enable_mamba_extra_buffer,
+            replays_window=params.decoder_swa_bounded_replay,
+            make_room_for_state=self.make_room_for_state,
+            make_room_for_load=self.make_room_for_load,
+        )
+        self._host_pools: HostPools | None = None
         self.reset()
         if params.enable_metrics:
             self.init_metrics_collector()
 
     def init_metrics_collector(self) -> None:
         super().init_metrics_collector()
-        self.monitor.export(self.metrics_collector)
+        self.monitor.export(self.metrics_collector, self.contents.device, self.contents.usage)
 
     def reset(self) -> None:
         """Forget everything. The caller clears the device pools."""
-        allocator, pools = self.token_to_kv_pool_allocator, self._pools
-        tokens = max(getattr(allocator, "size_full", 0), allocator.size)
-        if self.host_pool_group is not None:
-            tokens = max(tokens, self.full_kv_pool_host.size)
-        self._policy = self._new_policy()
-        self._tier = Tier(self._shape, self._policy.rank, torch.cat)
-        self._usage = Usage(self._tier, History(self.page_size, tokens), self._policy)
-        self.root_node = self._tier.tree.root
+        if self._host_pools is not None:
+            self._host_pools.clear()
         self.session.slots.clear()
-        self._reset_host()
-        self._checkpoints = Checkpoints(
-            self._usage, pools, self._snapshots, self._host, self._reprefill_tail
-        )
-        self.monitor.watch(self._usage, self._checkpoints, self._state_grid)
-        self._radix_sessions = RadixSessions(self._tier, self._host.tier if self._host else None)
-
-        tiers = {StorageMedium.GPU: self._tier}
-        if self._host is not None:
-            tiers[StorageMedium.CPU] = self._host.tier
-        self._events = [
-            Events(tier.tree, self.kv_events, medium, pools.radix_key, pools.bigram)
-            for medium, tier in tiers.items()
-            if self.kv_events.enabled
-        ]
+        self.contents = Contents(self._setup, current_role(), self._host_pools)
+        self.root_node = self.contents.device.tree.root
         self.kv_events.record_all_cleared()
 
     def _follow_role(self) -> None:
         """/pd_role_switch empties the cache first, and changes the role afterwards."""
-        if self._role != role():
-            self._role = role()
-            needs_windows = self._pools.needs_windows()
-            self._shape = self._pools.shape = replace(self._shape, needs_windows=needs_windows)
+        if self.contents.role is not current_role():
             self.reset()
 
-    def match_prefix(self, params: Any) -> Any:
-        self._follow_role()
-        return super().match_prefix(params)
-
     def supports_swa(self) -> bool:
-        return bool(self._shape.windows) or self._pools.all_window
+        return bool(self.pools.windows) or self.pools.all_window
 
     def supports_mamba(self) -> bool:
-        return self._shape.has_state
+        return self.pools.has_state
 
-    # Locks
+    @abstractmethod
+    def make_room_for_state(self) -> None: ...
 
-    def lock(self, node: Any) -> Any:
+    @abstractmethod
+    def make_room_for_load(self, tokens: int) -> bool: ...
+
+    # Match
+
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        if self.session.slots and (held := self.session.try_match_prefix(params)) is not None:
+            return held
+        self._follow_role()
+        contents, key = self.contents, self.pools.key(params.key)
+        if params.req is None:
+            return self._match_result(contents.matcher.probe(key))
+        later = self.gets_state_slot_later(params)
+        return self._match_result(
+            contents.admission.reserve(params.req, key, params.cow_mamba, later)
+        )
+
+    def _match_result(self, hit: Hit) -> MatchResult:
+        handle, device_depth, on_host, kv_depth, state_fork = hit
+        depth, from_host = device_depth, {}
+        if on_host is not None and self.contents.host is not None:
+            depth, missing = on_host.depth, on_host.depth - device_depth
+            windows = [min(window.length, missing) for window in self.contents.host.tier.windows]
+            from_host = {
+                "host_hit_length": missing,
+                "mamba_host_hit_length": int(self.pools.has_state),
+                **self.window_host_hits(windows),
+            }
+        return MatchResult(
+            device_prefix_len=device_depth,
+            last_device_node=handle,
+            last_host_node=on_host or handle,
+            best_match_node=on_host or handle,
+            full_kv_hit_length=kv_depth,
+            swa_branching_seqlen=kv_depth if kv_depth > depth and self.pools.windows else None,
+            mamba_branching_seqlen=state_fork if state_fork > depth else None,
+            **from_host,
+        )
+
+    @abstractmethod
+    def gets_state_slot_later(self, params: MatchPrefixParams) -> bool:
+        """Whether the scheduler finds the request a working slot, once it is admitted."""
+
+    @abstractmethod
+    def window_host_hits(self, tokens: list[int]) -> dict[str, object]:
+        """The fields of a `MatchResult` that say how much of each window a load takes."""
+
+    def touch_prefix(self, key: RadixKey) -> None:
+        self.contents.admission.protect(self.contents.device.match(self.pools.key(key)))
+
+    def path_device_indices(self, node: Handle) -> Tensor:
+        return self.contents.matcher.slots(node)
+
+    def prefix_device_indices(self, req: Req) -> Tensor:
+        return self.contents.matcher.slots(req.last_node, req.prefix_len)
+
+    # Lock
+
+    def lock(self, node: object) -> RequestLock | None:
+        device = self.contents.device
+        if isinstance(node, Match):
+            node = device.point_at(node)
         # Host hits and streaming sessions have handles of their own, with nothing to lock here.
-        return TreeLock(node, self._tier.lock(node)) if isinstance(node, Node) else None
+        return TreeLock(node, device.lock(node)) if isinstance(node, Node) else None
 
-    def unlock(self, lock: Any) -> None:
+    @then_free
+    def unlock(self, lock: RequestLock | None) -> None:
         if lock is not None:
-            self._tier.unlock(lock.receipt)
-            self._pools.free(self._tier, only_due=True)
+            self.contents.device.unlock(lock.receipt)
 
-    def inc_lock_ref(self, node: Node) -> Receipt:
-        return Receipt(self._tier.lock(node))
+    def inc_lock_ref(self, node: Handle) -> Receipt:
+        lock = self.lock(node)
+        return Receipt(None if lock is None else lock.receipt)
 
-    def dec_lock_ref(self, node: Node, params: Lock | None = None) -> Any:
-        firsts = [window.first(node.end) for window in self._tier.windows]
-        whole = Lock(node, firsts, node in self._tier.states.locks)
-        self.unlock(TreeLock(node, params or whole))
+    def dec_lock_ref(self, node: Handle, params: Lock | None = None) -> DecLockRefResult:
+        device = self.contents.device
+        if params is None:
+            params = device.whole_lock(device.point_at(node) if isinstance(node, Match) else node)
+        self.unlock(TreeLock(node, params))
         return DecLockRefResult()
 
-    def release_swa(self, lock: Any) -> None:
-        if lock is not None and self._shape.windows:
-            lock.swa_released = True
-            self._tier.release_snapshot(lock.receipt)
-            self._pools.free(self._tier, only_due=True)
+    # Admit
 
-    def release_swa_prefix_lock(self, req: Any) -> None:
-        # The scheduler counts decode steps against one window, but the lock may have moved since.
-        length, anchor = req.kv.kv_committed_len, req.kv.cache_protected_len
-        if all(length - window >= anchor for window in self._shape.windows):
-            self.release_swa((self.session.borrowed_slot(req) or req).lock)
-
-    # A request's life
-
-    def maybe_hand_to_session(self, req: Any) -> None:
-        """Called once a chunk has its slots: the first sure sign that a match is really used."""
-        self._follow_role()
-        visit = self._admit(req) if isinstance(req.last_node, Node) else None
-        if not hasattr(req, "unified_cache_misses"):
-            # A streaming session's turn resumes from the session, whatever the tree has.
-            self.monitor.admitted(req, visit or Visit())
+    @then_free
+    def maybe_hand_to_session(self, req: Req) -> None:
+        self._follow_role()  # a decode server may not have matched
+        self.contents.admission.allocated(req)
         self.session.take(req)
 
-    def checkpoint(self, req: Any, *, up_to: int, **_: Any) -> None:
+    # Checkpoint
+
+    def checkpoint(self, req: Req, *, up_to: int, **_: object) -> None:
         if req.session is None or not self.session.try_checkpoint(req, up_to=up_to):
             self.checkpoint_into_tree(req, up_to=up_to)
 
-    def checkpoint_into_tree(self, req: Any, *, up_to: int) -> None:
-        req.last_node = req.lock.node if req.lock and req.lock.node.end else self.root_node
-        visit = self._admit(req)
-        if self._events:  # the device's come first
-            self._events[0].session_id = req.session_id
-        self._checkpoints.take(req, visit, up_to)
-        if self._events:
-            self._events[0].session_id = None
-        if self.enable_session_radix_cache and req.finished() and not _aborted(req):
-            self._radix_sessions.finished(req, req.last_node)
+    @then_free
+    def checkpoint_into_tree(self, req: Req, *, up_to: int) -> None:
+        contents, lock = self.contents, req.lock
+        req.last_node = lock.node if lock is not None and lock.node.end else self.root_node
+        attempt = contents.admission.admit(req)
+        if contents.events:
+            with contents.events[0].in_session(req.session_id):
+                contents.checkpoints.take(req, attempt, up_to)
+        else:
+            contents.checkpoints.take(req, attempt, up_to)
+        if self.enable_session_radix_cache:
+            contents.radix_sessions.checkpointed(req)
 
-    def advance_unpublished_req(self, req: Any) -> None:
-        self._checkpoints.retire_windows(req, req.extend_end - self._pools.bigram)
+    @then_free
+    def advance_unpublished_req(self, req: Req) -> None:
+        self.contents.windows.retire_passed(req, req.extend_end - self.pools.bigram)
 
-    def claim_kv_row(self, req: Any) -> bool:
-        if req.lock is not None:
-            self._usage.touch(req.lock.node)
-        claimed = req.session is not None and end_streaming_turn(self.session, req, self._pools)
-        if claimed:
-            self._end_visit(req)
-        return claimed
+    @then_free
+    def insert(self, params: InsertParams) -> InsertResult:
+        self._follow_role()
+        return self.contents.store.insert(self.pools.key(params.key), params)
 
-    def on_release(self, req: Any, *, checkpointed: bool) -> None:
-        self._end_visit(req)
-        if req.kv.holds_mamba:
-            self._pools.release_states(req)
-        if not self._tier.tree.locked:  # an idle cache holds nothing but what it can serve
-            self._pools.free(self._tier)
+    # Decode
 
-    def swa_retain_floor(self, req: Any, *, window: int | None = None) -> int | None:
-        """A tracked state is only worth storing with the window before it."""
-        tracked = req.kv.mamba_last_track_seqlen
-        if tracked is None or not (self._shape.has_state and self._shape.windows):
-            return None
-        return tracked - (window or self._shape.windows[0])
+    def swa_retain_floor(self, req: Req, *, window: int | None = None) -> int | None:
+        return self.contents.windows.retain_floor(req.kv, window)
 
-    def _end_visit(self, req: Any) -> None:
-        for slots in self._tier.held.pop(req, ()):
-            self._pools.free_kv(slots)
-        self._policy.released(visit_of(req))
-        req.unified_cache_visit = None
-        self.monitor.released(req)
+    @then_free
+    def release_swa(self, lock: RequestLock | None) -> None:
+        self.contents.windows.unpin(lock)
 
-    def _admit(self, req: Any) -> Visit:
-        visit = visit_of(req)
-        if not visit.admitted:
-            node = req.last_node
-            if not node.end and req.kv.mamba_cow_src_index is not None:
-                # SGLANG_RADIX_FORCE_MISS discards the match, but not the copy that it staged.
-                req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, True
-            # A decode server matches a prompt to its very end; the others leave one token.
-            matched = max(node.end, visit.kv_depth) + self._pools.bigram
-            key = self._pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
-            if visit.chain is None or visit.hit != node.end:
-                self._usage.survey(visit, key, node, node.end, visit.kv_depth)
-            self._usage.admit(visit, key, node)
-            if self._host is not None:
-                self._host.offer(node, reused=True)
-        return visit
+    @then_free
+    def release_swa_prefix_lock(self, req: Req) -> None:
+        self.contents.windows.unpin_decoded(req)
 
-    def insert(self, params: Any) -> Any:
-        """Store a prefix that no request holds. The cache owns the given slots afterwards."""
-        return adoption.insert(self._usage, self._pools, params)
+    # Release
+
+    @then_free
+    def claim_kv_row(self, req: Req) -> bool:
+        return self.contents.release.begin(req)
+
+    @then_free
+    def free_kv_row(self, /, kv: Row, ranges: list[tuple[int, int]], **_: object) -> None:
+        self.contents.reclaimer.give_up_row(kv, ranges)
+
+    @then_free
+    def on_release(self, req: Req, *, checkpointed: bool) -> None:
+        self.contents.release.end(req)
 
     # Sessions
 
-    def session_records(self) -> dict[str, Any]:
+    def session_records(self) -> dict[str, Row]:
         return {session_id: slot.kv for session_id, slot in self.session.slots.items()}
 
     def release_session(self, session_id: str) -> None:
         self.session.release_session(session_id)
 
     def open_radix_session(self, session_id: str) -> int:
-        return self._radix_sessions.open(session_id)
+        return self.contents.radix_sessions.open(session_id)
 
     def ensure_session_generation(self, session_id: str) -> int:
-        return self._radix_sessions.generation(session_id)
+        return self.contents.radix_sessions.generation(session_id)
 
     def release_radix_session(self, session_id: str) -> None:
-        self._radix_sessions.close(session_id)
+        self.contents.radix_sessions.close(session_id)
 
+    # Accounts
 
-def _aborted(req: Any) -> bool:
-    return req.finished_reason.to_json()["type"] == "abort"
+    def evictable_size(self) -> int:
+        return self.contents.accounts.evictable(FULL)
+
+    def protected_size(self) -> int:
+        return self.contents.accounts.protected(FULL)
+
+    def full_evictable_size(self) -> int:
+        return 0 if self.pools.all_window else self.contents.accounts.evictable(FULL)
+
+    def full_protected_size(self) -> int:
+        return 0 if self.pools.all_window else self.contents.accounts.protected(FULL)
+
+    def mamba_evictable_size(self, include_pinned: bool = True) -> int:
+        return self.contents.accounts.evictable(STATE)  # only an external linker pins states
+
+    def mamba_protected_size(self) -> int:
+        return self.contents.accounts.protected(STATE)
+
+    def total_size(self) -> tuple[int, int]:
+        return self.contents.accounts.total()
+
+    def all_values_flatten(self) -> Tensor:
+        return self.contents.accounts.kv_slots()
+
+    def all_mamba_values_flatten(self) -> Tensor:
+        return self.contents.accounts.state_slots()
+
+    def sanity_check(self) -> None:
+        self.contents.accounts.check()
+
+    def available_and_evictable_str(self) -> str:
+        return self.contents.accounts.describe_pools()
+
+    def pretty_print(self) -> None:
+        print(self.contents.accounts.describe_nodes(), self.available_and_evictable_str(), sep="")
+
+    # The host tier
+
+    def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
+        """Build SGLang's host pools and transfer controller, and start using them."""
+        self._enable_metrics_flag = params.enable_metrics  # SGLang's builder reads it
+        ranks = Ranks(params, self._setup.traits.pipeline_lag, self._setup.traits.isend)
+        self._host_pools = host_pools = build_host_pools(self, server_args, params, ranks)
+        self.retraction = Retraction(host_pools, self.pools, self.supports_mamba(), self.evict_host)
+        self.reset()
+        self.take_events()  # nobody has heard of this cache yet
+
+    def register_sidecar_pool(self, spec: SidecarPoolSpec, entry: PoolEntry | None = None) -> None:
+        if entry is not None:
+            self.cache_controller.register_host_pool_entry(entry)
+        self.sidecar_pool_specs.append(spec)
+
+    def release_host_resources(self) -> None:
+        if self._host_pools is not None:
+            self._host_pools.destroy()
+
+    def evict_host(
+        self, num_tokens: int, component_type: ComponentType = ComponentType.FULL
+    ) -> int:
+        host = self.contents.host
+        return host.evict(self.components[component_type].pool, num_tokens) if host else 0
+
+    def inc_host_lock_ref(self, handle: object) -> Receipt:
+        host = self.contents.host
+        return Receipt(host.tier.lock(point) if host and (point := host.loadable(handle)) else None)
+
+    @then_free
+    def dec_host_lock_ref(self, handle: object, params: Lock | None) -> None:
+        if self.contents.host is not None and params is not None:
+            self.contents.host.tier.unlock(params)
+
+    def full_load_back_tokens(self, handle: HostHit) -> int:
+        """At most this many: the device may hold some of them without a resume point."""
+        return handle.depth - handle.device_depth
+
+    @then_free
+    def init_load_back(self, params: InitLoadBackParams) -> tuple[int, Node]:
+        point = self.contents.restorer.load_back(params.req, params.best_match_node)
+        return (0 if point is params.req.last_node else point.end - params.req.last_node.end), point
+
+    def ready_to_load_host_cache(self) -> int:
+        return self.cache_controller.start_loading() if self.contents.host else 0
+
+    def flush_pending_backups(self) -> None:
+        if self.contents.host is not None:
+            self.cache_controller.start_writing()
+
+    @then_free
+    def check_hicache_events(self) -> None:
+        if self.contents.host is not None:
+            self.contents.host.transfers.poll()
+
+    @property
+    def ongoing_write_through(self) -> dict[int, ExitStack]:
+        return self.contents.host.transfers.writes if self.contents.host else {}
+
+    @property
+    def ongoing_load_back(self) -> dict[int, ExitStack]:
+        return self.contents.host.transfers.loads if self.contents.host else {}
+
+    def transfers_in_flight(self) -> bool:
+        return bool(self.ongoing_write_through or self.ongoing_load_back)
+
+    def wait_fenced_writes(self) -> None:
+        """No write of ours leaves `ongoing_write_through` before it has ended."""
+
+    def is_load_back_event_done(self, consumer_index: int) -> bool:
+        host = self.contents.host
+        return consumer_index < 0 or host is None or host.transfers.has_loaded(consumer_index)
+
+    def has_free_load_back_slot(self) -> bool:
+        controller = self.cache_controller
+        return len(controller.ack_load_queue) < controller.layer_done_counter.num_counters
+
+    # Retraction to the host, on a decode server
+
+    def validate_retraction_host_capacity(self) -> None:
+        self.retraction.validate()
+
+    def backup_kv_cache(self, req: Req) -> RetractionBackup | None:
+        return self.retraction.back_up(req)
+
+    def restore_kv_cache(self, req: Req, backup: RetractionBackup) -> None:
+        self.retraction.restore(req, backup)
+
+    def discard_kv_cache_backup(self, backup: RetractionBackup) -> None:
+        self.retraction.discard(backup)
+
+    # An operator can ask a running server for storage.
+
+    def attach_storage_backend(self, *_: object, **__: object) -> tuple[bool, str]:
+        return False, _NO_STORAGE
+
+    detach_storage_backend = attach_storage_backend
+
+    def clear_storage_backend(self) -> bool:
+        return False

@@ -1,9 +1,13 @@
 """Publishes a tree's changes as SGLang's KV events."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+
+from sglang.srt.disaggregation.kv_events import StorageMedium
+from sglang.srt.mem_cache.events import KVCacheEventRecorder
+from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from unified_cache.core.key import Namespace
 from unified_cache.core.node import Node
@@ -14,7 +18,7 @@ from unified_cache.core.tree import Tree, TreeObserver
 class _Blocks:
     """A node as SGLang's recorder wants it. The recorder fills in the hashes, one a page."""
 
-    key: Any = None
+    key: RadixKey | None = None
     parent: "_Blocks | None" = None
     hash_value: list[str] | None = None
     event_hash_value: list[str] | None = None
@@ -24,12 +28,12 @@ class Events(TreeObserver):
     def __init__(
         self,
         tree: Tree,
-        recorder: Any,
-        medium: Any,
-        radix_key: Callable[["array[int]", Namespace], Any],
+        recorder: KVCacheEventRecorder,
+        medium: StorageMedium,
+        radix_key: Callable[["array[int]", Namespace], RadixKey],
         bigram: bool,
     ) -> None:
-        self.session_id: str | None = None
+        self._session_id: str | None = None
         self._page = tree.page
         self._recorder = recorder
         self._medium = medium
@@ -38,9 +42,16 @@ class Events(TreeObserver):
         self._hashes: dict[Node, list[list[str] | None]] = {}
         tree.observers.append(self)
 
+    @contextmanager
+    def in_session(self, session_id: str | None) -> Iterator[None]:
+        """Whose blocks are being stored."""
+        self._session_id = session_id
+        yield
+        self._session_id = None
+
     def appended(self, leaf: Node) -> None:
         blocks = self._blocks(leaf)
-        self._recorder.record_store(blocks, self._medium, session_id=self.session_id)
+        self._recorder.record_store(blocks, self._medium, session_id=self._session_id)
         self._hashes[leaf] = [blocks.hash_value, blocks.event_hash_value]
 
     def removing(self, leaf: Node) -> None:

@@ -1,111 +1,91 @@
-"""Says how much the cache could give up, and gives it up."""
+"""Gives up cached slots when SGLang needs room."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from time import perf_counter
 
-from unified_cache.adapter.parts import Parts
-from unified_cache.core.node import FULL, STATE
+from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.monitoring.monitor import Monitor
+from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.protection import UNPROTECTED
+from unified_cache.core.slots import FULL
+from unified_cache.core.tier import Tier
 
 # Freeing window slots costs the same for one victim as for several, and more than all the rest.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
-_MOST_WAITING = 1 << 15
+
+Amounts = list[tuple[int, int]]
+"""Pools, in the order in which to evict from them, each with a number of slots."""
 
 
-class Eviction(Parts):
-    def _evict(
+class Evictor:
+    def __init__(
         self,
-        amounts: list[tuple[int, int]],
+        device: Tier,
+        host: HostTier | None,
+        policy: Policy,
+        reclaimer: Reclaimer,
+        monitor: Monitor,
+    ) -> None:
+        self._device = device
+        self._host = host
+        self._policy = policy
+        self._reclaimer = reclaimer
+        self._monitor = monitor
+        self._in_batches = bool(device.windows) and policy.frees_in_batches
+
+    def evict(
+        self,
+        amounts: Amounts,
         satisfied: Callable[[], bool] | None = None,
         allocating: bool = False,
     ) -> list[int]:
-        """Evict up to an amount from each pool in turn. Return what every pool has got back.
-
-        Unlike a plain call to `evict`, an allocation does not mind getting a little more.
+        """Evict up to an amount from each pool in turn, or until `satisfied`. Return what every
+        pool has got back. An allocation does not mind getting a little more.
         """
-        tier, started = self._tier, perf_counter()
+        parts, started = self._device.components, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        cached = [part.size for part in tier.components]
-        waiting = [part.freed.size for part in tier.components]
-        targets = [
+        cached = [part.size for part in parts]
+        waiting = [part.freed.size for part in parts]
+        sizes = [
             (pool, cached[pool] + waiting[pool] - amount)
             for pool, amount in amounts
             if amount > waiting[pool]
         ]
         if satisfied is None:
-            in_batches = allocating and tier.windows and self._policy.frees_in_batches
-            for pool, target in targets:
-                part = tier.components[pool]
-                tier.evict(pool, part.size - target)
-                if in_batches:
-                    ahead = (part.size - part.locked) // _BATCH_SHARE - (cached[pool] - part.size)
-                    tier.evict_ahead(pool, ahead, _BATCH_VICTIMS)
-            self._free_evicted()
-            if in_batches:
-                self._let_frees_wait()
+            self._shrink(sizes, cached, allocating and self._in_batches)
         else:
-            self._free_evicted()
-            while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
-                tier.evict(next_pool, 1)
-                self._free_evicted()
-        evicted = cached[FULL] - tier.tree.size
-        if evicted > 0 and (metrics := self.monitor.metrics) is not None:
-            metrics.evictions.append((evicted, perf_counter() - started))
-        return [cached[n] + waiting[n] - part.size for n, part in enumerate(tier.components)]
+            self._reclaimer.free_all()
+            while not satisfied() and (next_pool := self._next_pool(sizes)) is not None:
+                self._device.evict(next_pool, 1)
+                self._reclaimer.free_all()
+        if (evicted := cached[FULL] - parts[FULL].size) > 0:
+            self._monitor.evicted(evicted, perf_counter() - started)
+        return [cached[pool] + waiting[pool] - part.size for pool, part in enumerate(parts)]
 
-    def _let_frees_wait(self) -> None:
-        """The pools are full, so other frees can go with the next eviction."""
-        tier = self._tier
-        if not tier.freed.slack and self._pools.frees_can_wait():
-            tier.freed.slack = _MOST_WAITING
-            for window in tier.windows:
-                window.freed.slack = _MOST_WAITING
+    def _shrink(self, sizes: Amounts, before: list[int], in_batches: bool) -> None:
+        device = self._device
+        for pool, size in sizes:
+            part = device.components[pool]
+            device.evict(pool, part.size - size)
+            if in_batches:
+                ahead = (part.size - part.locked) // _BATCH_SHARE - (before[pool] - part.size)
+                device.evict_ahead(pool, ahead, _BATCH_VICTIMS)
+        self._reclaimer.free_all()
+        if in_batches:
+            self._reclaimer.let_frees_wait()
 
-    def _next_pool(self, targets: list[tuple[int, int]]) -> int | None:
-        tier = self._tier
+    def _next_pool(self, sizes: Amounts) -> int | None:
+        device = self._device
         ranks = [
-            (victim.shield, self._policy.rank(pool, victim), pool)
-            for pool, target in targets
-            if tier.components[pool].size > target
-            and pool in tier.queues
-            and (victim := tier.queues[pool].first())
+            (device.protections.get(victim, UNPROTECTED), self._policy.rank(pool, victim), pool)
+            for pool, size in sizes
+            if device.components[pool].size > size
+            and pool in device.queues
+            and (victim := device.queues[pool].peek())
         ]
         if not ranks:
             return None
         return (min(ranks) if self._policy.ranks_across_pools else ranks[0])[-1]
-
-    def _free_evicted(self) -> None:
-        if self._host is not None:
-            self._host.settle()
-        self._pools.free(self._tier)
-
-    @abstractmethod
-    def _evict_a_state(self) -> None:
-        """Make room for one more state, if anything can be evicted."""
-
-    # Accounting
-
-    def full_evictable_size(self) -> int:
-        return 0 if self._pools.all_window else self._tier.evictable(FULL)
-
-    def full_protected_size(self) -> int:
-        return 0 if self._pools.all_window else self.protected_size()
-
-    def evictable_size(self) -> int:
-        return self._tier.evictable(FULL)
-
-    def protected_size(self) -> int:
-        held = (len(slots) for pieces in self._tier.held.values() for slots in pieces)
-        return self._tier.tree.locked + sum(held)
-
-    def mamba_evictable_size(self) -> int:
-        return self._tier.evictable(STATE)
-
-    def mamba_protected_size(self) -> int:
-        return self._tier.states.locked
-
-    def total_size(self) -> tuple[int, int]:
-        """FULL tokens, and the slots of all other pools."""
-        return self._tier.tree.size, sum(part.size for part in self._tier.components[STATE:])

@@ -1,15 +1,25 @@
 """Builds the cache for one scheduler, or says why it cannot."""
 
-from typing import Any
+from typing import Protocol
 
-from sglang.srt.mem_cache.registry import default_radix_cache_factory
+from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext, default_radix_cache_factory
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as StockCache
 from sglang.srt.runtime_context import get_disagg
 
-from unified_cache.adapter.refusals import check_launch
+from unified_cache.adapter.cache import Cache
+from unified_cache.adapter.refusals import Refusal, check_launch
 
 
-def build(cache_class: Any, context: Any) -> Any:
+class CacheClass(Protocol):
+    """One release's `UnifiedRadixCache`."""
+
+    def refusals(self, context: TreeCacheBuildContext, /) -> list[Refusal]: ...
+
+    def from_context(self, context: TreeCacheBuildContext, /) -> Cache: ...
+
+
+def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefixCache:
     if context.disable_radix_cache:
         return default_radix_cache_factory(context)
     check_launch(context, cache_class.refusals(context))

@@ -1,10 +1,10 @@
 """What a launch may ask for that this cache cannot do. None of it passes in silence."""
 
 import logging
-from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.hardware_backend.mlx.runtime import use_mlx
+from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.runtime_context import get_disagg, get_memory, get_observability
 
 from unified_cache.adapter import StartupError
@@ -22,7 +22,7 @@ _INSIDE_STOCK = (
 )
 
 
-def check_launch(context: Any, of_this_version: list[Refusal]) -> None:
+def check_launch(context: TreeCacheBuildContext, of_this_version: list[Refusal]) -> None:
     for asked, feature, reason in (*_of_every_version(context), *of_this_version):
         if asked:
             raise StartupError(
@@ -35,7 +35,7 @@ def check_launch(context: Any, of_this_version: list[Refusal]) -> None:
             )
 
 
-def _of_every_version(context: Any) -> list[Refusal]:
+def _of_every_version(context: TreeCacheBuildContext) -> list[Refusal]:
     memory, checks = get_memory(), get_observability()
     host = context.enable_hierarchical_cache
     backup = get_disagg().disaggregation_decode_retraction_backup == "host_pool"

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.runtime_context import get_context, get_memory, get_parallel, get_server_args
 
 from unified_cache.adapter import StartupError
@@ -26,7 +26,7 @@ RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD_MAX_MIB"
 DEFAULT_RECORD_CAP = "1024"
 
 
-def choose_policy(params: Any) -> Callable[[], Policy]:
+def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
     """The flag wins over the environment, and both over our default."""
     name, source = params.eviction_policy, "--radix-eviction-policy"
     command = get_server_args().launch_command
@@ -58,12 +58,14 @@ def choose_policy(params: Any) -> Callable[[], Policy]:
 
 
 def _engine_was_given_lru(command: str) -> bool:
-    """Only SGLang's command line marks the flag as given, but `Engine` records its call.
-
-    A call that spreads all fields of a `ServerArgs` names the default too, and brings the mark.
-    """
+    """Only SGLang's command line marks the flag as given, but `Engine` records its call."""
     named = re.match(r"Engine\((.*, )?radix_eviction_policy='lru'", command, re.DOTALL)
-    return named is not None and "_radix_eviction_policy_explicitly_set=" not in command
+    return named is not None and not names_every_field(command)
+
+
+def names_every_field(command: str) -> bool:
+    """A call of `Engine` that spreads a whole `ServerArgs` names the defaults too."""
+    return "_radix_eviction_policy_explicitly_set=" in command
 
 
 def open_recorder(page: int) -> Recorder | None:

@@ -1,12 +1,14 @@
 """Moves mamba states between requests and the tree."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor, float32
 
 from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.protocols import Req
+from unified_cache.adapter.reclaim import Reclaimer
 
 
 class Snapshot(NamedTuple):
@@ -16,8 +18,11 @@ class Snapshot(NamedTuple):
 
 
 class Snapshots:
-    def __init__(self, pools: Pools, extra_buffer: bool, make_room: Callable[[], object]) -> None:
+    def __init__(
+        self, pools: Pools, reclaimer: Reclaimer, extra_buffer: bool, make_room: Callable[[], None]
+    ) -> None:
         self._pools = pools
+        self._reclaimer = reclaimer
         self._extra_buffer = extra_buffer
         self._make_room = make_room
 
@@ -28,14 +33,14 @@ class Snapshots:
             slot = self._pools.take_state()
         return slot
 
-    def latest(self, req: Any, up_to: int, finished: bool) -> Snapshot | None:
+    def latest(self, req: Req, up_to: int, finished: bool) -> Snapshot | None:
         """The request's deepest state within `up_to` tokens, if a key can end exactly there."""
         kv, rows = req.kv, self._pools.rows
         if not self._extra_buffer:
             if finished and self._is_torn(req):
                 return None
-            depth = kv.kv_committed_len if finished else req.extend_end
-            return Snapshot(depth, None) if depth <= up_to else None
+            end = kv.kv_committed_len if finished else req.extend_end
+            return Snapshot(end, None) if end <= up_to else None
 
         depth, slot = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
         if finished and depth is not None and self._was_overwritten(req, depth):
@@ -46,17 +51,17 @@ class Snapshots:
                 return None
             depth, slot = kv.mamba_prev_track_seqlen, rows.get_mamba_ping_pong_other_idx(slot)
         # In a mixed batch a chunk may start, and so be tracked, off the page grid.
-        if depth is None or depth > up_to or depth % self._pools.shape.page:
+        if depth is None or depth > up_to or depth % self._pools.page:
             return None
         return None if kv.mamba_ping_pong_empty[slot] else Snapshot(depth, slot)
 
-    def _is_torn(self, req: Any) -> bool:
+    def _is_torn(self, req: Req) -> bool:
         """Whether ReplaySSM has left the working state's two parts at different positions.
 
         Decoding moves the conv part at every step, but the temporal part only when a ring of steps
         is flushed. Neither can be moved to meet the other. A prefill leaves them together.
         """
-        if self._pools.settle_replay(req):
+        if self._pools.settle_replay(req.kv):
             return True
         states = self._pools.state_pool()
         # The speculative ring is flushed at every step unless the state is 32-bit.
@@ -66,7 +71,7 @@ class Snapshots:
             and req.kv.kv_committed_len > len(req.origin_input_ids)
         )
 
-    def _was_overwritten(self, req: Any, depth: int) -> bool:
+    def _was_overwritten(self, req: Req, depth: int) -> bool:
         """Whether a step that overlap launched past the end has tracked into the last state's slot.
 
         A prefill batch next to a boundary makes the scheduler miss or repeat its swap of the two
@@ -77,11 +82,11 @@ class Snapshots:
         return (
             len(req.origin_input_ids) < depth < kv.kv_committed_len
             and kv.mamba_next_track_idx != kv.mamba_last_track_idx
-            and kv.kv_committed_len % mamba_track_grid(self._pools.shape.page) == 0
+            and kv.kv_committed_len % mamba_track_grid(self._pools.page) == 0
             and not get_exec().mamba.enable_mamba_extra_buffer_lazy
         )
 
-    def take(self, req: Any, snapshot: Snapshot, finished: bool) -> Tensor | None:
+    def take(self, req: Req, snapshot: Snapshot, finished: bool) -> Tensor | None:
         """Get the state for the tree to own. None if a running request has no slot to spare."""
         kv, pools = req.kv, self._pools
         if finished:
@@ -90,7 +95,7 @@ class Snapshots:
             else:
                 at = snapshot.tracking_slot
                 state = kv.mamba_ping_pong_track_buffer[at : at + 1].clone()
-                pools.release_states(req, keep=at)
+                self._reclaimer.free_request_states(req, keep=at)
             return state
         slot = self.new_slot()
         if slot is None:
@@ -99,7 +104,3 @@ class Snapshots:
             return pools.donate_state(req, slot)
         pools.copy_state(kv.mamba_pool_idx.unsqueeze(0), slot)
         return slot.clone()  # as a view it would keep the allocator's whole free list
-
-    @staticmethod
-    def forget(req: Any) -> None:
-        req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None

@@ -1,6 +1,6 @@
 """Slots on their way back to a pool."""
 
-from unified_cache.core.node import Slots
+from unified_cache.core.slots import Slots
 
 # Joining pieces takes time for each, and the call that frees them must not stall.
 _MOST_PIECES = 32

@@ -3,39 +3,19 @@
 It keeps hashes only, and they only steer eviction: tokens decide a hit.
 """
 
-from typing import Any
-
 from xxhash import xxh3_64_intdigest
 
 from unified_cache.core.key import TOKEN_BYTES, Key
-from unified_cache.core.node import Kind
+from unified_cache.core.record import Kind, Record
 
 _LARGEST_BLOCK = 256
 _SMALLEST_BLOCK = 16
 # How many times the FULL pool's contents each of the two generations covers.
-_POOLS_A_GENERATION = 64
+_POOLS_PER_GENERATION = 64
 _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 14, 1 << 17
-_BLOCKS_A_RECORD = 8
-_OFFSETS_A_BLOCK = 8
+_BLOCKS_PER_RECORD = 8
+_OFFSETS_PER_BLOCK = 8
 _STRIDE = 8
-
-
-class Record:
-    """The past of one resume point. It belongs to the content, so it outlives the slots."""
-
-    __slots__ = ("block_hash", "depth", "kind", "lost_to", "reuses", "turn", "watch")
-
-    def __init__(self, depth: int, kind: Kind, block_hash: int) -> None:
-        self.depth = depth
-        self.kind = kind
-        # Of the whole blocks before the point, which a request that resumes here need not hash.
-        self.block_hash = block_hash
-        self.reuses = 0
-        # The pool that was short when the point was last evicted.
-        self.lost_to: int | None = None
-        self.turn = 0
-        # For a policy that learns: the wait for the point's next use.
-        self.watch: Any = None
 
 
 class Chain:
@@ -61,7 +41,7 @@ class History:
     """Two generations: what is not seen again while the young one fills up is forgotten."""
 
     def __init__(self, page: int, pool_tokens: int) -> None:
-        horizon = _POOLS_A_GENERATION * pool_tokens
+        horizon = _POOLS_PER_GENERATION * pool_tokens
         block = min(max(horizon // _FEWEST_BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         self.block = max(block // page, 1) * page
         self.capacity = min(max(horizon // self.block, _FEWEST_BLOCKS), _MOST_BLOCKS)
@@ -123,8 +103,8 @@ class History:
             record = old.records.get(digest) or known or Record(depth, kind, block_hash)
             offsets = young.offsets.get(block_hash) or old.offsets.get(block_hash, ())
             if offset not in offsets:
-                offsets = (offset, *offsets[: _OFFSETS_A_BLOCK - 1])
-            if len(young.records) * _BLOCKS_A_RECORD >= self.capacity:
+                offsets = (offset, *offsets[: _OFFSETS_PER_BLOCK - 1])
+            if len(young.records) * _BLOCKS_PER_RECORD >= self.capacity:
                 young, self._old = _Generation(), young
                 self._young = young
             young.records[digest], young.offsets[block_hash] = record, offsets

@@ -33,10 +33,15 @@ def check_integrity(tier: Tier) -> None:
             _expect(node in queue.entries or not queue.evictable(node), "is not queued", node)
 
 
+def check_nothing_is_due(tier: Tier) -> None:
+    for pool, component in enumerate(tier.components):
+        _expect(not component.freed.is_due, f"slots of pool {pool} were given up, but not freed")
+
+
 def _check_node(tier: Tier, node: Node) -> None:
-    length, parent = node.end - node.start, node.parent
+    length, parent, edge = node.end - node.start, node.parent, tier.tree.edge(node)
     _expect(length > 0 and node.end % tier.shape.page == 0, "is not whole pages", node)
-    _expect(parent.end == node.start and parent.children[node.edge] is node, "is mislinked", node)
+    _expect(parent.end == node.start and parent.children[edge] is node, "is mislinked", node)
     _expect(len(node.kv) == length == len(node.tokens) // TOKEN_BYTES, "has a wrong length", node)
     locked_children = sum(child.locks > 0 for child in node.children.values())
     _expect(node.locks >= locked_children, "is unlocked above a lock", node)
@@ -46,12 +51,12 @@ def _check_node(tier: Tier, node: Node) -> None:
 def _check_window(window: Window, nodes: list[Node], points: set[Node]) -> None:
     _expect(window.claimed_from.keys() == points, "window claims and resume points differ")
     claims: dict[Node, dict[int, int]] = {node: {} for node in nodes}
-    for point, first in window.claimed_from.items():
-        _expect(first <= window.first(point.end), "claims less than a window", point)
-        _expect(window.live_from(point, first) == first, "has a hole in its window", point)
+    for point, start in window.claimed_from.items():
+        _expect(start <= window.start_for(point.end), "claims less than a window", point)
+        _expect(window.live_from(point, start) == start, "has a hole in its window", point)
         node = point
-        while node.end > first:
-            claims[node][first] = claims[node].get(first, 0) + 1
+        while node.end > start:
+            claims[node][start] = claims[node].get(start, 0) + 1
             node = node.parent
     size = locked = 0
     for node, span in window.spans.items():

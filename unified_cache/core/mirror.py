@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from unified_cache.core.key import Key
-from unified_cache.core.node import FULL, STATE, WINDOW, Node, Slots
+from unified_cache.core.node import Node, key_of
+from unified_cache.core.slots import FULL, STATE, WINDOW, Slots
 from unified_cache.core.tier import Lock, Tier
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """The parts of a resume point that the target lacks. None stands for nothing."""
 
     kv: Slots | None
@@ -24,10 +24,10 @@ class Parcel(NamedTuple):
 def copy_point(
     source: Tier,
     point: Node,
-    firsts: Sequence[int],
+    window_starts: Sequence[int],
     target: Tier,
     anchor: Node,
-    transfer: Callable[[Parcel], Parcel | None],
+    transfer: Callable[[Payload], Payload | None],
     bind: Callable[[int, Slots, Slots], None] | None = None,
 ) -> Lock | None:
     """Return a lock on the copy, or None if there was no room for it.
@@ -36,27 +36,29 @@ def copy_point(
     slots, and may evict from the target. If the target names window slots by their FULL partners,
     `bind` is given each window's number, partners and slots.
     """
-    key = _key_between(anchor.end, point)
+    key = key_of(point, anchor.end)
     shared = target.tree.cut(*target.tree.descend(anchor, key, point.end))
     # What the target has already must survive the evictions that make room for the rest.
-    hold = target.lock(shared, firsts=firsts)
+    hold = target.lock(shared, window_starts=window_starts)
     had_point = shared.end == point.end and shared.resumable
 
     join, windows = source.tree.join, []
-    for ours, theirs, first in zip(source.windows, target.windows, firsts, strict=False):
+    for ours, theirs, first in zip(source.windows, target.windows, window_starts, strict=False):
         gaps = [(start, end) for _, start, end in reversed(theirs.gaps(shared, first))]
         if shared.end < point.end:
             gaps.append((max(first, shared.end), point.end))
         pieces = [piece for start, end in gaps for piece in ours.pieces(point, start, end)]
         windows.append(join(pieces) if pieces else None)
     kv = join(source.tree.pieces(point, shared.end)) if shared.end < point.end else None
-    arrived = transfer(Parcel(kv, windows, None if had_point else source.states.slots.get(point)))
+    arrived = transfer(Payload(kv, windows, None if had_point else source.states.slots.get(point)))
     if arrived is None:
         target.unlock(hold)
         return None
 
-    copy = shared if kv is None else target.tree.append(shared, key, point.end, arrived.kv)
-    for number, (first, slots) in enumerate(zip(firsts, arrived.windows, strict=True)):
+    copy = shared
+    if kv is not None and arrived.kv is not None:
+        copy = target.tree.append(shared, key, point.end, arrived.kv)
+    for number, (first, slots) in enumerate(zip(window_starts, arrived.windows, strict=True)):
         window, at = target.windows[number], 0
         for node, start, end in reversed(window.gaps(copy, first)):
             assert slots is not None
@@ -64,21 +66,13 @@ def copy_point(
             if bind is not None:
                 bind(number, node.kv[start - node.start : end - node.start], piece)
             window.fill(node, start, None if bind else piece)
-    target.take_stats(copy, point)
-    target.mark(copy, firsts, arrived.state)
-    lock = target.lock(copy, firsts=firsts or None)
+    target.take_past(copy, point)
+    target.mark(copy, window_starts, arrived.state)
+    lock = target.lock(copy, window_starts=window_starts or None)
     target.unlock(hold)
     return lock
 
 
 def shared_depth(point: Node, target: Tier, anchor: Node) -> int:
     """How much of the KV down to `point` the target has. `anchor` is as for `copy_point`."""
-    return target.tree.descend(anchor, _key_between(anchor.end, point), point.end)[1]
-
-
-def _key_between(start: int, node: Node) -> Key:
-    namespace, pieces, first = node.namespace, [], node.end
-    while node.end > start:
-        pieces.append(node.tokens)
-        first, node = node.start, node.parent
-    return Key.from_bytes(b"".join(reversed(pieces)), namespace, first)
+    return target.tree.descend(anchor, key_of(point, anchor.end), point.end)[1]

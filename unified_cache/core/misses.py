@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from unified_cache.core.history import History, Record
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.history import History
 from unified_cache.core.key import Key
-from unified_cache.core.node import WINDOW
+from unified_cache.core.record import Record
+from unified_cache.core.slots import WINDOW
 from unified_cache.core.tier import Shape
-from unified_cache.core.visit import Visit
 
 # The first three are numbered as their pools are.
 KV_EVICTED, STATE_EVICTED, WINDOW_EVICTED, NO_CHECKPOINT, ALIGNMENT, NEVER_SEEN = range(6)
@@ -20,7 +21,7 @@ REASONS = (
     "never_seen",
 )
 
-_RECENT_VISITS = 32
+_RECENT_ATTEMPTS = 32
 _POINTS_TRIED = 3
 # Below this share of the prompts, a pool's misses are not worth an operator's attention.
 _NOTABLE_SHARE = 0.05
@@ -36,34 +37,39 @@ class Misses:
         self._history = history
         self._step = step
         self._bigram = bigram
-        self._recent: deque[Visit] = deque(maxlen=_RECENT_VISITS)
+        self._recent: deque[Attempt] = deque(maxlen=_RECENT_ATTEMPTS)
 
     def explain(
-        self, visit: Visit, prompt: int, hit: int, key_of: Callable[[int], Key]
+        self, attempt: Attempt, prompt: int, hit: int, key_of: Callable[[int], Key]
     ) -> list[int]:
         """Tokens for each reason, `prompt - hit` in all. `key_of` gives the key of so many."""
         tokens = [0] * len(REASONS)
-        last, seen, at = prompt - 1 - self._bigram, visit.seen, hit
+        last, seen, at = prompt - 1 - self._bigram, attempt.seen, hit
         if seen - hit >= self._page:
-            at = self._explain_known(visit, prompt, hit, key_of, tokens)
+            at = self._explain_known(attempt, prompt, hit, key_of, tokens)
         if seen and seen >= last - last % self._step:
             seen = last  # no checkpoint can be inside the last step, whatever that holds
         if (new := last - (seen if seen > at else at)) > 0:
             tokens[NEVER_SEEN] = new
         tokens[ALIGNMENT] = prompt - at - tokens[NEVER_SEEN]
         if self._anywhere:
-            self._recent.append(visit)
+            self._recent.append(attempt)
         return tokens
 
     def _explain_known(
-        self, visit: Visit, prompt: int, hit: int, key_of: Callable[[int], Key], tokens: list[int]
+        self,
+        attempt: Attempt,
+        prompt: int,
+        hit: int,
+        key_of: Callable[[int], Key],
+        tokens: list[int],
     ) -> int:
         """Share out what a cache could have served. Return where that ends."""
-        limit = min(visit.limit, prompt) // self._page * self._page
-        end = max(min(visit.seen // self._step * self._step, limit), hit)
+        limit = min(attempt.limit, prompt) // self._page * self._page
+        end = max(min(attempt.seen // self._step * self._step, limit), hit)
         # The scheduler may turn down what the match offers. Nothing was evicted there.
-        start = min(max(hit, visit.offered), end)
-        pool, depth = self._loss(visit, prompt, start, key_of)
+        start = min(max(hit, attempt.offered), end)
+        pool, depth = self._loss(attempt, prompt, start, key_of)
         lost = max(min(depth, limit) - start, 0)
         end = max(end, start + lost)
         tokens[min(pool, WINDOW)] = lost
@@ -71,13 +77,13 @@ class Misses:
         return end
 
     def _loss(
-        self, visit: Visit, prompt: int, start: int, key_of: Callable[[int], Key]
+        self, attempt: Attempt, prompt: int, start: int, key_of: Callable[[int], Key]
     ) -> tuple[int, int]:
         """The pool that has cost the prompt a hit past `start`, and how deep that hit was."""
         if self._anywhere:
-            return KV_EVICTED, self._computed_before(visit)
-        history, point = self._history, visit.origin
-        if not self._has_state and visit.length - visit.seen < history.block:
+            return KV_EVICTED, self._computed_before(attempt)
+        history, point = self._history, attempt.origin
+        if not self._has_state and attempt.length - attempt.seen < history.block:
             # The same prompt again resumes just short of the point at its own end.
             key = key_of(prompt)
             point = history.recall(history.chain(key, point), key)[1] or point
@@ -86,23 +92,23 @@ class Misses:
                 break
             if point.lost_to is not None:
                 return point.lost_to, point.depth
-            point = self._point_before(visit, point, key_of)  # it was declined or thinned
+            point = self._point_before(attempt, point, key_of)  # it was declined or thinned
         return KV_EVICTED, 0
 
     def _point_before(
-        self, visit: Visit, point: Record, key_of: Callable[[int], Key]
+        self, attempt: Attempt, point: Record, key_of: Callable[[int], Key]
     ) -> Record | None:
-        assert visit.chain is not None
-        return self._history.recall(visit.chain, key_of(point.depth - 1 + self._bigram))[1]
+        assert attempt.chain is not None
+        return self._history.recall(attempt.chain, key_of(point.depth - 1 + self._bigram))[1]
 
-    def _computed_before(self, visit: Visit) -> int:
+    def _computed_before(self, attempt: Attempt) -> int:
         """The history also knows prompts that are still being computed for the first time."""
-        depth, chain, number = visit.seen, visit.chain, visit.seen // self._history.block
+        depth, chain, number = attempt.seen, attempt.chain, attempt.seen // self._history.block
         assert chain is not None
         ours = chain.hashes[number - chain.first :][:1]
         for other in self._recent:
-            theirs, stored = other.chain, other.counted_at
-            if theirs is None or stored is None or stored.end >= visit.seen:
+            theirs, stored = other.chain, other.point
+            if theirs is None or stored is None or stored.end >= attempt.seen:
                 continue
             at = number - theirs.first
             if at >= 0 and theirs.hashes[at : at + 1] == ours:

@@ -1,59 +1,35 @@
-"""A run of tokens in the tree, and the names that the whole core shares."""
+"""A run of tokens in the tree."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable
 
-if TYPE_CHECKING:
-    from unified_cache.core.history import Record
-    from unified_cache.core.key import Namespace
-
-Slots = Any
-"""Indices into a pool. They may live on a device: the core slices and joins them, never reads."""
-Join = Callable[[list[Slots]], Slots]
-"""Concatenates slots into new memory."""
-
-# Pools are numbered. A model with several window pools continues from WINDOW.
-FULL, STATE, WINDOW = range(3)
-
-
-class Kind(IntEnum):
-    """Why a resume point is where it is."""
-
-    CHUNK_END = 0
-    PROMPT_END = 1
-    OUTPUT_END = 2
-    FORK = 3
+from unified_cache.core.key import Key, Namespace
+from unified_cache.core.record import Kind, Record
+from unified_cache.core.slots import Slots
 
 
 class Node:
-    """The positions from `start` to `end` of every prefix that passes through it."""
+    """The positions from `start` to `end` of every prefix that passes through it.
+
+    Windows, states, protections and policies keep their own data, in tables keyed by the node.
+    """
 
     __slots__ = (
         "accessed",
         "children",
-        "credit",
-        "deepest",
-        "edge",
         "end",
-        "hits",
         "id",
         "kind",
         "kv",
         "locks",
         "namespace",
         "parent",
-        "priority",
         "record",
-        "restores",
         "resumable",
-        "shield",
         "start",
         "tokens",
         "used",
-        "watch",
     )
 
     def __init__(
@@ -68,7 +44,6 @@ class Node:
     ) -> None:
         self.id = number
         self.parent: Node = parent  # type: ignore[assignment]  # walks stop at the root's end of 0
-        self.edge: Hashable = None
         self.children: dict[Hashable, Node] = {}
         self.namespace = namespace
         self.start = start
@@ -77,31 +52,35 @@ class Node:
         self.kv = kv
         # Locks taken here, plus locked children. A lock thus climbs only until it meets another.
         self.locks = 0
-        # Whether a request can resume at `end`.
+        # Whether a request can resume at `end`, why, and that point's past.
         self.resumable = False
-
-        # What policies go by. The first four describe the KV, which every request below shares:
-        # they are kept at the deepest node and handed up when it goes.
-        self.accessed = 0
-        self.hits = 0
-        self.priority = 0
-        self.deepest = 0
-        # When the snapshot (window and state) was taken or last really restored.
-        self.used = 0
-        self.restores = 0
-        self.credit = 0.0
-        self.watch: Any = None
         self.kind = Kind.CHUNK_END
         self.record: Record | None = None
-        # Nodes that queued requests or open sessions need go last, whatever the policy says.
-        self.shield = 0
-
-    def take_stats(self, twin: Node) -> None:
-        """Take over what policies know of the same resume point in another tier."""
-        self.accessed, self.used = max(self.accessed, twin.accessed), max(self.used, twin.used)
-        self.hits, self.restores = max(self.hits, twin.hits), max(self.restores, twin.restores)
-        self.priority, self.deepest, self.credit = twin.priority, twin.deepest, twin.credit
-        self.kind, self.record = twin.kind, twin.record
+        # When the KV was last used. It is kept at the deepest node, and handed up when that goes.
+        self.accessed = 0
+        # When the snapshot (window and state) was taken or last really restored.
+        self.used = 0
 
     def __repr__(self) -> str:
         return f"Node({self.id}, {self.start}:{self.end})"
+
+
+def previous_point(node: Node) -> Node:
+    """Where a request would resume if the node's own resume point were gone."""
+    node = node.parent
+    while not node.resumable:
+        node = node.parent
+    return node
+
+
+def nearest_point(node: Node) -> Node:
+    return node if node.resumable else previous_point(node)
+
+
+def key_of(node: Node, start: int = 0) -> Key:
+    """The tokens down to the node, from `start` at the latest."""
+    namespace, pieces, reached = node.namespace, [], node.end
+    while node.end > start:
+        pieces.append(node.tokens)
+        reached, node = node.start, node.parent
+    return Key.from_bytes(b"".join(reversed(pieces)), namespace, reached)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush, heapreplace
-from typing import Any
 
 from unified_cache.core.node import Node
+from unified_cache.core.protection import UNPROTECTED, Level, Protections
 
-Entry = tuple[int, Any, int, int, Node]
+Rank = float | tuple[float, ...]
+Entry = tuple[Level, Rank, int, int, Node]
 
 
 class EvictionQueue:
@@ -16,16 +17,22 @@ class EvictionQueue:
     Only a fall in rank, or a node that becomes evictable again, needs `push`.
     """
 
-    def __init__(self, rank: Callable[[Node], Any], evictable: Callable[[Node], bool]) -> None:
+    def __init__(
+        self,
+        rank: Callable[[Node], Rank],
+        evictable: Callable[[Node], bool],
+        protections: Protections,
+    ) -> None:
         self.evictable = evictable
         self.heap: list[Entry] = []
         self.entries: dict[Node, Entry] = {}
         self._rank = rank
+        self._level = protections.get
 
     def push(self, node: Node) -> None:
         queued = self.entries.get(node)
         if self.evictable(node):
-            entry = node.shield, self._rank(node), -node.end, node.id, node
+            entry = self._level(node, UNPROTECTED), self._rank(node), -node.end, node.id, node
             if queued is None or entry < queued:
                 self.entries[node] = entry
                 heappush(self.heap, entry)
@@ -43,7 +50,7 @@ class EvictionQueue:
         if self.entries.pop(node, None) and len(self.heap) > 2 * len(self.entries):
             self._compact()
 
-    def first(self) -> Node | None:
+    def peek(self) -> Node | None:
         """The next victim, which stays queued."""
         while self.heap:
             queued = self.heap[0]
@@ -53,11 +60,12 @@ class EvictionQueue:
             elif not self.evictable(node):
                 heappop(self.heap)
                 self.discard(node)
-            elif (entry := (node.shield, self._rank(node), -node.end, node.id, node)) > queued:
+            else:
+                entry = self._level(node, UNPROTECTED), self._rank(node), -node.end, node.id, node
+                if entry <= queued:
+                    return node
                 self.entries[node] = entry
                 heapreplace(self.heap, entry)
-            else:
-                return node
         return None
 
     def _compact(self) -> None:

@@ -1,7 +1,8 @@
 """The mamba component: the recurrent state at the end of each resume point."""
 
 from unified_cache.core.backlog import Backlog
-from unified_cache.core.node import Node, Slots
+from unified_cache.core.node import Node
+from unified_cache.core.slots import Slots
 
 
 class States:

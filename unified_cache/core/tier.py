@@ -3,13 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
+from unified_cache.core.counters import Counters
 from unified_cache.core.key import Key
-from unified_cache.core.node import FULL, STATE, WINDOW, Join, Kind, Node, Slots
-from unified_cache.core.queue import EvictionQueue
+from unified_cache.core.node import Node
+from unified_cache.core.protection import UNPROTECTED, Protections
+from unified_cache.core.queue import EvictionQueue, Rank
+from unified_cache.core.record import Kind
+from unified_cache.core.slots import FULL, STATE, WINDOW, Join, Slots
 from unified_cache.core.states import States
-from unified_cache.core.tree import Tree
+from unified_cache.core.tree import Tree, TreeObserver
 from unified_cache.core.window import Window
 
 # Merging copies both nodes, so long ones are cheaper left apart.
@@ -34,13 +38,28 @@ class Shape:
 class Lock:
     """Keeps the FULL KV down to `node`, and until they are released its window and state."""
 
-    __slots__ = ("firsts", "holds_state", "node")
+    __slots__ = ("holds_state", "node", "window_starts")
 
-    def __init__(self, node: Node, firsts: Sequence[int], holds_state: bool) -> None:
+    def __init__(self, node: Node, window_starts: Sequence[int], holds_state: bool) -> None:
         self.node = node
-        # Where each pinned window begins.
-        self.firsts = firsts
+        # Of the windows that it pins.
+        self.window_starts = window_starts
         self.holds_state = holds_state
+
+
+class Match(NamedTuple):
+    """Where a key can resume. It holds until the next eviction."""
+
+    node: Node
+    depth: int
+    """At the node's end, or within the node."""
+    kv_depth: int
+    """How deep FULL KV alone matches."""
+
+
+class TierObserver(TreeObserver):
+    def copied(self, tier: "Tier", copy: Node, original: Node) -> None:
+        """A node of `tier` has taken over the past of the same resume point in another tier."""
 
 
 class Tier:
@@ -49,64 +68,77 @@ class Tier:
     It frees nothing itself: slots that it gives up wait in each component's `freed` for the caller.
     """
 
-    def __init__(self, shape: Shape, rank: Callable[[int, Node], Any], join: Join) -> None:
+    def __init__(
+        self, shape: Shape, rank: Callable[[int, Node], Rank], join: Join, counters: Counters
+    ) -> None:
         self.shape = shape
         self.tree = Tree(shape.page, join)
         self.windows = [Window(length, shape.page, join) for length in shape.windows]
         self.states = States()
         self.tree.observers += self.windows
         self.freed = self.tree.freed
-        self.held: dict[object, list[Slots]] = {}
-        """Duplicates that a transfer may read until their request ends."""
-        self.pruned = 0
-        """Tokens freed because they no longer led to a resume point."""
+        self.protections = protections = Protections()
         self.on_drop: list[Callable[[Node, int | None], None]] = []
         """Called with a resume point that is still whole, and the pool that is short, if any."""
-        self.on_copy: list[Callable[[Node, Node], None]] = []
-        """Called with a point, and the twin in another tier whose past it has taken over."""
         self.components: list[Tree | States | Window] = [self.tree, self.states, *self.windows]
 
+        self._counters = counters
+        self._observers: list[TierObserver] = []
         self._anywhere = shape.resumes_anywhere
         self._needed_windows = self.windows if shape.needs_windows else []
-        self.queues = {FULL: EvictionQueue(partial(rank, FULL), _is_free_leaf)}
+        self.queues = {FULL: EvictionQueue(partial(rank, FULL), _is_free_leaf, protections)}
         if shape.has_state:
-            self.queues[STATE] = EvictionQueue(partial(rank, STATE), self.states.can_free)
+            self.queues[STATE] = EvictionQueue(
+                partial(rank, STATE), self.states.can_free, protections
+            )
         for pool, window in enumerate(self._needed_windows, WINDOW):
-            self.queues[pool] = EvictionQueue(partial(rank, pool), window.can_shrink)
+            self.queues[pool] = EvictionQueue(partial(rank, pool), window.can_shrink, protections)
         self._snapshot_queues = list(self.queues.values())[1:]
+
+    def observe(self, observer: TierObserver) -> None:
+        self._observers.append(observer)
+        self.tree.observers.append(observer)
 
     def evictable(self, pool: int) -> int:
         component = self.components[pool]
         return component.size - component.locked + component.freed.size
 
-    def match(self, key: Key) -> tuple[Node, int]:
-        """Return the deepest place to resume, and how deep FULL KV alone matches."""
+    def match(self, key: Key) -> Match:
+        """Find the deepest place to resume. This changes nothing."""
         node, kv_depth = self.tree.descend(self.tree.root, key, key.length)
         depth = kv_depth
         while depth < node.end or not node.resumable:
             if not self.shape.has_state and self._windows_reach(node, depth):
-                node = self.tree.cut(node, depth)
-                node.kind = Kind.FORK
-                self.mark(node, [window.first(depth) for window in self._needed_windows])
                 break
             node = node.parent
             depth = node.end
-        return node, kv_depth
+        return Match(node, depth, kv_depth)
+
+    def point_at(self, match: Match) -> Node:
+        """The resume point of a match. If the key forks off within a node, this makes it."""
+        node, depth, _ = match
+        while node.start >= depth > 0:  # it has been split since
+            node = node.parent
+        if depth < node.end or not node.resumable:
+            node = self.tree.cut(node, depth)
+            node.kind = Kind.FORK
+            self.mark(node, [window.start_for(depth) for window in self._needed_windows])
+        return node
 
     def _windows_reach(self, node: Node, depth: int) -> bool:
         for window in self._needed_windows:
-            first, span = window.first(depth), window.spans.get(node)
-            if span is None or span.start > max(first, node.start):
+            start, span = window.start_for(depth), window.spans.get(node)
+            if span is None or span.start > max(start, node.start):
                 return False
-            if first < node.start and window.live_from(node.parent, first) > first:
+            if start < node.start and window.live_from(node.parent, start) > start:
                 return False
         return True
 
-    def mark(self, node: Node, firsts: Sequence[int], state: Slots | None = None) -> None:
+    def mark(self, node: Node, window_starts: Sequence[int], state: Slots | None = None) -> None:
         """Make the node a resume point that keeps each window from the given position on."""
-        for window, first in zip(self._needed_windows, firsts, strict=False):
-            if first < window.claimed_from.get(node, node.end):
-                window.claim(node, first)
+        for window, start in zip(self._needed_windows, window_starts, strict=False):
+            if start < window.claimed_from.get(node, node.end):
+                window.claim(node, start)
         if state is not None:
             self.states.slots[node] = state
         below = [] if node.resumable else list(node.children.values())
@@ -119,10 +151,13 @@ class Tier:
             else:
                 below += node.children.values()
 
-    def take_stats(self, point: Node, twin: Node) -> None:
-        point.take_stats(twin)
-        for listener in self.on_copy:
-            listener(point, twin)
+    def take_past(self, copy: Node, original: Node) -> None:
+        """Take over what is known of the same resume point in another tier."""
+        copy.accessed = max(copy.accessed, original.accessed)
+        copy.used = max(copy.used, original.used)
+        copy.kind, copy.record = original.kind, original.record
+        for observer in self._observers:
+            observer.copied(self, copy, original)
 
     def reorder(self, node: Node) -> None:
         """Call when a node's rank may have fallen."""
@@ -131,17 +166,22 @@ class Tier:
                 queue.push(node)
 
     def lock(
-        self, node: Node, with_state: bool = True, firsts: Sequence[int] | None = None
+        self, node: Node, with_state: bool = True, window_starts: Sequence[int] | None = None
     ) -> Lock:
         self.tree.lock(node)
-        if firsts is None:
-            firsts = [window.first(node.end) for window in self.windows]
-        for window, first in zip(self.windows, firsts, strict=False):
-            window.pin(node, first)
+        if window_starts is None:
+            window_starts = [window.start_for(node.end) for window in self.windows]
+        for window, start in zip(self.windows, window_starts, strict=False):
+            window.pin(node, start)
         with_state = with_state and node in self.states.slots
         if with_state:
             self.states.lock(node)
-        return Lock(node, firsts, with_state)
+        return Lock(node, window_starts, with_state)
+
+    def whole_lock(self, node: Node) -> Lock:
+        """Stands for a lock on the node of which nothing has been released."""
+        window_starts = [window.start_for(node.end) for window in self.windows]
+        return Lock(node, window_starts, node in self.states.locks)
 
     def release_state(self, lock: Lock) -> None:
         if lock.holds_state:
@@ -152,27 +192,27 @@ class Tier:
     def release_snapshot(self, lock: Lock) -> None:
         """Keep only the FULL KV locked. A state without its window would be of no use."""
         self.release_state(lock)
-        firsts, lock.firsts = lock.firsts, ()
-        for number, first in enumerate(firsts):
+        window_starts, lock.window_starts = lock.window_starts, ()
+        for number, start in enumerate(window_starts):
             window = self.windows[number]
-            for node in window.unpin(lock.node, first):
+            for node in window.unpin(lock.node, start):
                 self.queues[WINDOW + number].restore(node)
 
     def unlock(self, lock: Lock) -> None:
         if lock.node.end:
             self.release_snapshot(lock)
             self.tree.unlock(lock.node)
-            self._tidy(lock.node)
+            self._prune(lock.node)
 
     def evict(self, pool: int, amount: int) -> None:
         """Give up `amount` of a pool, or all that is not locked."""
         component, queue = self.components[pool], self.queues.get(pool)
         target = component.size - amount
-        while queue and component.size > target and (victim := queue.first()):
+        while queue and component.size > target and (victim := queue.peek()):
             if isinstance(component, Window):
-                first = component.first(victim.end)
-                if component.claimed_from[victim] < first:
-                    component.claim(victim, first)  # it can resume without the rest
+                start = component.start_for(victim.end)
+                if component.claimed_from[victim] < start:
+                    component.claim(victim, start)  # it can resume without the rest
                     continue
             self.drop(victim, pool)
 
@@ -181,8 +221,8 @@ class Tier:
         component, queue = self.components[pool], self.queues.get(pool)
         target = component.size - amount
         for _ in range(victims):
-            victim = queue.first() if queue and component.size > target else None
-            if victim is None or victim.shield > 0:
+            victim = queue.peek() if queue and component.size > target else None
+            if victim is None or self.protections.get(victim, UNPROTECTED) > UNPROTECTED:
                 return
             self.evict(pool, 1)
 
@@ -206,8 +246,15 @@ class Tier:
         for queue in self.queues.values():
             queue.discard(point)
         if short == FULL:
-            self.pruned -= point.end - point.start
-        self._tidy(point)
+            self._counters.pruned -= point.end - point.start
+        self._prune(point)
+
+    def thin(self, point: Node) -> None:
+        """Drop a point whose slots nobody is short of, so that its windows may wait for others."""
+        can_wait = [window.freed for window in self.windows if not window.freed.is_due]
+        self.drop(point)
+        for backlog in can_wait:
+            backlog.postpone()
 
     def cap_path(self, tail: Node, most: int) -> None:
         """Drop the shallowest points above `tail` until `most` remain, but no fork's."""
@@ -216,14 +263,14 @@ class Tier:
             if node.resumable:
                 points.append(node)
             node = node.parent
-        spare = [p for p in reversed(points) if len(p.children) == 1 and self.can_drop(p)]
-        for point in spare[: max(len(points) + 1 - most, 0)]:
+        droppable = [p for p in reversed(points) if len(p.children) == 1 and self.can_drop(p)]
+        for point in droppable[: max(len(points) + 1 - most, 0)]:
             self.drop(point)
 
-    def _tidy(self, node: Node) -> None:
+    def _prune(self, node: Node) -> None:
         """Prune the tail that ends at `node`, and merge what remains if it is a bare chain."""
         while not (node.resumable or node.children or node.locks):
-            self.pruned += node.end - node.start
+            self._counters.pruned += node.end - node.start
             self.tree.remove(node)
             node = node.parent
             if self._anywhere:

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Iterator
 from itertools import count
 
 from unified_cache.core.backlog import Backlog
-from unified_cache.core.key import TOKEN_BYTES, Key, Namespace
-from unified_cache.core.node import Join, Node, Slots
+from unified_cache.core.key import TOKEN_BYTES, Key
+from unified_cache.core.node import Node
+from unified_cache.core.slots import NO_SLOTS, Join, Slots
 
 
 class TreeObserver:
@@ -23,6 +24,9 @@ class TreeObserver:
     def removing(self, leaf: Node) -> None:
         """A leaf is about to go."""
 
+    def retiring(self, node: Node) -> None:
+        """After `merging` or `removing`: the node has left the tree, but still knows its parent."""
+
 
 class Tree:
     """Every boundary is a multiple of `page`."""
@@ -35,7 +39,7 @@ class Tree:
         self.locked = 0
         self.freed = Backlog()
         self._numbers = count()
-        self.root = Node(next(self._numbers), None, (), 0, 0, b"", None)
+        self.root = Node(next(self._numbers), None, (), 0, 0, b"", NO_SLOTS)
         self.root.resumable = True
 
     def descend(self, node: Node, key: Key, limit: int) -> tuple[Node, int]:
@@ -74,7 +78,7 @@ class Tree:
     def append(self, parent: Node, key: Key, end: int, kv: Slots) -> Node:
         tokens = key.span(parent.end, end).tobytes()
         leaf = Node(next(self._numbers), parent, key.namespace, parent.end, end, tokens, kv)
-        self._link(leaf, self._edge(leaf.namespace, leaf.start, tokens))
+        self._link(leaf)
         self.size += end - leaf.start
         for observer in self.observers:
             observer.appended(leaf)
@@ -90,10 +94,10 @@ class Tree:
         kv = self.join([node.kv[:at]])
         upper = Node(next(self._numbers), node.parent, node.namespace, node.start, depth, head, kv)
         upper.locks = min(node.locks, 1)
-        upper.accessed, upper.used, upper.priority = node.accessed, node.used, node.priority
-        self._link(upper, node.edge)
+        upper.accessed, upper.used = node.accessed, node.used
+        self._link(upper)
         node.parent, node.start, node.tokens, node.kv = upper, depth, tail, node.kv[at:]
-        self._link(node, self._edge(node.namespace, depth, tail))
+        self._link(node)
         for observer in self.observers:
             observer.split(upper, node)
         return upper
@@ -104,7 +108,7 @@ class Tree:
             observer.merging(upper, lower)
         lower.parent, lower.start = upper.parent, upper.start
         lower.tokens, lower.kv = upper.tokens + lower.tokens, self.join([upper.kv, lower.kv])
-        self._link(lower, upper.edge)
+        self._link(lower)
         self._retire(upper)
 
     def remove(self, leaf: Node) -> None:
@@ -112,7 +116,7 @@ class Tree:
         for observer in self.observers:
             observer.removing(leaf)
         self.freed.add(leaf.kv, leaf.end - leaf.start)
-        del leaf.parent.children[leaf.edge]
+        del leaf.parent.children[self.edge(leaf)]
         self.size -= leaf.end - leaf.start
         self._retire(leaf)
 
@@ -149,24 +153,19 @@ class Tree:
             yield node
             stack.extend(node.children.values())
 
-    def _edge(self, namespace: Namespace, start: int, tokens: bytes) -> Hashable:
-        first_page = tokens[: self.page * TOKEN_BYTES]
-        return first_page if start else (namespace, first_page)
+    def edge(self, node: Node) -> Hashable:
+        """What the node is called among its parent's children."""
+        first_page = node.tokens[: self.page * TOKEN_BYTES]
+        return first_page if node.start else (node.namespace, first_page)
 
-    @staticmethod
-    def _link(node: Node, edge: Hashable) -> None:
-        node.edge = edge
-        node.parent.children[edge] = node
+    def _link(self, node: Node) -> None:
+        node.parent.children[self.edge(node)] = node
 
-    @staticmethod
-    def _retire(node: Node) -> None:
-        parent = node.parent
-        parent.hits += node.hits
-        if node.accessed > parent.accessed:
-            parent.accessed = node.accessed
-        parent.deepest = max(parent.deepest, node.deepest, node.end)
-        if node.priority > parent.priority:
-            parent.priority = node.priority
+    def _retire(self, node: Node) -> None:
+        if node.accessed > node.parent.accessed:
+            node.parent.accessed = node.accessed
+        for observer in self.observers:
+            observer.retiring(node)
         # Stale heap entries and finished requests may hold on to the node for a while.
-        node.kv, node.tokens, node.edge = None, b"", None
+        node.kv, node.tokens = NO_SLOTS, b""
         node.children.clear()

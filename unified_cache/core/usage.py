@@ -1,59 +1,42 @@
-"""Turns what requests do into the clocks and counts that policies go by."""
+"""Turns what requests do into the clocks and the history that policies go by."""
 
-from collections import OrderedDict
+from collections.abc import Callable
 
-from unified_cache.core.history import History, Record
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.counters import Counters
+from unified_cache.core.history import History
 from unified_cache.core.key import Key
-from unified_cache.core.node import Kind, Node
+from unified_cache.core.node import Node
 from unified_cache.core.policies.base import Policy
+from unified_cache.core.record import Kind, Record
 from unified_cache.core.tier import Tier
-from unified_cache.core.visit import Visit
-
-# Nothing tells us when a request leaves the queue unserved, so a wish lapses unless renewed.
-_WISH_LASTS_ADMISSIONS = 256
-_MOST_WISHES = 1024
-_WISH_SHIELD = 1
 
 
 class Usage:
-    def __init__(self, tier: Tier, history: History, policy: Policy) -> None:
-        self.tier = tier
-        self.history = history
-        self.policy = policy
+    def __init__(self, device: Tier, history: History, policy: Policy, counters: Counters) -> None:
         self.clock = 0
-        self.declined = 0
-        """Checkpoints that the policy did not want."""
-        self._admissions = 0
-        self._wishes: OrderedDict[Node, int] = OrderedDict()
-        policy.attach(tier)
-        tier.on_drop += [self.note_loss, policy.dropping]
+        self.on_reach: list[Callable[[Attempt, Node], None]] = [policy.reached]
+        """Called as `Policy.reached` is."""
+        self._history = history
+        self._policy = policy
+        self._counters = counters
+        device.on_drop += [_note_loss, policy.dropping]
 
-    def wish(self, node: Node) -> None:
-        """Protect the point that a queued request would resume from. No clock moves."""
-        if not node.end:
-            return
-        if node not in self._wishes:
-            node.shield += _WISH_SHIELD
-        self._wishes[node] = self._admissions
-        self._wishes.move_to_end(node)
-        if len(self._wishes) > _MOST_WISHES:
-            self._lapse(next(iter(self._wishes)))
-
-    def survey(self, visit: Visit, key: Key, node: Node, hit: int, kv_depth: int) -> None:
-        """Look up a prompt that passes `node` in the history, and leave no trace there."""
-        history, block = self.history, self.history.block
-        if visit.chain is None or visit.chain.first * block > node.end:
+    def look_up(self, attempt: Attempt, key: Key, node: Node, hit: int) -> None:
+        """Find a prompt that passes `node` in the history, and leave no trace there."""
+        history, block, kv_depth = self._history, self._history.block, attempt.kv_depth
+        if attempt.chain is None or attempt.chain.first * block > node.end:
             while node.end and node.record is None:
                 node = node.parent
-            visit.chain = history.chain(key, node.record)
-        seen, origin = history.recall(visit.chain, key)
+            attempt.chain = history.chain(key, node.record)
+        seen, origin = history.recall(attempt.chain, key)
         seen = max(min(seen, key.length), kv_depth, hit)
         if origin is not None and origin.depth < hit:
             origin = None
-        visit.length, visit.hit, visit.kv_depth, visit.origin = key.length, hit, kv_depth, origin
-        visit.seen = max(seen, origin.depth) if origin else seen
+        attempt.length, attempt.hit, attempt.origin = key.length, hit, origin
+        attempt.seen = max(seen, origin.depth) if origin else seen
         # More followers than that make it a shared prefix, not a conversation's last turn.
-        visit.turn = origin.turn + 1 if origin is not None and origin.reuses < 2 else 0
+        attempt.turn = origin.turn + 1 if origin is not None and origin.reuses < 2 else 0
         # A conversation's next turn also leaves the known path, but nobody will follow it there.
         next_turn = (
             origin is not None
@@ -61,94 +44,78 @@ class Usage:
             and not origin.reuses
             and seen - origin.depth < 2 * block
         )
-        visit.fork = kv_depth if next_turn else visit.seen
+        attempt.fork = kv_depth if next_turn else attempt.seen
 
-    def admit(self, visit: Visit, key: Key, node: Node) -> None:
+    def admit(self, attempt: Attempt, key: Key, node: Node) -> None:
         """The request really resumes from `node`."""
+        if attempt.chain is None or attempt.hit != node.end:
+            self.look_up(attempt, key, node, node.end)
+        assert attempt.chain is not None
         self.clock += 1
-        self._admissions += 1
-        visit.admitted = True
-        assert visit.chain is not None, "survey comes first"
-        self.history.note(visit.chain, key, 0)
-        if visit.passed_fork:
-            self._decline(visit, key, visit.passed_fork, Kind.FORK)
+        attempt.admitted = True
+        self._history.note(attempt.chain, key, 0)
+        if attempt.passed_fork:
+            self._decline(attempt, key, attempt.passed_fork, Kind.FORK)
         if node.end:
             node.accessed = node.used = self.clock
             known = node.record
-            node.record = self.history.record(visit.chain, key, node.end, node.kind, known)
-            if visit.origin is None and node.record is known:
-                visit.origin = known  # the point has outlasted the history
+            node.record = self._history.record(attempt.chain, key, node.end, node.kind, known)
+            if attempt.origin is None and node.record is known:
+                attempt.origin = known  # the point has outlasted the history
             node.record.reuses += 1
-            node.restores += 1
-        if visit.origin is not None and visit.origin is not node.record:
-            visit.origin.reuses += 1
-        self._count_hit(visit, node)
-        self.policy.admitted(visit, node)
+        if attempt.origin is not None and attempt.origin is not node.record:
+            attempt.origin.reuses += 1
+        self._reach(attempt, node)
+        self._policy.admitted(attempt, node)
 
-        if node in self._wishes:
-            self._lapse(node)
-        while self._wishes:
-            oldest = next(iter(self._wishes))
-            if self._admissions - self._wishes[oldest] < _WISH_LASTS_ADMISSIONS:
-                break
-            self._lapse(oldest)
-
-    def stamp(self, visit: Visit, key: Key, node: Node, kind: Kind) -> None:
-        """The request has stored its prefix down to `node`. Call before marking it."""
-        self.touch(node)
-        node.record = self._record(visit, key, node.end, kind)
-        node.record.lost_to = None
-        if not node.resumable:
-            node.used, node.kind, node.restores = self.clock, kind, 0
-            self.policy.stored(visit, node)
-        self._count_hit(visit, node)
-
-    def wants(self, visit: Visit, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
+    def wants(self, attempt: Attempt, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
         """Ask the policy about a checkpoint. The request's last one is `anchor`."""
         if kind == Kind.CHUNK_END:
-            wanted = self.policy.wants_chunk_end(visit, anchor, depth)
+            wanted = self._policy.wants_chunk_end(attempt, anchor, depth)
         elif kind == Kind.OUTPUT_END:
-            visit.output = max(depth - visit.length, 1)
-            wanted = self.policy.wants_output_end(visit)
+            attempt.output = max(depth - attempt.length, 1)
+            wanted = self._policy.wants_output_end(attempt)
         else:
             return True
         if not wanted:
-            self._decline(visit, key, depth, kind)
+            self._decline(attempt, key, depth, kind)
         return wanted
 
-    def _decline(self, visit: Visit, key: Key, depth: int, kind: Kind) -> None:
-        self.declined += 1
-        if kind != Kind.CHUNK_END:  # remembered, so that the policy learns if it was wrong
-            self.policy.passed_over(visit, self._record(visit, key, depth, kind))
-
-    def _record(self, visit: Visit, key: Key, depth: int, kind: Kind) -> Record:
-        if visit.chain is None:
-            visit.chain = self.history.chain(key)
-        self.history.note(visit.chain, key, depth)
-        record = self.history.record(visit.chain, key, depth, kind)
-        if record.turn < visit.turn:
-            record.turn = visit.turn
-        return record
+    def checkpoint(self, attempt: Attempt, key: Key, node: Node, kind: Kind) -> None:
+        """The request has stored its prefix down to `node`. Call before marking it."""
+        self.touch(node)
+        node.record = self._record(attempt, key, node.end, kind)
+        node.record.lost_to = None
+        if not node.resumable:
+            node.used, node.kind = self.clock, kind
+            self._policy.stored(attempt, node)
+        self._reach(attempt, node)
 
     def touch(self, node: Node) -> None:
         """The KV down to `node` is in use."""
         self.clock += 1
         node.accessed = self.clock
 
-    @staticmethod
-    def _count_hit(visit: Visit, node: Node) -> None:
-        if visit.counted_at is not None:
-            visit.counted_at.hits -= 1
-        node.hits += 1
-        node.priority = max(node.priority, visit.priority) if node.resumable else visit.priority
-        visit.counted_at = node
+    def _decline(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> None:
+        self._counters.declined += 1
+        if kind != Kind.CHUNK_END:  # remembered, so that the policy learns if it was wrong
+            self._policy.passed_over(attempt, self._record(attempt, key, depth, kind))
 
-    def _lapse(self, node: Node) -> None:
-        del self._wishes[node]
-        node.shield -= _WISH_SHIELD
-        self.tier.reorder(node)
+    def _record(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> Record:
+        if attempt.chain is None:
+            attempt.chain = self._history.chain(key)
+        self._history.note(attempt.chain, key, depth)
+        record = self._history.record(attempt.chain, key, depth, kind)
+        if record.turn < attempt.turn:
+            record.turn = attempt.turn
+        return record
 
-    @staticmethod
-    def note_loss(node: Node, short: int | None) -> None:
-        if node.record is not None:
-            node.record.lost_to = short
+    def _reach(self, attempt: Attempt, node: Node) -> None:
+        for listener in self.on_reach:
+            listener(attempt, node)
+        attempt.point = node
+
+
+def _note_loss(point: Node, short: int | None) -> None:
+    if point.record is not None:
+        point.record.lost_to = short

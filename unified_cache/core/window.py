@@ -6,7 +6,8 @@ is neither claimed nor pinned is given up at once. No operation looks further ba
 """
 
 from unified_cache.core.backlog import Backlog
-from unified_cache.core.node import Join, Node, Slots
+from unified_cache.core.node import Node
+from unified_cache.core.slots import Join, Slots
 from unified_cache.core.tree import TreeObserver
 
 
@@ -35,7 +36,7 @@ class Window(TreeObserver):
         self.freed = Backlog()
         self._join = join
 
-    def first(self, depth: int) -> int:
+    def start_for(self, depth: int) -> int:
         """The first position that a request resuming at `depth` reads."""
         return depth - self.length if depth > self.length else 0
 
@@ -77,7 +78,8 @@ class Window(TreeObserver):
         span = self._span(node)
         self.size += span.start - start
         if slots is not None:
-            span.slots = slots if span.start == node.end else self._join([slots, span.slots])
+            below = None if span.start == node.end else span.slots
+            span.slots = slots if below is None else self._join([slots, below])
         span.start = start
         self._settle(node, span, free=False)
 
@@ -156,7 +158,7 @@ class Window(TreeObserver):
         tail = self.spans[lower]
         tail.start = head.start
         tail.pinned += head.pinned
-        if tail.slots is not None:
+        if head.slots is not None and tail.slots is not None:
             tail.slots = self._join([head.slots, tail.slots])
 
     def _span(self, node: Node) -> Span:

@@ -226,6 +226,8 @@ def _environment(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         # SGLang's socket files go with the folder.
         "TMPDIR": str(folder),
+        # A disaggregated server imports Prometheus before SGLang sets this, and would lose metrics.
+        "PROMETHEUS_MULTIPROC_DIR": str(folder),
         **overrides,
     }
     _declare_platform(folder / "site")

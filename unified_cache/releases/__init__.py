@@ -2,12 +2,16 @@
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from unified_cache.adapter.factory import CacheClass
 
 TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
 """Each tested release, oldest first, and its subpackage."""
 
 
-def cache_class() -> type:
+def cache_class() -> "CacheClass":
     return module("cache").UnifiedRadixCache
 
 

@@ -18,6 +18,7 @@ USES: Uses = {
     "managers.cache_controller:HiCacheAck": """
         finish_event node_ids num_bytes num_tokens_by_pool start_event timing_enabled
     """,
+    "mem_cache.allocator": "BaseTokenToKVPoolAllocator",
     "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
     "mem_cache.base_prefix_cache": """
         BasePrefixCache
@@ -28,10 +29,7 @@ USES: Uses = {
             mamba_host_hit_length=)
         TreeLock(node, receipt)
     """,
-    "mem_cache.base_prefix_cache:BasePrefixCache": """
-        init_metrics_collector()
-        free_kv_row(kv, ranges)
-    """,
+    "mem_cache.base_prefix_cache:BasePrefixCache": "init_metrics_collector()",
     "mem_cache.base_prefix_cache:InitLoadBackParams": "best_match_node req",
     "mem_cache.base_prefix_cache:InsertParams": "key value mamba_value prev_prefix_len priority",
     "mem_cache.base_prefix_cache:MatchPrefixParams": "key req cow_mamba",
@@ -54,6 +52,7 @@ USES: Uses = {
         PoolTransfer(name=, host_indices=, device_indices=, hit_policy=, indices_from_pool=)
     """,
     "mem_cache.hicache_storage:PoolName": "KV MAMBA SWA",
+    "mem_cache.hicache_storage:SidecarPoolSpec": "hit_policy indices_from_pool pool_name",
     "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController": """
         ack_load_queue ack_write_queue l2_transfer_engine layer_done_counter mem_pool_host
         transfer_layer_id_max write_fence_stream write_policy _l2_load_transfers _l2_transfers
@@ -79,6 +78,8 @@ USES: Uses = {
         device req_to_token mamba_ping_pong_track_buffer_size
         get_mamba_ping_pong_other_idx(mamba_next_track_idx)
     """,
+    "mem_cache.pool_host": "PoolEntry",
+    "mem_cache.pool_host:HostPoolGroup": "destroy entry_map free get_entry release_transfers",
     "mem_cache.qsa_kv_pool": "QSATokenToKVPool",
     "mem_cache.radix_cache:RadixKey": "cache_salt extra_key limit token_ids",
     "mem_cache.registry": "default_radix_cache_factory(ctx)",
@@ -86,8 +87,9 @@ USES: Uses = {
         disable_radix_cache enable_hierarchical_cache full_tokens_per_layer is_hybrid_ssm
         is_hybrid_swa model_config params server_args tp_worker
     """,
-    "mem_cache.unified_cache.components:ComponentType": "FULL MAMBA SWA",
+    "mem_cache.unified_cache.component_type:ComponentType": "FULL MAMBA SWA",
     "mem_cache.unified_radix_cache": "UnifiedRadixCache",
+    "observability.metrics_collector": "RadixCacheMetricsCollector",
     "runtime_context": """
         get_context()
         get_disagg()

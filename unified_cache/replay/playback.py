@@ -11,6 +11,7 @@ from time import process_time_ns
 
 import torch
 
+from unified_cache.adapter.request import record_of
 from unified_cache.adapter.settings import RECORD_VARIABLE
 from unified_cache.core.misses import REASONS
 from unified_cache.replay.engine import open_engine
@@ -59,7 +60,7 @@ def play(
         try:
             for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
                 if monitor is not None and len(hits) >= warmup:
-                    misses = list(map(add, misses, request.req.unified_cache_misses))
+                    misses = list(map(add, misses, record_of(request.req).misses or ()))
                 hits.append(hit)
                 advance()
         except StalledError as error:

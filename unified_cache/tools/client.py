@@ -17,6 +17,8 @@ _FLUSH_WAIT_SECONDS = 30
 _CONNECT_SECONDS = 10
 _QUOTED_CHARACTERS = 400
 
+Query = dict[str, float] | None
+
 
 class ClientError(RuntimeError):
     """The server could not be reached, or refused a request."""
@@ -56,20 +58,19 @@ class Client:
 
     def isolated(self) -> Self:
         """Return a client with a fresh cache salt: it starts cold, and flushes nobody's cache."""
-        client = copy.copy(self)
-        client._cache_salt = uuid.uuid4().hex
-        return client
+        return self._but(_cache_salt=uuid.uuid4().hex)
 
     def sampling(self) -> Self:
         """Return a client that draws tokens from the model's own distribution."""
-        client = copy.copy(self)
-        client._temperature = 1
-        return client
+        return self._but(_temperature=1)
 
     def on_rank(self, rank: int) -> Self:
         """Return a client whose requests all go to one data-parallel rank, and so to one cache."""
+        return self._but(_routing={"routed_dp_rank": rank})
+
+    def _but(self, **fields: object) -> Self:
         client = copy.copy(self)
-        client._routing = {"routed_dp_rank": rank}
+        vars(client).update(fields)
         return client
 
     def server_info(self) -> dict[str, Any]:
@@ -147,12 +148,14 @@ class Client:
                 raise ClientError(f"{self.url} aborted the request: {message}")
         return reply
 
-    def _post(self, path: str, **request: Any) -> httpx.Response:
-        return self._send("POST", path, **request)
+    def _post(self, path: str, json: object = None, params: Query = None) -> httpx.Response:
+        return self._send("POST", path, json, params)
 
-    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+    def _send(
+        self, method: str, path: str, json: object = None, params: Query = None
+    ) -> httpx.Response:
         try:
-            response = self._http.request(method, self.url + path, **request)
+            response = self._http.request(method, self.url + path, json=json, params=params)
         except httpx.HTTPError as error:
             raise ClientError(
                 f"No answer from {self.url} ({self.quote(repr(error))}). "

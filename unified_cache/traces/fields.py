@@ -6,13 +6,12 @@ import re
 from collections.abc import Hashable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 
 from unified_cache.traces.trace import Place, TraceError
 
-Row = dict[str, Any]
+Row = dict[str, object]
 
 LONGEST_TEXT = 1 << 25
 """Tokens in a prompt, or in an output."""

@@ -29,12 +29,13 @@ class Prompts:
         if request.get("messages") is not None:
             return [self._chat(place, request)]
         prompt = request["prompt"]
-        several = (
+        if (
             isinstance(prompt, list)
             and all(isinstance(each, str | list) for each in prompt)
             and any(fields.whole(each) is None for each in prompt)  # or they are ids in quotes
-        )
-        return [self._completion(place, each) for each in (prompt if several else [prompt])]
+        ):
+            return [self._completion(place, each) for each in prompt]
+        return [self._completion(place, prompt)]
 
     def encode(self, place: Place, text: str, special: bool = False) -> list[int]:
         if len(text) > fields.LONGEST_TEXT:

@@ -11,6 +11,7 @@ from support.slash import GOOD, NOT_A_REGISTERED_PATH, SHELL_SYNTAX, SOURCE
 
 register_cpu_ci(est_time=8, suite="unit")
 
+RELEASES = "unified_cache/releases"
 TESTS = f"""{SOURCE}
 import pytest
 open("imported", "w").close()
@@ -25,6 +26,7 @@ class TestIt:
 @pytest.fixture(autouse=True)
 def _in_a_checkout(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    shutil.copytree(ROOT / RELEASES, tmp_path / RELEASES)  # the set-up reads their list
     for name in (GOOD, "test/test_outside.py", "test/registered_too/test_good.py"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(TESTS)
@@ -81,7 +83,7 @@ def test_shell_syntax_and_other_paths_run_nothing(arguments, tmp_path):
     done = slash(f"/rerun-test {arguments}")
     assert done.returncode == 2
     assert done.stdout.startswith("Nothing was run. ")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["scripts", "test"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["scripts", "test", "unified_cache"]
 
 
 def test_the_other_commands_need_github():

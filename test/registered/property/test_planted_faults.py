@@ -11,13 +11,14 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.walk import choose, walk
 from support.world import CHOICES, RULES
 from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.host.tier import HostTier
-from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.host.transfers import Transfers
+from unified_cache.adapter.reclaim import Reclaimer
 from unified_cache.adapter.snapshots import Snapshot, Snapshots
 from unified_cache.core.key import Key
 from unified_cache.core.queue import EvictionQueue
 from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
+from unified_cache.core.waiting import Waiting
 from unified_cache.core.window import Window
 
 register_cpu_ci(est_time=12, suite="unit")
@@ -47,16 +48,16 @@ def shape(name):
 
 
 @fault(Usage, "admit", "refreshed, but not restored", shape("mamba"))
-def an_ancestors_snapshot_is_refreshed(admit, usage, visit, key, node):
-    admit(usage, visit, key, node)
+def an_ancestors_snapshot_is_refreshed(admit, usage, attempt, key, node):
+    admit(usage, attempt, key, node)
     while node.end:
         node.used, node = usage.clock, node.parent
 
 
-@fault(Usage, "wish", "refreshed, but not restored", shape("swa"))
-def a_refused_request_refreshes_a_snapshot(wish, usage, node):
-    wish(usage, node)
-    node.used = usage.clock
+@fault(Waiting, "protect", "refreshed, but not restored", shape("swa"))
+def a_refused_request_refreshes_a_snapshot(protect, waiting, point):
+    protect(waiting, point)
+    point.used += 1
 
 
 @fault(Window, "__init__", "dead tail|left only|deepest available|wrong SWA", shape("swa"))
@@ -64,29 +65,29 @@ def a_window_is_one_page_short(init, window, length, page, join):
     init(window, max(length - page, 1), page, join)
 
 
-@fault(Pools, "free", "FULL pages are lost, or owned twice", shape("full"))
-def kv_is_freed_twice(free, pools, tier, **options):
-    tier.freed += tier.freed[:1]
-    free(pools, tier, **options)
+@fault(Reclaimer, "free_all", "FULL pages are lost, or owned twice", shape("full"))
+def kv_is_freed_twice(free, reclaimer):
+    reclaimer._device.freed += reclaimer._device.freed[:1]
+    free(reclaimer)
 
 
 @fault(Cache, "on_release", "mamba pages are lost", shape("mamba"))
 def an_interrupted_request_leaks_a_state(release, cache, req, *, checkpointed):
     release(cache, req, checkpointed=checkpointed)
     if not checkpointed:
-        cache._pools.take_state()
+        cache.pools.take_state()
 
 
 @fault(Snapshots, "latest", "wrong states", shape("mamba"))
 def a_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     snapshot = latest(snapshots, *args)
-    return snapshot and Snapshot(snapshot.depth - snapshots._pools.shape.page, snapshot[1])
+    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot[1])
 
 
-@fault(Tier, "_tidy", "is a dead tail", shape("swa+mamba"))
-def a_dead_tail_is_not_pruned(tidy, tier, node):
+@fault(Tier, "_prune", "is a dead tail", shape("swa+mamba"))
+def a_dead_tail_is_not_pruned(prune, tier, node):
     if node.resumable or node.children:
-        tidy(tier, node)
+        prune(tier, node)
 
 
 @fault(Tier, "_windows_reach", "deepest available", shape("swa"))
@@ -104,14 +105,14 @@ def a_lock_is_never_released(*_):
     pass
 
 
-@fault(EvictionQueue, "first", "were called evictable", shape("swa"))
-def the_last_victim_is_never_found(first, queue):
-    return first(queue) if len(queue.entries) > 1 else None
+@fault(EvictionQueue, "peek", "were called evictable", shape("swa"))
+def the_last_victim_is_never_found(peek, queue):
+    return peek(queue) if len(queue.entries) > 1 else None
 
 
 @fault(
-    HostTier,
-    "settle",
+    Transfers,
+    "finish_write_backs",
     "host holds wrong|were called evictable|host .* is lost",
     lambda choices: choices["host"] == "write_back",
 )
@@ -119,9 +120,41 @@ def slots_are_freed_before_their_copy_has_left(*_):
     pass
 
 
+@fault(Reclaimer, "give_up_duplicates", "sends were freed", lambda choices: choices["sends"])
+def duplicates_are_freed_under_a_transfer(give_up, reclaimer, duplicates, req):
+    give_up(reclaimer, duplicates, None)
+
+
+@fault(Reclaimer, "transfer_ended", "the cache counts", lambda choices: choices["sends"])
+def duplicates_are_held_for_ever(*_):
+    pass
+
+
+@fault(
+    Cache, "_follow_role", "holds wrong window|deepest available", lambda choices: choices["sends"]
+)
+def a_change_of_role_goes_unnoticed(*_):
+    pass
+
+
+@fault(Reclaimer, "free_due", "given up, but not freed", shape("full"))
+def a_call_forgets_to_free(*_):
+    pass
+
+
 def test_the_sound_cache_passes_with_every_shape_and_policy():
     seen = quick_walk()
-    happenings = [*RULES, "hits", "chunks", "finishes", "backups", "loads"]
+    happenings = [
+        *RULES,
+        "hits",
+        "chunks",
+        "finishes",
+        "backups",
+        "loads",
+        "sends",
+        "holds",
+        "received hits",
+    ]
     assert [name for name in happenings if not seen[name]] == []
 
 

@@ -50,7 +50,7 @@ def test_a_checkpoint_with_no_free_state_is_skipped(policy):
         assert server.engine.free().state == 0
         while long not in server.running:
             assert server.prefill()
-        assert cache._checkpoints.skipped > 0
+        assert cache.monitor.counts().no_room > 0
         assert server.cached(long.prompt) == 0
         server.run()
         for lock in locks:

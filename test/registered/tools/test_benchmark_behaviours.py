@@ -1,28 +1,171 @@
-"""The benchmark patches the cache from outside, so a change to the cache can break it."""
+"""The benchmark patches the cache from outside, so each patch must be seen to take effect."""
 
 import sys
-from pathlib import Path
+from importlib import import_module
 
 import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.commands import ROOT
+from support.release import BEFORE_1_0
+from support.scheduler import text
 from support.traces import conversations, write_trace
+from support.traffic import traffic
 
-register_cpu_ci(est_time=20, suite="unit")
+register_cpu_ci(est_time=25, suite="unit")
+
+sys.path.insert(0, str(ROOT / "scripts"))
+benchmark = import_module("benchmark_behaviours")
+
+SIGNS = {}
+"""For each behaviour, pools and a scene that returns whether the behaviour showed."""
 
 
-def test_every_behaviour_can_be_taken_out(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "scripts")
-    from benchmark_behaviours import BEHAVIOURS, main
+def sign(name, shape="mamba", **settings):
+    def register(scene):
+        SIGNS[name] = scene, {"shape": shape, **settings}
+        return scene
 
+    return register
+
+
+def prefill(server, prompt):
+    server.submit(prompt, text(2))
+    while not server.running:
+        server.prefill()
+
+
+def drop_replies(server):
+    for _ in range(30):
+        prompt = text(64)
+        for _ in range(3):
+            prompt = [*server.serve(prompt + text(64), 70).prompt]
+
+
+@sign("snapshot-clock", chunk=64)
+def a_state_that_is_only_passed_stays_old(server):
+    passed, other = text(128), text(64)
+    for prompt in (passed, other, passed + text(1)):
+        server.serve(prompt)
+    server.engine.evict(state=1)
+    return server.serve(other + text(1)).hit == 64
+
+
+@sign("early-window-freeing", "swa")
+def a_long_prefill_keeps_few_window_slots(server):
+    prefill(server, text(2048))
+    return server.engine.used().window < 1024
+
+
+@sign("tail-pruning")
+def kv_goes_with_its_last_state(server):
+    server.serve(text(128))
+    server.engine.evict(state=1)
+    return server.engine.used().full == 0
+
+
+@sign("lasting-counts")
+def a_prompt_that_was_popular_before_its_eviction_outlasts_a_newer_one(server):
+    popular = text(64)
+    for _ in range(3):
+        server.serve(popular + text(1))
+    server.engine.evict(state=1)
+    server.serve(popular + text(1))
+    server.serve(text(64))
+    server.engine.evict(state=1)
+    return server.serve(popular + text(1)).hit == 64
+
+
+@sign("learning")
+def outputs_that_nobody_sends_back_are_no_longer_kept(server):
+    for _ in range(5):
+        drop_replies(server)
+    turn = server.serve(text(128), 70)
+    return server.serve([*turn.prompt, *turn.output, *text(1)]).hit == 128
+
+
+@sign("evicted-history", chunk=512)
+@sign("remembered-forks", chunk=512)
+def a_fork_from_an_evicted_prompt_gets_a_checkpoint(server):
+    shared = text(330)
+    server.serve(shared + text(700))
+    server.engine.evict(state=64)
+    server.serve(shared + text(700))
+    return server.serve(shared + text(700)).hit == 320
+
+
+@sign("tokens-saved")
+def a_state_that_saves_more_outlasts_a_newer_one(server):
+    long = server.serve(text(256)).prompt
+    server.serve(text(64))
+    server.engine.evict(state=1)
+    return server.serve([*long, *text(1)]).hit == 256
+
+
+@sign("skipped-chunk-ends", chunk=64)
+def most_chunks_of_a_long_prompt_get_no_checkpoint(server):
+    server.serve(text(64 * 40))
+    return server.engine.cache.monitor.counts().declined > 0
+
+
+@sign("fork-or-prompt-end", chunk=1024)
+def a_fork_yields_to_a_prompt_end_that_is_needed(server):
+    if not BEFORE_1_0:
+        pytest.skip("1.0 takes both states, so the policy is never asked")
+    drop_replies(server)
+    shared = text(128)
+    return [server.serve(shared + text(800)).hit for _ in range(3)][-1] == 0
+
+
+@sign("thinned-turns", states=128)
+def a_long_conversation_keeps_fewer_states_than_turns(server):
+    prompt = []
+    for _ in range(80):
+        prompt = [*server.serve(prompt + text(64)).prompt]
+    return server.engine.used().state < 80
+
+
+@sign("early-unlock")
+def a_running_request_locks_no_state(server):
+    prefill(server, text(128))
+    return server.engine.protected().state == 0
+
+
+@sign("queue-protection")
+def what_a_queued_request_needs_goes_last(server):
+    awaited = server.serve(text(64)).prompt
+    server.serve(text(256))
+    server.refuse(queued := server.submit([*awaited, *text(1)], text(1)))
+    server.engine.evict(state=1)
+    server.run()
+    return queued.hit == 64
+
+
+@pytest.mark.parametrize("behaviour", benchmark.BEHAVIOURS, ids=lambda b: f"{b.name}-{b.policy}")
+def test_a_behaviour_shows_until_it_is_taken_out(behaviour):
+    scene, settings = SIGNS[behaviour.name]
+
+    def shows():
+        with traffic(behaviour.policy, **settings) as server:
+            shown = scene(server)
+            server.run()
+            server.flush()  # a patch may leave what the last checks would object to
+        return shown
+
+    assert shows()
+    with behaviour.removed():
+        assert not shows()
+
+
+def test_the_command_prints_a_row_for_each(tmp_path):
     trace = write_trace(tmp_path, conversations(24, 3))
     flags = ["--trace", str(trace), "output", "0", "--cell", "swa+mamba", "900000", "default"]
-    result = CliRunner().invoke(main, flags, catch_exceptions=False)
+    result = CliRunner().invoke(benchmark.main, flags, catch_exceptions=False)
 
     rows = [line.strip("| ").split(" | ") for line in result.output.splitlines()[2:]]
     rates = {(name, policy): rate for policy, name, rate in rows}
-    assert all("%" in rates[behaviour[:2]] for behaviour in BEHAVIOURS), result.output
+    assert all("%" in rates[behaviour[:2]] for behaviour in benchmark.BEHAVIOURS), result.output
 
 
 if __name__ == "__main__":

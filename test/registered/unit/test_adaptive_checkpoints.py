@@ -151,26 +151,28 @@ def test_the_host_gives_up_the_state_that_saves_least(write_policy, policy, left
         assert [server.host.resumes_at(prompt) for prompt in prompts] == left
 
 
-def assert_every_credit_ages(server):
-    cache = server.engine.cache
-    tiers = {"device": cache._tier} | ({"host": cache._host.tier} if cache._host else {})
-    credited = [(side, n) for side, tier in tiers.items() for n in tier.tree.nodes() if n.credit]
-    assert credited
-    for side, node in credited:
-        assert node.watch.born, f"{node} on the {side} has not begun to age"
-        assert getattr(node.watch, side) is node, f"{node} on the {side} is not watched"
+def assert_every_worth_ages(server):
+    policy = server.engine.cache.contents.policy
+    worthy = [
+        (tier, n) for tier in policy.valuations for n in tier.tree.nodes() if policy.worths.get(n)
+    ]
+    assert worthy
+    for tier, node in worthy:
+        watches = [w for w, point in policy.valuations[tier].points.items() if point is node]
+        assert len(watches) == 1, f"{node} is not watched"
+        assert watches[0].born, f"{node} has not begun to age"
 
 
 @pytest.mark.parametrize("shape", ["full", "swa", "swa+mamba"])
 @pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
-def test_credit_ages_after_aborts_retractions_and_copies(shape, write_policy):
+def test_worth_ages_after_aborts_retractions_and_copies(shape, write_policy):
     pools = {"page": 16, "tokens": 3072, "window_tokens": 1024, "states": 20, "max_running": 4}
     with serving_with_host(write_policy, policy="adaptive", shape=shape, **pools) as server:
         server.converse()
-        assert_every_credit_ages(server)
+        assert_every_worth_ages(server)
 
 
-def test_credit_ages_where_a_running_requests_prompt_end_was_evicted_and_stored_again():
+def test_worth_ages_where_a_running_requests_prompt_end_was_evicted_and_stored_again():
     with serving(policy="adaptive", shape="mamba", page=64) as server:
         first = server.submit(text(128), 100)
         server.prefill()
@@ -178,24 +180,24 @@ def test_credit_ages_where_a_running_requests_prompt_end_was_evicted_and_stored_
         server.prefill()
         server.evict(state=1)
         server.run()
-        assert_every_credit_ages(server)
+        assert_every_worth_ages(server)
 
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
-def test_credit_ages_while_a_streaming_session_is_open(shape):
+def test_worth_ages_while_a_streaming_session_is_open(shape):
     with serving(policy="adaptive", shape=shape, page=64) as server:
         server.check = lambda: None  # the oracle does not know a session's slots
         server.serve(text(128), 5, session=Session(1000, "chat", streaming=True))
         assert "chat" in server.cache.session_records()
-        assert_every_credit_ages(server)
+        assert_every_worth_ages(server)
         server.cache.release_session("chat")
 
 
-def test_credit_ages_for_a_prefix_that_no_request_holds():
+def test_worth_ages_for_a_prefix_that_no_request_holds():
     with serving(policy="adaptive") as server:
         slots = server.engine.allocator.alloc(10)
         server.engine.cache.insert(InsertParams(key=RadixKey(array("q", text(10))), value=slots))
-        assert_every_credit_ages(server)
+        assert_every_worth_ages(server)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.decode_server import decode_server
 from support.host import serving_with_host
 from support.release import BEFORE_1_0
-from support.scheduler import SMALL, follow_up, serving, text
-from unified_cache.adapter import eviction
+from support.scheduler import follow_up, serving, text
+from unified_cache.adapter import reclaim
 from unified_cache.core import backlog
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -28,7 +28,7 @@ def shape(request):
 
 def waiting(server):
     """FULL and window slots."""
-    tier = server.engine.cache._tier
+    tier = server.engine.cache.contents.device
     return tier.freed.size, tier.windows[0].freed.size
 
 
@@ -77,14 +77,14 @@ def test_nothing_waits_in_an_idle_cache(shape):
 
 
 def test_a_thinned_turns_window_goes_with_the_requests_own():
-    with full_server(shape="swa+mamba", filled=False, environment=STRICT) as server:
-        request = server.serve(text(2048))
+    with full_server(shape="swa+mamba", window=64, filled=False, environment=STRICT) as server:
+        request = server.serve(text(2048), 10)
         for _ in range(8):
-            request = server.serve(follow_up(request, 63))
+            request = server.serve(follow_up(request, 54), 10)
         calls = count_window_frees(server)
-        server.submit(follow_up(request, 63), 10)
+        server.submit(follow_up(request, 54), 10)
         server.prefill()
-        assert waiting(server) == (0, SMALL["window"])
+        assert waiting(server) == (0, 64)
         before = len(calls)
         server.run()
         assert (waiting(server), len(calls)) == ((0, 0), before + 1)
@@ -123,7 +123,7 @@ def test_waiting_changes_no_hit(shape, window_tokens, monkeypatch):
             return hits, server.engine.cache.total_size()
 
     with_waiting = outcome()
-    monkeypatch.setattr(eviction, "_MOST_WAITING", 0)
+    monkeypatch.setattr(reclaim, "_MOST_WAITING", 0)
     assert with_waiting == outcome()
 
 
@@ -151,13 +151,13 @@ def test_it_saves_most_of_the_allocators_window_frees(shape, monkeypatch):
         return len(calls)
 
     in_batches = frees()
-    monkeypatch.setattr(eviction, "_MOST_WAITING", 0)
+    monkeypatch.setattr(reclaim, "_MOST_WAITING", 0)
     assert 0 < 2 * in_batches < frees()
 
 
 @pytest.mark.parametrize(
     ("module", "limit", "value", "most"),
-    [(eviction, "_MOST_WAITING", 100, 100), (backlog, "_MOST_PIECES", 3, 2 * 16)],
+    [(reclaim, "_MOST_WAITING", 100, 100), (backlog, "_MOST_PIECES", 3, 2 * 16)],
     ids=["slots", "pieces"],
 )
 def test_a_backlog_is_bounded_without_any_eviction(module, limit, value, most, monkeypatch):
@@ -193,8 +193,8 @@ def test_a_load_rebinds_no_window_that_waits(shape):
         server.prefill()
         server.decode(200)  # it has unlocked the window before, but holds the KV
         server.link.finish()
-        tier = server.engine.cache._tier
-        tier.drop(tier.match(server.engine.cache._pools.request_key(longer.req, 128))[0])
+        tier = server.engine.cache.contents.device
+        tier.drop(tier.match(server.engine.cache.pools.request_key(longer.req, 128))[0])
         assert waiting(server)[1] > 0
         assert server.serve([*prompt, *text(1)]).hit == 128
 

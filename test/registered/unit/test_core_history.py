@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.core import tokens
 from unified_cache.core.history import History
 from unified_cache.core.key import Key
-from unified_cache.core.node import Kind
+from unified_cache.core.record import Kind
 
 register_cpu_ci(est_time=5, suite="unit")
 

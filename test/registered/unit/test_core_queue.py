@@ -7,13 +7,16 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import loose_node
+from unified_cache.core.protection import Protection, Protections
 from unified_cache.core.queue import EvictionQueue
 
 register_cpu_ci(est_time=5, suite="unit")
 
 
-def queue_of(nodes):
-    queue = EvictionQueue(lambda node: node.used, lambda node: not node.locks)
+def queue_of(nodes, protections=None):
+    queue = EvictionQueue(
+        lambda node: node.used, lambda node: not node.locks, protections or Protections()
+    )
     for node in nodes:
         queue.push(node)
     return queue
@@ -21,16 +24,30 @@ def queue_of(nodes):
 
 def test_of_equal_ranks_the_deepest_goes_first():
     nodes = [loose_node(number, end) for number, end in enumerate([10, 30, 20])]
-    assert queue_of(nodes).first() is nodes[1]
+    assert queue_of(nodes).peek() is nodes[1]
 
 
-def test_a_shielded_node_goes_last_but_does_go():
+def test_a_protected_node_goes_last_but_does_go():
     old, new = loose_node(0), loose_node(1)
-    old.shield, new.used = 1, 5
-    queue = queue_of([old, new])
-    assert queue.first() is new
+    protections, new.used = Protections(), 5
+    protections.add(old, Protection.QUEUED)
+    queue = queue_of([old, new], protections)
+    assert queue.peek() is new
     queue.discard(new)
-    assert queue.first() is old
+    assert queue.peek() is old
+
+
+def test_no_amount_of_one_protection_outweighs_the_kind_above_it():
+    nodes, protections = [loose_node(number) for number in range(4)], Protections()
+    protections.add(nodes[0], Protection.ALSO_ON_DEVICE)
+    protections.add(nodes[1], Protection.SESSION, 9)
+    protections.add(nodes[2], Protection.QUEUED, 9)
+    protections.add(nodes[3], Protection.SESSION, 9)
+    protections.add(nodes[3], Protection.ALSO_ON_DEVICE, -1)
+    queue = queue_of(nodes, protections)
+    for node in reversed(nodes):
+        assert queue.peek() is node
+        queue.discard(node)
 
 
 @pytest.mark.parametrize("looks_every", [1, 500])
@@ -51,17 +68,19 @@ def test_it_agrees_with_sorting_and_stays_within_twice_the_live_count(looks_ever
             queue.restore(node)
         if step % looks_every == 0:
             free = [node for node in nodes if not node.locks]
-            assert queue.first() is min(free, key=lambda node: (node.used, node.id), default=None)
+            assert queue.peek() is min(free, key=lambda node: (node.used, node.id), default=None)
         assert len(queue.heap) <= 2 * len(queue.entries) <= 2 * len(nodes)
 
 
 def test_finding_a_victim_ranks_a_few_nodes_however_many_are_queued():
     ranked = []
-    queue = EvictionQueue(lambda node: ranked.append(node) or node.id, lambda node: True)
+    queue = EvictionQueue(
+        lambda node: ranked.append(node) or node.id, lambda node: True, Protections()
+    )
     for number in range(5000):
         queue.push(loose_node(number))
     ranked.clear()
-    assert queue.first().id == 0
+    assert queue.peek().id == 0
     assert len(ranked) <= 2
 
 

@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.core import ListTier, join, tokens
 from unified_cache.core.integrity import IntegrityError, check_integrity
 from unified_cache.core.key import Key
-from unified_cache.core.node import FULL, STATE
+from unified_cache.core.slots import FULL, STATE
 
 register_cpu_ci(est_time=5, suite="unit")
 
@@ -36,6 +36,16 @@ def test_splitting_keeps_handles_slots_and_locks():
     assert tier.evictable(FULL) == 10 + tier.freed.size == 12
 
 
+def test_a_match_only_reads_and_its_point_can_be_made_after_other_splits():
+    tier = ListTier()
+    leaf = tier.store(tokens(0, 10))
+    early, late = (tier.match(Key(tokens(0, depth))) for depth in (3, 7))
+    assert list(tier.tree.nodes()) == [leaf]
+    assert [tier.point_at(match).end for match in (late, early, early)] == [7, 3, 3]
+    assert [node.end for node in tier.tree.nodes()] == [3, 7, 10]
+    check_integrity(tier)
+
+
 def test_namespaces_share_nothing():
     tier = ListTier()
     tier.store(tokens(0, 8), ("a", None))
@@ -55,8 +65,8 @@ def test_a_model_with_state_resumes_only_where_a_state_is():
     tier = ListTier(has_state=True)
     tier.store(tokens(0, 4))
     tier.store(tokens(0, 10))
-    node, kv_depth = tier.match(Key(tokens(0, 9)))
-    assert (node.end, kv_depth) == (4, 9)
+    node, depth, kv_depth = tier.match(Key(tokens(0, 9)))
+    assert (node.end, depth, kv_depth) == (4, 4, 9)
 
 
 def test_dropping_an_inner_point_merges_its_node_into_the_next():

@@ -7,7 +7,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import ListTier, join, tokens
 from unified_cache.core.key import Key
-from unified_cache.core.node import WINDOW
+from unified_cache.core.slots import WINDOW
 
 register_cpu_ci(est_time=5, suite="unit")
 
@@ -36,7 +36,7 @@ def test_an_all_dead_path_matches_as_kv_but_cannot_be_resumed():
     tier, window, _ = with_points()
     node = tier.tree.append(tier.tree.root, Key(tokens(0, 20)), 20, tokens(0, 20))
     lock = tier.lock(node)
-    assert tier.match(Key(tokens(0, 20))) == (tier.tree.root, 20)
+    assert tier.match(Key(tokens(0, 20))) == (tier.tree.root, 0, 20)
     assert window.gaps(node, 12) == [(node, 12, 20)]
     tier.unlock(lock)
     assert (window.freed, join(tier.freed)) == ([], tokens(0, 20))

@@ -81,7 +81,7 @@ def test_a_very_deep_path_needs_no_recursion(shape):
         server, cache, prompt = Traffic(engine), engine.cache, array("q", range(DEPTH))
         for length in range(DEPTH, 0, -1):  # longest first, so that no walk is long
             store(engine, prompt[:length])
-        tree = weakref.ref(cache._tier.tree)
+        tree = weakref.ref(cache.contents.device.tree)
         assert sum(1 for _ in tree().nodes()) == DEPTH
         assert cache.take_events()
 

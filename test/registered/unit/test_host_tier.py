@@ -298,7 +298,7 @@ def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape, policy):
         "write_through_selective", policy=policy, shape=shape, **POOLS
     ) as server:
         lost = []
-        server.engine.cache._host.on_lost = lost.append
+        server.engine.cache.contents.host.on_lost = lost.append
         server.serve(reused(server) + text(64))
         server.engine.drain()
         assert sum(lost) == 64

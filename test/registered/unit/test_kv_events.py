@@ -63,7 +63,7 @@ def test_a_subscriber_follows_the_tree(model):
             assert sorted(index.leaves(), key=repr) == sorted(leaves(cache.root_node), key=repr)
             assert len(index.prefixes) * cache.page_size == cache.total_size()[0]
 
-        tier, changes, history = cache._tier, Changes(), [text(150)]
+        tier, changes, history = cache.contents.device, Changes(), [text(150)]
         tier.tree.observers.append(changes)
         for _ in range(20):
             for _ in range(2):

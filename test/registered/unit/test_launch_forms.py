@@ -52,7 +52,9 @@ def policy_in_force(launch, variable="frequency", **resolved):
             policy=None, shape="mamba", server_args=fields, environment={VARIABLE: variable}
         ) as server,
     ):
-        assert get_memory().radix_eviction_policy == "lru"  # or the queue's wishes go unheard
+        assert (
+            get_memory().radix_eviction_policy == "lru"
+        )  # or the cache hears nothing of the queue
         often, recently = text(64), text(64)
         for prompt in (often, often + text(5), often + text(5), recently):
             server.serve(prompt)

@@ -12,6 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
+from unified_cache.adapter.request import record_of
 from unified_cache.core.misses import REASONS, short_pool
 
 register_cpu_ci(est_time=25, suite="unit")
@@ -20,7 +21,7 @@ EVERYTHING = 1 << 20
 
 
 def why(request):
-    return {r: n for r, n in zip(REASONS, request.req.unified_cache_misses, strict=True) if n}
+    return {r: n for r, n in zip(REASONS, record_of(request.req).misses, strict=True) if n}
 
 
 @pytest.mark.parametrize(("eagle", "computed"), [(False, 1), (True, 2)])
@@ -118,7 +119,7 @@ def test_the_counts_add_up_through_retractions_aborts_and_a_flush(policy, settin
         requests = [each for each in requests + server.converse(20, 2) if each.hit is not None]
         counts = server.engine.cache.monitor.counts()
     for request in requests:
-        assert min(request.req.unified_cache_misses) >= 0
+        assert min(record_of(request.req).misses) >= 0
         assert request.hit + sum(why(request).values()) == len(request.prompt)
     assert counts.hits == sum(request.hit for request in requests) > 0
     assert counts.hits + sum(counts.misses) == sum(len(request.prompt) for request in requests)

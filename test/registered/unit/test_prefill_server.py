@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.engine import Scheduler
 from support.prefill_server import Sends
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
+from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
@@ -89,20 +89,25 @@ def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape):
         assert server.cached(prompt) == 0
 
 
+def test_a_prompt_that_ends_just_past_a_chunk_without_a_checkpoint_still_gets_one(monkeypatch):
+    monkeypatch.setattr(Adaptive, "wants_chunk_end", lambda *_: False)  # as in a short pool
+    with prefill_server(shape="swa") as server:
+        prompt = server.serve(text(256 + 5), 2).prompt
+        assert server.cached(prompt) == 256
+
+
 @pytest.mark.skipif(BEFORE_1_0, reason="only 1.0 sends this early")
-@pytest.mark.parametrize("shape", ["full", "swa"])
+@pytest.mark.parametrize("shape", SHAPES)
 def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape):
-    with serving(policy="adaptive", shape=shape, server_args=PREFILL) as server:
-        prompt, held = text(100), []
-        for _ in range(2):
-            server.submit(prompt, 2)
-        with server.cache.defer_device_frees(held):
-            assert len(Scheduler.prefill(server)) == 2  # unchecked: held slots have no owner
-        sending = server.engine.used()
-        server.cache.apply_deferred_frees(held)
-        sent = server.engine.used()
-        assert (sending.full, sent.full) == (200, 100)
-        assert shape == "full" or sending.window - sent.window >= 32
+    with prefill_server(early=True, shape=shape) as server:
+        server.serve(prompt := text(64))
+        server.submit(prompt, 2)
+        prefill_all(server)
+        server.evict(full=8192, window=4096, state=64)
+        recomputed = 16 if shape in ("full", "swa") else 64
+        assert server.engine.used().full == 64 + recomputed
+        server.run()
+        assert server.engine.used().full == 64
 
 
 if __name__ == "__main__":

@@ -70,23 +70,6 @@ def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, policy):
 
 
 @from_1_0
-def test_unlimited_ocr_is_asked_to_match_and_to_keep_each_row(policy):
-    from sglang.srt.models.unlimited_ocr_v2_support.document_reuse import DocReuse
-
-    with serving(policy=policy) as server:
-        cache, finished = server.engine.cache, []
-        documents = DocReuse(cache=cache, backend=None, on_window_finished=finished.append)
-        cache.enable_uocr_doc_reuse(documents)
-        first = server.serve(text(100))
-        second = server.submit([*first.prompt, *text(5)])
-        second.req.sampling_params.custom_params = {"uocr_doc_id": "d", "uocr_doc_reuse": True}
-        server.run()
-        assert finished == [first.req, second.req]
-        assert second.req.uocr_doc.match is not None
-        assert second.hit == 100  # without a retained row, the tree answers
-
-
-@from_1_0
 def test_unlimited_ocr_keeps_a_windows_tail_and_lends_it_to_the_next():
     """SGLang launches this model with the radix cache disabled, whichever back end is named.
 

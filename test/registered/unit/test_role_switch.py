@@ -11,15 +11,16 @@ from support.decode_server import DecodeServer
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=10, suite="unit")
 
 
 @contextmanager
-def switchable(role, **settings):
+def switchable(role, server_args=(), **settings):
     # What 1.0.1 tells a cache that starts on a decode server. The model does need its windows.
     gates = BEFORE_1_0 or role != "decode" or settings["page"] == 1
-    server_args = SWITCHABLE | {"disaggregation_mode": role}
+    server_args = SWITCHABLE | {"disaggregation_mode": role} | dict(server_args)
     with serving(policy=None, server_args=server_args, window_gates=gates, **settings) as server:
         server.model.settings = replace(server.engine.settings, window_gates=True)
         yield server
@@ -51,6 +52,13 @@ def test_a_hit_needs_no_window_once_the_server_decodes(roles):
         prompt = decoder.serve(text(1024), 2).prompt
         assert server.engine.used().window == 0
         assert decoder.serve([*prompt[:608], *text(100)], 2).hit == 608
+
+
+def test_the_host_has_no_window_to_evict_once_the_server_decodes():
+    with switchable("prefill", host_tier(), shape="swa", page=16) as server:
+        switch_role(server.engine, "decode")
+        DecodeServer(server).serve(text(256), 2)
+        assert server.cache.evict_host(16, list(server.cache.components)[1]) == 0
 
 
 if __name__ == "__main__":

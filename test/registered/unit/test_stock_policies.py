@@ -154,6 +154,9 @@ def test_a_cap_spares_forks(policy):
         assert hits[2:] == [128, 128]
 
 
+EVERY_FIELD = "_radix_eviction_policy_explicitly_set=False"  # as in Engine(**asdict(arguments))
+
+
 @from_1_0
 @pytest.mark.parametrize(
     ("level", "command", "capped"),
@@ -161,6 +164,7 @@ def test_a_cap_spares_forks(policy):
         (2, "--model-path m --hybrid-cache-checkpoints-level 2", True),
         (2, "--served-model-name it's --hybrid-cache-checkpoints-level=2", True),
         (2, "Engine(model_path='m', hybrid_cache_checkpoints_level=2)", True),
+        (2, f"Engine(hybrid_cache_checkpoints_level=2, {EVERY_FIELD})", False),
         (3, "--hybrid-cache-checkpoints-level 3", False),
         (2, "--model-path m", False),
     ],

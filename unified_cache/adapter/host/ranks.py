@@ -2,23 +2,25 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from sglang.srt.distributed.communication_tags import P2PTag
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from torch import distributed
 
 
 class Ranks:
-    def __init__(self, params: Any, isend: Callable[..., Any]) -> None:
+    def __init__(
+        self, params: CacheInitParams, lag: int, isend: Callable[..., distributed.Work]
+    ) -> None:
+        """The next pipeline stage may run `lag` rounds behind."""
+        self._lag = lag
         self._isend = isend
         attention = _with_peers(params.attn_cp_cache_group, params.attn_tp_cache_group)
         self._groups = attention or _with_peers(params.tp_cache_group)
         self._pipeline = params.pp_cache_group if params.pp_size > 1 else None
         self._stage, self._stages = params.pp_rank, params.pp_size
-        # The next stage may run this many rounds behind.
-        self._lag = params.pp_size + getattr(params, "pp_async_batch_depth", 0)
-        self._sends: deque[tuple[Any, torch.Tensor]] = deque()
+        self._sends: deque[tuple[distributed.Work, torch.Tensor]] = deque()
 
     def agree(self, counts: list[int]) -> list[int]:
         """The least of each count in the first pipeline stage, which the later stages wait for."""
@@ -38,5 +40,5 @@ class Ranks:
         return message.tolist()
 
 
-def _with_peers(*groups: Any) -> list[Any]:
+def _with_peers(*groups: distributed.ProcessGroup | None) -> list[distributed.ProcessGroup]:
     return [g for g in groups if g is not None and distributed.get_world_size(group=g) > 1]

@@ -4,8 +4,8 @@ A parked request belongs to no tree. Each copy is waited for, so that every rank
 host slots at the same step, and no device slot is reused under a copy.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from sglang.srt.managers.cache_controller import CacheOperation
 from sglang.srt.mem_cache.common import RetractionBackup
@@ -15,69 +15,55 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 from torch import Tensor
 
 from unified_cache.adapter import StartupError
+from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.protocols import Req
 
 _FLAG = "--disaggregation-decode-retraction-backup host_pool"
 
 
 class Retraction:
-    """The part of SGLang's prefix-cache interface that `_FLAG` uses."""
+    def __init__(
+        self, host: HostPools, pools: Pools, has_state: bool, evict_host: Callable[[int], int]
+    ) -> None:
+        """A request `has_state` even if the tree keeps none."""
+        self._host = host
+        self._pools = pools
+        self._has_state = has_state
+        self._evict_host = evict_host
 
-    cache_controller: Any
-    host_pool_group: Any
-    sidecar_pool_specs: list[Any]
-    evict_host: Any
-    supports_mamba: Any
-    _pools: Pools
-
-    @property
-    def nonblocking_retraction_backup(self) -> bool:
-        """SGLang 1.0.1 sets it where a backup need not be waited for, then logs what it reads."""
-        return False
-
-    @nonblocking_retraction_backup.setter
-    def nonblocking_retraction_backup(self, allowed: bool) -> None:
-        """Waiting is right either way."""
-
-    def validate_retraction_host_capacity(self) -> None:
-        if (obstacle := self._retraction_obstacle()) is not None:
+    def validate(self) -> None:
+        if (obstacle := self._obstacle()) is not None:
             raise StartupError(f"{_FLAG} cannot be used {obstacle}.")
 
-    def _retraction_obstacle(self) -> str | None:
-        pools, entries = self._pools, self.host_pool_group.entry_map
-        needed = [PoolName.KV, *pools.window_host_pools[: len(pools.shape.windows)]]
-        if self.supports_mamba():
+    def _obstacle(self) -> str | None:
+        pools, entries = self._pools, self._host.group.entry_map
+        needed = [PoolName.KV, *pools.window_host_pools[: len(pools.windows)]]
+        if self._has_state:
             needed.append(PoolName.MAMBA)
         if pools.all_window or any(name not in entries for name in needed):
             return "with this model, since SGLang builds no host pool for a part of it"
         if _keeps_keys_by_row(pools.allocator.get_kvcache()):
             return "with this model, since no host pool holds its indexer's newest keys"
-        if self.supports_mamba():
+        if self._has_state:
             # In both cases the slot does not hold the state after the request's last token.
             if not get_schedule().disable_overlap_schedule and get_parallel().pp_size == 1:
                 return "on a mamba model without --disable-overlap-schedule"
             mamba = get_exec().mamba
             if mamba.enable_linear_replayssm or mamba.enable_linear_replayssm_spec:
                 return "with ReplaySSM"
-        for spec in self.sidecar_pool_specs:
+        for spec in self._host.sidecars:
             sidecar, source = entries[spec.pool_name], entries[spec.indices_from_pool]
             if sidecar.host_pool.logical_size < source.host_pool.logical_size:
                 return f"while the {spec.pool_name} host pool is smaller than the one it follows"
         return None
 
-    def backup_kv_cache(self, req: Any) -> Any:
+    def back_up(self, req: Req) -> RetractionBackup | None:
         """Copy all that the request needs to go on. None if the host has no room."""
-        controller = self.cache_controller
+        controller = self._host.controller
         kv, parts = self._device_slots(req)
-        parts += [
-            PoolTransfer(
-                name=spec.pool_name,
-                hit_policy=spec.hit_policy,
-                indices_from_pool=spec.indices_from_pool,
-            )
-            for spec in self.sidecar_pool_specs
-        ]
-        room = controller.allocate_host_transfers(kv, parts or None, reclaim=self.evict_host)
+        with_sidecars = self._host.with_sidecars(parts, has_kv=True)
+        room = controller.allocate_host_transfers(kv, with_sidecars, reclaim=self._evict_host)
         if room is None:
             return None
         host_kv, parts = room
@@ -91,9 +77,9 @@ class Retraction:
             pool_transfers=[replace(part, device_indices=None) for part in parts or ()],
         )
 
-    def restore_kv_cache(self, req: Any, backup: Any) -> None:
+    def restore(self, req: Req, backup: RetractionBackup) -> None:
         """Fill the request's new slots, and give the backup up."""
-        controller = self.cache_controller
+        controller = self._host.controller
         kv, targets = self._device_slots(req)
         target_of = {PoolName.KV: kv, **{part.name: part.device_indices for part in targets}}
         parts = [
@@ -105,42 +91,33 @@ class Retraction:
             controller._l2_load_transfers(*slots),
             transfer_layer_id_max=controller.transfer_layer_id_max,
         ).finish_event.synchronize()
-        self.discard_kv_cache_backup(backup)
+        self.discard(backup)
 
-    def start_restore_kv_cache(self, req: Any, backup: Any, *, copy_stream: Any = None) -> None:
-        """SGLang 1.0.1's name. The request gets no event to wait for, as it is whole on return."""
-        if copy_stream is not None:  # a forward pass there may still write the reused slots
-            self.cache_controller.l2_transfer_engine.host_to_device_stream.wait_stream(copy_stream)
-        self.restore_kv_cache(req, backup)
+    def discard(self, backup: RetractionBackup) -> None:
+        self._host.group.free(backup.host_indices)
+        self._host.group.release_transfers(backup.pool_transfers)
 
-    def finish_restore_kv_cache(self, req: Any) -> None:
-        """Nothing is left to wait for."""
-
-    def discard_kv_cache_backup(self, backup: Any) -> None:
-        self.host_pool_group.free(backup.host_indices)
-        self.host_pool_group.release_transfers(backup.pool_transfers)
-
-    def _device_slots(self, req: Any) -> tuple[Tensor, list[Any]]:
+    def _device_slots(self, req: Req) -> tuple[Tensor, list[PoolTransfer]]:
         """The request's FULL slots, and its windows and state, in whole pages."""
         pools = self._pools
-        page, length = pools.shape.page, req.seqlen - 1
+        page, length = pools.page, req.seqlen - 1
         kv = pools.whole_pages(req.kv, 0, length)
         parts = []
-        for number, window in enumerate(pools.shape.windows):
-            first = max(length - window, 0) // page * page
-            slots = pools.window_source(number, kv[first:])
+        for number, window in enumerate(pools.windows):
+            start = max(length - window, 0) // page * page
+            slots = pools.window_source(number, kv[start:])
             parts.append(PoolTransfer(name=pools.window_host_pools[number], device_indices=slots))
-        if self.supports_mamba():
+        if self._has_state:
             state = req.kv.mamba_pool_idx.unsqueeze(0)
             parts.append(PoolTransfer(name=PoolName.MAMBA, device_indices=state))
         return kv, parts
 
 
-def _keeps_keys_by_row(kv_pool: Any) -> bool:
+def _keeps_keys_by_row(kv_pool: object) -> bool:
     """An indexer that compresses keys in groups keeps the open group by request, not by slot."""
     attention = getattr(kv_pool, "full_kv_pool", kv_pool)
     return isinstance(kv_pool, QSATokenToKVPool) or getattr(attention, "kpool_use_compress", False)
 
 
-def _operation(host: Tensor, device: Tensor, parts: list[Any] | None) -> Any:
+def _operation(host: Tensor, device: Tensor, parts: list[PoolTransfer] | None) -> CacheOperation:
     return CacheOperation(host, device, node_id=-1, pool_transfers=parts or None)

@@ -1,71 +1,84 @@
 """Copies between device and host through SGLang's transfer controller."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
-from typing import Any
 
 import torch
+from sglang.srt.managers.cache_controller import HiCacheAck
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from torch import Tensor
 
-from unified_cache.adapter.host.ranks import Ranks
-from unified_cache.adapter.pools import Pools, concatenate
-from unified_cache.core.mirror import Parcel
-from unified_cache.core.node import FULL, STATE, WINDOW
-from unified_cache.core.tier import Tier
+from unified_cache.adapter.host.pools import HostPools
+from unified_cache.adapter.monitoring.monitor import Monitor
+from unified_cache.adapter.pools import Pools
+from unified_cache.core.mirror import Payload
+from unified_cache.core.slots import FULL, STATE, WINDOW
 
 
 class Transfers:
     """Queues copies, and closes what each one `holds` once every rank has finished it."""
 
-    def __init__(self, cache: Any, pools: Pools, ranks: Ranks, windows: list[Any]) -> None:
+    def __init__(
+        self,
+        host: HostPools,
+        pools: Pools,
+        windows: list[PoolName],
+        make_room_for_load: Callable[[int], bool],
+        monitor: Monitor,
+    ) -> None:
+        self.write_policy: str = host.controller.write_policy
         self.writes: dict[int, ExitStack] = {}
         self.loads: dict[int, ExitStack] = {}
-        self._cache = cache
-        self._controller = cache.cache_controller
-        self._host_pools = cache.host_pool_group
+        self._host = host
+        self._controller = host.controller
         self._pools = pools
-        self._ranks = ranks
         self._windows = windows
+        self._make_room_for_load = make_room_for_load
+        self._monitor = monitor
         self._names = {FULL: None, STATE: PoolName.MAMBA, **dict(enumerate(windows, WINDOW))}
         self._numbers = count(1)
-        self._loaded_windows: list[Any] = []
+        self._loaded_windows: list[PoolTransfer | None] = []
 
     def host_shortfall(self, pool: int, slots: int) -> int:
         """How much the host must evict from a pool to have that many slots."""
-        entry = self._host_pools.get_entry(self._names[pool])
+        entry = self._host.group.get_entry(self._names[pool])
         if entry.host_pool.shared_allocation_domain is not None and entry.host_evict_fn:
             return 0  # only the controller can weigh pools that share their memory
         return max(slots - entry.host_pool.available_size(), 0)
 
-    def write(self, parcel: Parcel, holds: ExitStack) -> Parcel | None:
+    def write(self, payload: Payload, holds: ExitStack) -> Payload | None:
         """Allocate host slots and queue the copy. None if the host has no room."""
-        kv = self._pools.no_slots if parcel.kv is None else parcel.kv
+        kv = self._pools.no_slots if payload.kv is None else payload.kv
         parts = {
             name: PoolTransfer(name=name, device_indices=self._pools.window_source(number, slots))
-            for number, (name, slots) in enumerate(zip(self._windows, parcel.windows, strict=True))
+            for number, (name, slots) in enumerate(zip(self._windows, payload.windows, strict=True))
             if slots is not None
         }
-        if parcel.state is not None:
-            parts[PoolName.MAMBA] = PoolTransfer(name=PoolName.MAMBA, device_indices=parcel.state)
-        number, extra = next(self._numbers), self.with_sidecars(list(parts.values()), len(kv) > 0)
+        if payload.state is not None:
+            parts[PoolName.MAMBA] = PoolTransfer(name=PoolName.MAMBA, device_indices=payload.state)
+        number = next(self._numbers)
+        extra = self._host.with_sidecars(list(parts.values()), len(kv) > 0)
         host_kv = self._controller.write(kv, node_id=number, extra_pools=extra, flush=False)
         if host_kv is None:
             return None
         self.writes[number] = holds
-        return self._parcel(host_kv, {name: part.host_indices for name, part in parts.items()})
+        return self._payload(host_kv, {name: part.host_indices for name, part in parts.items()})
 
     def load(
-        self, parcel: Parcel, holds: ExitStack, state_copy: tuple[Tensor, Tensor] | None
-    ) -> Parcel | None:
+        self, payload: Payload, holds: ExitStack, state_copy: tuple[Tensor, Tensor] | None
+    ) -> Payload | None:
         """Allocate device slots and queue the copy. None if the device has no room.
 
         `state_copy` names one more copy of a state: its host slot and its device slot.
         """
-        kv = torch.empty(0, dtype=torch.int64) if parcel.kv is None else parcel.kv
-        if len(kv) and not self._pools.make_room_for_load(self._cache, len(kv)):
+        kv = torch.empty(0, dtype=torch.int64) if payload.kv is None else payload.kv
+        if len(kv) and not self._make_room_for_load(len(kv)):
             return None
-        wanted = [*zip(self._windows, parcel.windows, strict=True), (PoolName.MAMBA, parcel.state)]
+        wanted = [
+            *zip(self._windows, payload.windows, strict=True),
+            (PoolName.MAMBA, payload.state),
+        ]
         parts = {
             name: PoolTransfer(name=name, host_indices=slots)
             for name, slots in wanted
@@ -77,7 +90,7 @@ class Transfers:
             copies.append(
                 PoolTransfer(name=PoolName.MAMBA, host_indices=source, device_indices=target)
             )
-        number, extra = next(self._numbers), self.with_sidecars(copies, len(kv) > 0)
+        number, extra = next(self._numbers), self._host.with_sidecars(copies, len(kv) > 0)
         device_kv = self._controller.load(host_indices=kv, node_id=number, extra_pools=extra)
         if device_kv is None:
             return None
@@ -86,7 +99,7 @@ class Transfers:
             if copy.name == PoolName.MAMBA:
                 self._pools.restart_replay(copy.device_indices)
         self._loaded_windows = [parts.get(name) for name in self._windows]
-        return self._parcel(device_kv, {name: part.device_indices for name, part in parts.items()})
+        return self._payload(device_kv, {name: part.device_indices for name, part in parts.items()})
 
     def aim_last_load(self) -> None:
         """Call once its window slots are bound to their FULL partners, which may rename them."""
@@ -95,41 +108,23 @@ class Transfers:
                 part.device_indices = self._pools.window_target(number, part.device_indices)
         self._loaded_windows = []
 
-    def with_sidecars(self, parts: list[Any], has_kv: bool) -> list[Any] | None:
-        """Add the pools that are indexed like another one, such as a draft model's KV."""
-        present = {part.name for part in parts} | ({PoolName.KV} if has_kv else set())
-        sidecars = [
-            PoolTransfer(
-                name=spec.pool_name,
-                hit_policy=spec.hit_policy,
-                indices_from_pool=spec.indices_from_pool,
-            )
-            for spec in self._cache.sidecar_pool_specs
-            if spec.indices_from_pool in present
-        ]
-        return parts + sidecars or None
-
-    def _parcel(self, kv: Tensor, parts: dict[Any, Tensor]) -> Parcel:
+    def _payload(self, kv: Tensor, parts: dict[PoolName, Tensor]) -> Payload:
         # Allocators return views, which would keep their whole free lists alive.
         own = {name: slots.clone() for name, slots in parts.items()}
-        return Parcel(
+        return Payload(
             kv.clone(), [own.get(name) for name in self._windows], own.get(PoolName.MAMBA)
         )
 
-    def free(self, tier: Tier) -> None:
-        """Return what the host tier has given up."""
-        lists = tier.freed, tier.states.freed, *(window.freed for window in tier.windows)
-        for name, freed in zip(self._names.values(), lists, strict=True):
-            if freed:
-                self._host_pools.free(concatenate(freed), pool=name)
-                freed.clear()
+    def free_host_slots(self, pool: int, slots: Tensor) -> None:
+        """Only the `Reclaimer` calls this."""
+        self._host.group.free(slots, pool=self._names[pool])
 
     def poll(self) -> None:
         """Every rank must call this equally often."""
         controller = self._controller
         controller.start_writing()
         queues = controller.ack_write_queue, controller.ack_load_queue
-        writes, loads = self._ranks.agree([_finished(queue) for queue in queues])
+        writes, loads = self._host.ranks.agree([_finished(queue) for queue in queues])
         self._complete(controller.ack_write_queue, writes, self.writes, "backup")
         self._complete(controller.ack_load_queue, loads, self.loads, "load_back")
 
@@ -140,36 +135,29 @@ class Transfers:
             queue = self._controller.ack_write_queue
             self._complete(queue, len(queue), self.writes, "backup")
 
+    def finish_write_backs(self) -> None:
+        """Their sources have been evicted, so no lock keeps those slots."""
+        if self.write_policy == "write_back":
+            self.finish_writes()
+
     def finish_loads(self) -> None:
         """Likewise for the loads that have started. The rest wait for their batch."""
         queue = self._controller.ack_load_queue
         self._complete(queue, len(queue), self.loads, "load_back")
 
-    def wait_for_streams(self) -> None:
-        """Call before the pools are cleared or unmapped: a copy would go on using them."""
-        for ack in (*self._controller.ack_write_queue, *self._controller.ack_load_queue):
-            ack.finish_event.synchronize()
+    def has_loaded(self, batch: int) -> bool:
+        return self._controller.layer_done_counter.events[batch].finish_event.query()
 
     def _complete(
-        self, queue: list[Any], how_many: int, holds: dict[int, ExitStack], what: str
+        self, queue: list[HiCacheAck], how_many: int, holds: dict[int, ExitStack], direction: str
     ) -> None:
         for _ in range(how_many):
             ack = queue.pop(0)
             ack.finish_event.synchronize()
             for number in ack.node_ids:
                 holds.pop(number).close()
-            if self._cache.metrics_collector is not None:
-                _report(self._cache.metrics_collector, ack, what)
+            self._monitor.copied(ack, direction)
 
 
-def _finished(queue: list[Any]) -> int:
+def _finished(queue: list[HiCacheAck]) -> int:
     return next((at for at, ack in enumerate(queue) if not ack.finish_event.query()), len(queue))
-
-
-def _report(collector: Any, ack: Any, what: str) -> None:
-    for pool, tokens in (ack.num_tokens_by_pool or {}).items():
-        getattr(collector, f"increment_{what}_num_tokens")(num_tokens=tokens, pool=pool)
-    getattr(collector, f"increment_{what}_num_bytes")(ack.num_bytes)
-    if ack.timing_enabled:
-        seconds = ack.start_event.elapsed_time(ack.finish_event) / 1000
-        getattr(collector, f"observe_{what}_duration")(seconds)

@@ -7,8 +7,7 @@ from time import monotonic
 from sglang.srt.runtime_context import get_memory, get_schedule
 
 from unified_cache.core.misses import short_pool
-from unified_cache.core.node import FULL, STATE, WINDOW
-from unified_cache.core.tier import Shape
+from unified_cache.core.slots import FULL, STATE, WINDOW
 
 logger = logging.getLogger(__name__)
 
@@ -17,8 +16,9 @@ _POOL_NAMES = {FULL: "KV", STATE: "mamba state", WINDOW: "sliding-window"}
 
 
 class Advice:
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(self, has_windows: bool, has_state: bool) -> None:
+        self._has_windows = has_windows
+        self._has_state = has_state
         self._quiet_until = 0.0
         self._since = monotonic()
         self._before: Sequence[int] = ()
@@ -52,8 +52,8 @@ class Advice:
         flags = {STATE: "--max-mamba-cache-size", WINDOW: "--swa-full-tokens-ratio"}
         if pool != FULL:
             return f"Raise {flags[pool]}"
-        others = [flags[WINDOW]] * bool(self._shape.windows)
-        others += [flags[STATE]] * self._shape.has_state
+        others = [flags[WINDOW]] * self._has_windows
+        others += [flags[STATE]] * self._has_state
         if capped or not others:
             return more_memory
         return f"{more_memory}, or lower {' or '.join(others)}"

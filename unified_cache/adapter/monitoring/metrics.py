@@ -10,11 +10,19 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic, sleep
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollector
 
 from unified_cache.core.misses import REASONS
-from unified_cache.core.node import FULL, WINDOW, Node
+from unified_cache.core.node import Node
+from unified_cache.core.slots import FULL, WINDOW
+from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
+
+T = TypeVar("T")
+Series: TypeAlias = Any
+"""A counter or histogram of SGLang's collector. An operator may choose their classes."""
 
 _PREFIX = "sglang:unified_cache_"
 _POOLS = "kv", "state", "window"
@@ -37,7 +45,9 @@ class Counts(NamedTuple):
 class Metrics:
     """Without `counts` it only passes on SGLang's own eviction series, which every rank has."""
 
-    def __init__(self, collector: Any, counts: Callable[[], Counts] | None) -> None:
+    def __init__(
+        self, collector: RadixCacheMetricsCollector, counts: Callable[[], Counts] | None
+    ) -> None:
         self.evictions: deque[tuple[int, float]] = deque()
         """The FULL tokens and the seconds of each eviction that is yet to be published."""
         self._collector = collector
@@ -53,11 +63,17 @@ class Metrics:
         threading.Thread(target=_keep_publishing, args=[reference], name=name, daemon=True).start()
 
     def _declare(self) -> None:
-        # An operator may have given SGLang other classes than Prometheus's own.
         counter = type(self._collector.eviction_num_tokens)
         histogram = type(self._collector.eviction_duration_seconds)
 
-        def series(kind: Any, name: str, text: str, by: str, values: Any, **options: Any) -> Any:
+        def series(
+            kind: type[Series],
+            name: str,
+            text: str,
+            by: str,
+            values: Sequence[str],
+            **options: object,
+        ) -> list[Series]:
             labels = self._collector.labels
             names = [*labels, by] if by else [*labels]
             family = kind(name=_PREFIX + name, documentation=text, labelnames=names, **options)
@@ -86,14 +102,12 @@ class Metrics:
             buckets=_AGE_BUCKETS,
         )
 
-    def watch(self, usage: Usage, switch: Callable[[], None] = lambda: None) -> None:
-        """`switch` changes what `counts` reads, and runs while nothing is being published."""
+    def watch(self, device: Tier, usage: Usage) -> None:
         with self._lock:
             self.publish()
-            switch()
             self._usage, self._calendar = usage, _Calendar()
         if self._counts is not None:
-            usage.tier.on_drop.append(self._note_victim)
+            device.on_drop.append(self._note_victim)
 
     def _note_victim(self, node: Node, short: int | None) -> None:
         if short is not None:
@@ -154,11 +168,11 @@ def _keep_publishing(reference: "weakref.ref[Metrics]") -> None:
         sleep(_PERIOD_SECONDS)
 
 
-def _drain(queue: deque[Any]) -> list[Any]:
+def _drain(queue: deque[T]) -> list[T]:
     return [queue.popleft() for _ in range(len(queue))]
 
 
-def _observe(histogram: Any, values: Sequence[float]) -> None:
+def _observe(histogram: Series, values: Sequence[float]) -> None:
     """Prometheus has no public way to observe many values for the price of one."""
     if not all(hasattr(histogram, name) for name in ("_upper_bounds", "_buckets", "_sum")):
         for value in values:

@@ -1,93 +1,115 @@
 """What an operator learns from the cache: counts, advice and a recording. It outlasts flushes."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import add
-from typing import Any
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
+from sglang.srt.managers.cache_controller import HiCacheAck
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollector
 from torch import distributed
 
-from unified_cache.adapter.checkpoints import Checkpoints
 from unified_cache.adapter.monitoring.advice import Advice
 from unified_cache.adapter.monitoring.metrics import Counts, Metrics
 from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.protocols import Req
+from unified_cache.adapter.request import RequestRecord
 from unified_cache.adapter.settings import open_recorder
-from unified_cache.core.misses import REASONS, Misses
+from unified_cache.core.counters import Counters
+from unified_cache.core.key import Key
+from unified_cache.core.misses import REASONS
+from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
-from unified_cache.core.visit import Visit
 
 _ADVISE_EVERY_REQUESTS = 64
 
 
 class Monitor:
-    def __init__(self, params: Any, pools: Pools) -> None:
-        self._pools = pools
+    def __init__(self, params: CacheInitParams, pools: Pools) -> None:
         self._leads = _leads_its_replica(params)
-        self.advice = Advice(pools.shape) if self._leads else None
-        self.recorder = open_recorder(params.page_size) if self._leads else None
+        self.advice = Advice(bool(pools.windows), pools.has_state) if self._leads else None
+        self.recorder = open_recorder(pools.page) if self._leads else None
         self.metrics: Metrics | None = None
+        self.counters = Counters()
+        self._collector: RadixCacheMetricsCollector | None = None
         self._requests = self._flushes = 0
         self._hits, self._misses = 0, [0] * len(REASONS)
-        self._before_flush = 0, 0, 0
 
-    def watch(self, usage: Usage, checkpoints: Checkpoints, state_grid: int) -> None:
-        """Follow the parts that a flush has replaced. Call it before anything else, too."""
-        if self.metrics is not None:
-            self.metrics.watch(usage, partial(self._turn_to, usage, checkpoints))
-        else:
-            self._turn_to(usage, checkpoints)
-        shape, bigram = self._pools.shape, self._pools.bigram
-        self._reasons = Misses(shape, usage.history, state_grid or shape.page, bigram)
-
-    def _turn_to(self, usage: Usage, checkpoints: Checkpoints) -> None:
-        if self._flushes:
-            self._before_flush = self._upkeep()
-        self._usage, self._checkpoints = usage, checkpoints
+    def watch(self, device: Tier, usage: Usage) -> None:
+        """Follow the parts that a flush has replaced."""
         self._flushes += 1
+        if self.metrics is not None:
+            self.metrics.watch(device, usage)
 
-    def export(self, collector: Any) -> None:
+    def export(self, collector: RadixCacheMetricsCollector, device: Tier, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
+        self._collector = collector
         self.metrics = Metrics(collector, self.counts if self._leads else None)
-        self.metrics.watch(self._usage)
+        self.metrics.watch(device, usage)
 
     def counts(self) -> Counts:
-        return Counts(self._hits, self._misses, *self._upkeep())
+        upkeep = self.counters
+        return Counts(self._hits, self._misses, upkeep.pruned, upkeep.no_room, upkeep.declined)
 
-    def _upkeep(self) -> tuple[int, int, int]:
-        usage, (pruned, no_room, declined) = self._usage, self._before_flush
-        no_room += self._checkpoints.skipped
-        return pruned + usage.tier.pruned, no_room, declined + usage.declined
+    # Requests
 
-    def admitted(self, req: Any, visit: Visit) -> None:
-        """Account for a request, at its first admission only."""
-        prompt = len(req.origin_input_ids)
-        if not self._leads or (prompt == 1 and req.rid.startswith(HEALTH_CHECK_RID_PREFIX)):
-            req.unified_cache_misses = ()  # SGLang leaves health checks out of its counts too
-            return
-        hit = req.prefix_len if req.prefix_len < prompt else prompt
-        key_of = partial(self._pools.request_key, req)
-        misses = req.unified_cache_misses = self._reasons.explain(visit, prompt, hit, key_of)
+    def counts_request(self, req: Req) -> bool:
+        """SGLang leaves health checks out of its counts too."""
+        probe = len(req.origin_input_ids) == 1 and req.rid.startswith(HEALTH_CHECK_RID_PREFIX)
+        return self._leads and not probe
+
+    def admitted(self, record: RequestRecord, hit: int, key_of: Callable[[int], Key]) -> None:
+        """For the first time. The record has its misses."""
         self._hits += hit
-        self._misses = list(map(add, self._misses, misses))
+        self._misses = list(map(add, self._misses, record.misses or ()))
         self._requests += 1
         if not self._requests % _ADVISE_EVERY_REQUESTS and self.advice is not None:
             self.advice.consider(self._misses, self._hits)
         if self.recorder is not None:
             # Nothing is shared across a flush, which a replay could not know otherwise.
-            namespace = self._flushes, *key_of(0).namespace
-            req.unified_cache_start = self.recorder.now(), namespace
+            record.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
 
-    def released(self, req: Any) -> None:
-        if self.recorder is not None and req.finished() and hasattr(req, "unified_cache_start"):
-            start, namespace = req.unified_cache_start
-            del req.unified_cache_start
+    def released(self, req: Req, record: RequestRecord, idle: bool) -> None:
+        if self.recorder is not None and record.recording is not None and req.finished():
             output = req.output_ids[: req.finished_len]
-            self.recorder.add(start, namespace, req.origin_input_ids, output)
-        if self.metrics is not None and not self._usage.tier.tree.locked:
+            self.recorder.add(*record.recording, req.origin_input_ids, output)
+            record.recording = None
+        if self.metrics is not None and idle:
             self.metrics.publish_counts()  # the last reply finds them up to date
 
+    # SGLang's own series
 
-def _leads_its_replica(params: Any) -> bool:
+    def evicted(self, tokens: int, seconds: float) -> None:
+        if self.metrics is not None:
+            self.metrics.evictions.append((tokens, seconds))
+
+    def copied(self, ack: HiCacheAck, direction: str) -> None:
+        """`direction` is "backup" or "load_back", as in the names of the collector's methods."""
+        if (collector := self._collector) is None:
+            return
+        for pool, tokens in (ack.num_tokens_by_pool or {}).items():
+            getattr(collector, f"increment_{direction}_num_tokens")(num_tokens=tokens, pool=pool)
+        getattr(collector, f"increment_{direction}_num_bytes")(ack.num_bytes)
+        if ack.timing_enabled:
+            seconds = ack.start_event.elapsed_time(ack.finish_event) / 1000
+            getattr(collector, f"observe_{direction}_duration")(seconds)
+
+    def loss_counter(self, write_policy: str) -> Callable[[int], None] | None:
+        """What to tell of tokens that the device evicts and the host lacks, if anything counts."""
+        if self._collector is None:
+            return None
+        back = write_policy == "write_back"
+        reason = "host_pressure" if back else "write_through_unbacked_eviction"
+        count = partial(
+            self._collector.increment_dropped_tokens, reason=reason, pool=PoolName.KV.value
+        )
+        count(0)  # so that the series exists before its first loss
+        return count
+
+
+def _leads_its_replica(params: CacheInitParams) -> bool:
     """The ranks that run one model together see the same requests, so the first speaks for all."""
     groups = params.attn_tp_cache_group or params.tp_cache_group, params.attn_cp_cache_group
     ranks = [distributed.get_rank(group) for group in groups if group is not None]

@@ -18,7 +18,6 @@ from itertools import count
 from pathlib import Path
 from queue import Queue
 from time import monotonic, sleep
-from typing import Any
 
 from unified_cache.core.key import TOKEN_BYTES, Namespace
 
@@ -29,7 +28,7 @@ _SMALLEST_BLOCK = 16
 _ID_BITS = 53  # what every JSON reader keeps exactly
 _MOST_WAITING_TOKENS = 1 << 24
 _REMEMBERED_BLOCKS = 1 << 15
-_ENDS_A_BLOCK = 8
+_ENDS_PER_BLOCK = 8
 _BLOCKS_BETWEEN_YIELDS = 64
 
 
@@ -40,7 +39,7 @@ class Recorder:
         self._most_bytes = most_bytes
         self._hasher = _Hasher(-(-_SMALLEST_BLOCK // page) * page)
         self._began = monotonic()
-        self._queue: Queue[Any] = Queue()
+        self._queue: Queue[tuple[float, float, Namespace, array[int], int]] = Queue()
         self._stopped = self._has_lagged = False
         # Each has one thread that writes to it.
         self._tokens_in = self._tokens_out = 0
@@ -117,7 +116,9 @@ class _Hasher:
         # A block's id -> the prompts and outputs that ended inside the next block: how far, and id.
         self._ends: OrderedDict[int, dict[int, int]] = OrderedDict()
 
-    def describe(self, namespace: Namespace, tokens: "array[int]", prompt: int) -> dict[str, Any]:
+    def describe(
+        self, namespace: Namespace, tokens: "array[int]", prompt: int
+    ) -> dict[str, object]:
         block, data = self._block, memoryview(tokens).cast("B")
         scope = blake2b(ascii(namespace).encode(), key=self._key).digest()
         state = blake2b(key=scope, digest_size=8)
@@ -161,7 +162,7 @@ class _Hasher:
         ends = self._ends.setdefault(block, {})
         self._ends.move_to_end(block)
         ends[name] = length
-        if len(ends) > _ENDS_A_BLOCK:
+        if len(ends) > _ENDS_PER_BLOCK:
             del ends[next(iter(ends))]
         if len(self._ends) > _REMEMBERED_BLOCKS:
             self._ends.popitem(last=False)

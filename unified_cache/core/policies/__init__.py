@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
 
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.base import Policy
@@ -23,7 +22,7 @@ POLICIES: dict[str, type[Policy]] = {
 }
 
 
-def make_policy(name: str, options: Mapping[str, Any]) -> Policy:
+def make_policy(name: str, options: Mapping[str, object]) -> Policy:
     """Raises ValueError, naming the choices, for an unknown name or option."""
     if name not in POLICIES:
         raise ValueError(f"unknown eviction policy {name!r}. Use one of: {', '.join(POLICIES)}.")

@@ -1,15 +1,19 @@
 """What a policy decides."""
 
-from typing import Any
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.node import Node
+from unified_cache.core.queue import Rank
+from unified_cache.core.record import Record
+from unified_cache.core.slots import FULL
+from unified_cache.core.tier import Tier, TierObserver
 
-from unified_cache.core.history import Record
-from unified_cache.core.node import FULL, Node
-from unified_cache.core.tier import Tier
-from unified_cache.core.visit import Visit
 
+class Policy(TierObserver):
+    """Only `rank` is required. The constructor's keyword arguments are the operator's options.
 
-class Policy:
-    """Only `rank` is required. The constructor's keyword arguments are the operator's options."""
+    A policy keeps its data for nodes in tables of its own. It observes both tiers, and forgets a
+    node in `retiring`.
+    """
 
     ranks_across_pools = False
     """Whether pools that share their memory give it up in one common order."""
@@ -24,25 +28,31 @@ class Policy:
     def attach_host(self, host: Tier) -> None:
         """Called next, if there is a host tier. `rank` orders its nodes too."""
 
-    def rank(self, pool: int, node: Node) -> Any:
+    def rank(self, pool: int, node: Node) -> Rank:
         """When `pool` is short, the lowest rank goes first, and of equals the deepest."""
         raise NotImplementedError
 
     # What happens
 
-    def admitted(self, visit: Visit, node: Node) -> None:
+    def admitted(self, attempt: Attempt, node: Node) -> None:
         """A request resumes from `node`, which may be the root."""
         if node.end:
             self.used(node)
 
-    def stored(self, visit: Visit, node: Node) -> None:
+    def stored(self, attempt: Attempt, node: Node) -> None:
         """A request is making `node` a resume point."""
         self.used(node)
 
-    def passed_over(self, visit: Visit, record: Record) -> None:
+    def reached(self, attempt: Attempt, node: Node) -> None:
+        """The cached part of a request now ends at `node`. Until now it did at `attempt.point`."""
+
+    def completed(self, attempt: Attempt, node: Node, prompt: int) -> None:
+        """A finished request is stored down to `node`. Its prompt's whole pages end at `prompt`."""
+
+    def passed_over(self, attempt: Attempt, record: Record) -> None:
         """A fork or an output's end gets no checkpoint, but the history remembers it."""
 
-    def released(self, visit: Visit) -> None:
+    def released(self, attempt: Attempt) -> None:
         """A request has ended, or gone back to the queue."""
 
     def used(self, node: Node) -> None:
@@ -57,29 +67,21 @@ class Policy:
         """Whether checkpoints should keep no more of a window than resuming at their end needs."""
         return False
 
-    def wants_chunk_end(self, visit: Visit, anchor: Node, depth: int) -> bool:
+    def wants_chunk_end(self, attempt: Attempt, anchor: Node, depth: int) -> bool:
         """Whether to take a periodic checkpoint. The request's last one is `anchor`."""
         return True
 
-    def wants_output_end(self, visit: Visit) -> bool:
+    def wants_output_end(self, attempt: Attempt) -> bool:
         """Whether to keep what the request has generated."""
         return True
 
-    def prefers_fork(self, visit: Visit, fork: int) -> bool:
+    def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
         """Whether a state at the fork is better than one at the prompt's end."""
         return True
 
-    def spare(self, node: Node) -> Node | None:
+    def redundant_point(self, node: Node) -> Node | None:
         """A point above the new point `node` that is not worth keeping even if there is room."""
         return None
-
-
-def previous_point(node: Node) -> Node:
-    """Where a request would resume if the node's own resume point were gone."""
-    node = node.parent
-    while not node.resumable:
-        node = node.parent
-    return node
 
 
 def last_use(pool: int, node: Node) -> int:

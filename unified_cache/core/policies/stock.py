@@ -1,35 +1,93 @@
 """The orders that SGLang's own cache offers, under the same names and options.
 
-Their counts live in the node, and so end with it.
+Their counts end with the node.
 """
 
 from math import isfinite
 
-from unified_cache.core.node import FULL, STATE, Node
-from unified_cache.core.policies.base import Policy, last_use, previous_point
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.hits import HitCounts
+from unified_cache.core.node import Node, previous_point
+from unified_cache.core.policies.base import Policy, last_use
 from unified_cache.core.policies.lru import Lru
+from unified_cache.core.policies.restores import CountsRestores
+from unified_cache.core.slots import FULL, STATE
+from unified_cache.core.tier import Tier
 
 
-class Lfu(Policy):
+class _CountsUses(CountsRestores):
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts = HitCounts()
+
+    def attach(self, device: Tier) -> None:
+        device.observe(self._counts)
+
+    def attach_host(self, host: Tier) -> None:
+        host.observe(self._counts)
+
+    def reached(self, attempt: Attempt, node: Node) -> None:
+        self._counts.reached(attempt, node)
+
+    def uses(self, pool: int, node: Node) -> int:
+        return self._counts.hits(node) if pool == FULL else 1 + self.restores(node)
+
+
+class Lfu(_CountsUses):
     def rank(self, pool: int, node: Node) -> tuple[int, int]:
-        return _uses(pool, node), last_use(pool, node)
+        return self.uses(pool, node), last_use(pool, node)
 
 
-class Slru(Policy):
+class Slru(_CountsUses):
     """What has been used fewer than `protected_threshold` times goes first."""
 
     def __init__(self, protected_threshold: int = 2) -> None:
+        super().__init__()
         self._threshold = _count("protected_threshold", protected_threshold)
 
     def rank(self, pool: int, node: Node) -> tuple[bool, int]:
-        return _uses(pool, node) >= self._threshold, last_use(pool, node)
+        return self.uses(pool, node) >= self._threshold, last_use(pool, node)
 
 
 class Priority(Policy):
     """A prefix has the highest priority of the requests that share it."""
 
+    def __init__(self) -> None:
+        self._priorities: dict[Node, int] = {}
+
+    def attach(self, device: Tier) -> None:
+        self._favours_prompts = device.shape.resumes_anywhere
+
     def rank(self, pool: int, node: Node) -> tuple[int, int]:
-        return node.priority, last_use(pool, node)
+        return self._of(node), last_use(pool, node)
+
+    def reached(self, attempt: Attempt, node: Node) -> None:
+        if node.resumable:
+            self._raise(node, attempt.priority)
+        else:
+            self._priorities[node] = attempt.priority
+
+    def completed(self, attempt: Attempt, node: Node, prompt: int) -> None:
+        """A prompt outranks its output, which is less often sent back."""
+        if self._favours_prompts and node.end > prompt > 0:
+            while node.start >= prompt:
+                node = node.parent
+            self._raise(node, attempt.priority + 1)
+
+    def split(self, upper: Node, lower: Node) -> None:
+        self._priorities[upper] = self._of(lower)
+
+    def copied(self, tier: Tier, copy: Node, original: Node) -> None:
+        self._priorities[copy] = self._of(original)
+
+    def retiring(self, node: Node) -> None:
+        self._raise(node.parent, self._priorities.pop(node, 0))
+
+    def _of(self, node: Node) -> int:
+        return self._priorities.get(node, 0)
+
+    def _raise(self, node: Node, priority: int) -> None:
+        self._priorities[node] = max(self._of(node), priority)
 
 
 class Tlru(Policy):
@@ -39,11 +97,23 @@ class Tlru(Policy):
 
     def __init__(self, threshold: int = 0, next_prompt_estimate: int = 0) -> None:
         estimate = _count("next_prompt_estimate", next_prompt_estimate)
-        self._spare = _count("threshold", threshold) - estimate
+        self._allowance = _count("threshold", threshold) - estimate
+        # How far the conversations through a node went, before their tails were evicted.
+        self._deepest: dict[Node, int] = {}
 
     def rank(self, pool: int, node: Node) -> tuple[bool, int]:
         left = node.start if pool == FULL else previous_point(node).end
-        return left < max(node.deepest, node.end) - self._spare, last_use(pool, node)
+        return left < self._length(node) - self._allowance, last_use(pool, node)
+
+    def copied(self, tier: Tier, copy: Node, original: Node) -> None:
+        self._deepest[copy] = self._length(original)
+
+    def retiring(self, node: Node) -> None:
+        length = self._deepest.pop(node, node.end)
+        self._deepest[node.parent] = max(self._length(node.parent), length)
+
+    def _length(self, node: Node) -> int:
+        return self._deepest.get(node, node.end)
 
 
 class StateCost(Lru):
@@ -57,15 +127,23 @@ class StateCost(Lru):
             raise ValueError(f"d and e must be at least 0 and not both 0, not {d!r} and {e!r}.")
         self._d, self._e = d, e
         self._watermark = 0.0
+        self._floors: dict[Node, float] = {}
 
     def rank(self, pool: int, node: Node) -> float:
         if pool != STATE:
             return super().rank(pool, node)
         start, end = previous_point(node).end, node.end
-        return node.credit + (end - start) * (self._d + self._e * (start + end) / 200_000)
+        saves = (end - start) * (self._d + self._e * (start + end) / 200_000)
+        return self._floors.get(node, 0.0) + saves
 
     def used(self, node: Node) -> None:
-        node.credit = self._watermark
+        self._floors[node] = self._watermark
+
+    def copied(self, tier: Tier, copy: Node, original: Node) -> None:
+        self._floors[copy] = self._floors.get(original, 0.0)
+
+    def retiring(self, node: Node) -> None:
+        self._floors.pop(node, None)
 
     def dropping(self, node: Node, short: int | None) -> None:
         if short == STATE:
@@ -76,10 +154,6 @@ class JointLru(Lru):
     """Where the pools share their memory, they also share one order."""
 
     ranks_across_pools = True
-
-
-def _uses(pool: int, node: Node) -> int:
-    return node.hits if pool == FULL else 1 + node.restores
 
 
 def _count(option: str, value: object) -> int:

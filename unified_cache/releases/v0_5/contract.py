@@ -39,6 +39,8 @@ USES: Uses = {
         chunked_prefill_size draft_swa_window swa_retain_window tree_components
     """,
     "mem_cache.common": """
+        coalesce_ranges(ranges)
+        free_kv_row_segments(allocator, segments, swa_evicted_seqlen=, swa_dead_lo=)
         free_swa_out_of_window_slots(req, pre_len, sliding_window_size=, page_size=,
             req_to_token_pool=, token_to_kv_pool_allocator=, retain_floor=, free_segment=,
             eviction_interval=)

@@ -33,15 +33,23 @@ USES: Uses = {
     "mem_cache.base_prefix_cache": """
         EvictResult(num_tokens_evicted, mamba_num_evicted, window_num_tokens_evicted)
         evictable_by_sub_pool(tree_cache)
+        window_sub_pool_of(allocator)
     """,
     "mem_cache.base_prefix_cache:BasePrefixCache": """
         evict_for_alloc(demand)
-        evict_pool_shortfalls(demand)
+        window_available_size(sub_pool)
         window_lengths()
     """,
     "mem_cache.base_prefix_cache:EvictParams": "mamba_num num_tokens window_num_tokens",
-    "mem_cache.cache_init_params:CacheInitParams": "request_mamba_only tree_slots",
+    "mem_cache.base_prefix_cache:MatchPrefixParams": "defer_cow_slot",
+    "mem_cache.cache_init_params:CacheInitParams": """
+        pp_async_batch_depth request_mamba_only tree_slots
+    """,
     "mem_cache.capacity": "owner_rows_ready(tree_cache, allocator, full_tokens, available)",
+    "mem_cache.common": """
+        free_kv_row_segments(allocator, segments, window_evicted_seqlen=, window_dead_lo=)
+    """,
+    "mem_cache.kv.advance": "coalesce_ranges(ranges)",
     "mem_cache.kv.alloc.chain:ChainAllocator": """
         request_allocators window_allocators
         admits(demand, evictable=)

@@ -2,12 +2,11 @@
 
 from bisect import bisect
 
-from unified_cache.core.history import Record
-from unified_cache.core.node import Kind
+from unified_cache.core.attempt import Attempt
 from unified_cache.core.policies.adaptive.hazards import FIT_EVERY, TRAIT_VALUES, Hazards
 from unified_cache.core.policies.adaptive.shifts import Shifts
 from unified_cache.core.policies.adaptive.watches import Watch
-from unified_cache.core.visit import Visit
+from unified_cache.core.record import Kind, Record
 
 # The roles of a turn's ends, each with its prior. Which of them the next turn resumes from depends
 # on whether clients send the output back.
@@ -30,8 +29,8 @@ class Groups:
         self._others = Hazards(_OTHER_PRIORS, traits=0)
         self._shifts = Shifts()
 
-    def learn(self, now: int, visit: Visit) -> None:
-        if self._shifts.shifted(visit.turn > 0):
+    def learn(self, now: int, attempt: Attempt) -> None:
+        if self._shifts.shifted(attempt.turn > 0):
             self._turn_ends.forget(now)
             self._others.forget(now)
         elif now % FIT_EVERY == 0:
@@ -39,24 +38,24 @@ class Groups:
         elif now % FIT_EVERY == FIT_EVERY // 2:
             self._others.fit()
 
-    def turn_end(self, visit: Visit, role: int) -> Watch:
-        return Watch(self._turn_ends, turn_end_group(visit, role))
+    def turn_end(self, attempt: Attempt, role: int) -> Watch:
+        return Watch(self._turn_ends, turn_end_group(attempt, role))
 
     def other(self, role: int) -> Watch:
         return Watch(self._others, role)
 
-    def of(self, record: Record, visit: Visit) -> Watch:
+    def of(self, record: Record, attempt: Attempt) -> Watch:
         if record.reuses:
             return self.other(min(FORK + record.reuses, USED_OFTEN))
         if record.kind == Kind.PROMPT_END:
-            return self.turn_end(visit, LONE_PROMPT_END)
+            return self.turn_end(attempt, LONE_PROMPT_END)
         if record.kind == Kind.OUTPUT_END:
-            return self.turn_end(visit, OUTPUT_END)
+            return self.turn_end(attempt, OUTPUT_END)
         return self.other(FORK if record.kind == Kind.FORK else CHUNK_END)
 
 
-def turn_end_group(visit: Visit, role: int) -> int:
-    group = role * TRAIT_VALUES + bisect(_TURNS, visit.turn)
-    group = group * TRAIT_VALUES + bisect(_NEW_TOKENS, visit.length - visit.seen)
-    group = group * TRAIT_VALUES + bisect(_PROMPT_TOKENS, visit.length)
-    return group * TRAIT_VALUES + bisect(_OUTPUT_TOKENS, visit.output)
+def turn_end_group(attempt: Attempt, role: int) -> int:
+    group = role * TRAIT_VALUES + bisect(_TURNS, attempt.turn)
+    group = group * TRAIT_VALUES + bisect(_NEW_TOKENS, attempt.length - attempt.seen)
+    group = group * TRAIT_VALUES + bisect(_PROMPT_TOKENS, attempt.length)
+    return group * TRAIT_VALUES + bisect(_OUTPUT_TOKENS, attempt.output)

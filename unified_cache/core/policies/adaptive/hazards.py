@@ -8,12 +8,11 @@ from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise, product
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[Any]
+Floats = NDArray[np.float64]
 
 AGES = (0, 4, 8, 12, *(12 * 3**n // 2**n for n in range(1, 18)))
 """Where each stage of a point's life begins, in admissions. The last one ends its life."""
@@ -71,9 +70,9 @@ class Hazards:
         used, expected = self._uses.sum((0, 2)), (self._trials * rates[:, None]).sum((0, 2))
         for trait, values in enumerate(self._values):
             others = factors / self._factors[trait, values]
-            self._factors[trait] = _shrink(
-                np.bincount(values, used), np.bincount(values, expected * others), 1.0, weight=4
-            )
+            seen = np.bincount(values, used).astype(float, copy=False)
+            foreseen = np.bincount(values, expected * others).astype(float, copy=False)
+            self._factors[trait] = _shrink(seen, foreseen, 1.0, weight=4)
             factors = others * self._factors[trait, values]
         self._uses *= self._memory
         self._trials *= self._memory

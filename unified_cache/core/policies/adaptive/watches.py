@@ -1,12 +1,6 @@
 """Follows resume points as they age, cached or not, and tells the model what becomes of them."""
 
-from typing import Literal
-
-from unified_cache.core.node import Node
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
-
-Side = Literal["device", "host"]
-"""A tier, by the name of the field in which a watch keeps its node there."""
 
 _MOST_WATCHES = 1 << 16
 _LIKELY = 1 / 16
@@ -16,7 +10,7 @@ _MILESTONES = tuple(enumerate(AGES))[1:-1]
 class Watch:
     """One wait for a point's next use."""
 
-    __slots__ = ("born", "device", "group", "hazards", "host", "likely", "open", "stage")
+    __slots__ = ("born", "group", "hazards", "likely", "open", "stage")
 
     def __init__(self, hazards: Hazards, group: int) -> None:
         self.hazards = hazards
@@ -26,9 +20,6 @@ class Watch:
         self.stage = 0
         self.open = True
         self.likely = True
-        # The cached points that the next use would resume from.
-        self.device: Node | None = None
-        self.host: Node | None = None
 
     def worth(self) -> float:
         return self.hazards.curves[self.group][self.stage]
@@ -64,7 +55,7 @@ class Watches:
         self._count += 1
 
     def tick(self) -> list[Watch]:
-        """Age everything by one admission. Return the cached watches whose worth is out of date."""
+        """Age everything by one admission. Return the watches whose worth is out of date."""
         now = self.now = self.now + 1
         cohorts, aged = self._cohorts, []
         for stage, age in _MILESTONES:
@@ -77,7 +68,7 @@ class Watches:
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
                 # The order of unlikely points matters too little to mend at every stage.
-                if (watch.device or watch.host) and (watch.likely or stage % 2 == 0):
+                if watch.likely or stage % 2 == 0:
                     aged.append(watch)
         while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
             for watch in cohorts.pop(self._oldest, ()):

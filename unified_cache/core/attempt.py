@@ -1,13 +1,14 @@
-"""One request's way through the cache, from its match to its release."""
+"""One admission of a request, from its match to its release. A retraction begins another."""
 
 from dataclasses import dataclass
 
-from unified_cache.core.history import Chain, Record
+from unified_cache.core.history import Chain
 from unified_cache.core.node import Node
+from unified_cache.core.record import Record
 
 
 @dataclass(slots=True)
-class Visit:
+class Attempt:
     """All depths count key positions."""
 
     priority: int = 0
@@ -40,4 +41,5 @@ class Visit:
     prompt_end: Record | None = None
 
     chain: Chain | None = None
-    counted_at: Node | None = None
+    point: Node | None = None
+    """Where it resumed, or has stored its latest checkpoint."""

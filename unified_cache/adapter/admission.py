@@ -1,0 +1,118 @@
+"""A request's way in: its match is reserved while it waits, and counts as a use once it runs."""
+
+from functools import partial
+
+from unified_cache.adapter.host.tier import HostHit, HostTier
+from unified_cache.adapter.matching import Hit, Matcher
+from unified_cache.adapter.monitoring.monitor import Monitor
+from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.protocols import Req
+from unified_cache.adapter.request import attempt_of, record_of
+from unified_cache.adapter.restore import Restorer
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.key import Key
+from unified_cache.core.misses import Misses
+from unified_cache.core.node import Node
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.tier import Match, Tier
+from unified_cache.core.usage import Usage
+from unified_cache.core.waiting import Waiting
+
+
+class Admission:
+    def __init__(
+        self,
+        device: Tier,
+        host: HostTier | None,
+        pools: Pools,
+        matcher: Matcher,
+        restorer: Restorer,
+        usage: Usage,
+        policy: Policy,
+        misses: Misses,
+        monitor: Monitor,
+        one_state_within: float,
+    ) -> None:
+        self._device = device
+        self._host = host
+        self._pools = pools
+        self._matcher = matcher
+        self._restorer = restorer
+        self._usage = usage
+        self._policy = policy
+        self._misses = misses
+        self._monitor = monitor
+        self._one_state_within = one_state_within
+        self._waiting = Waiting(device)
+
+    def protect(self, match: Match) -> Node:
+        """A queued request would resume there, so make it a resume point that goes last."""
+        point = self._device.point_at(match)
+        self._waiting.protect(point)
+        return point
+
+    def reserve(self, req: Req, key: Key, restores: bool, has_slot_coming: bool) -> Hit:
+        """Prepare a waiting request to resume. It may yet be turned down, so no clock moves.
+
+        With `restores` it also gets its state: into a slot from here, unless it `has_slot_coming`.
+        """
+        match = self._matcher.on_device(key)
+        point, kv_depth = self.protect(match), match.kv_depth
+        restores = restores and self._pools.has_state
+        if restores:
+            point = self._restorer.stage_state(req.kv, point, has_slot_coming)
+        depth, on_host = point.end, None
+        # Only now, since making room for the state can change the host.
+        if self._host is not None and (deeper := self._matcher.on_host(key)) is not None:
+            kv_depth = max(kv_depth, deeper.kv_depth)
+            if deeper.depth > depth:
+                depth = deeper.depth
+                on_host = HostHit(self._host.tier.point_at(deeper), depth, point.end)
+
+        attempt = attempt_of(req)
+        attempt.limit, attempt.offered, attempt.kv_depth = key.length, point.end, kv_depth
+        if restores and not attempt.admitted:
+            # The scheduler must know now where to track; other forks can wait for admission.
+            self._usage.look_up(attempt, key, point, depth)
+            state_fork = self._choose_state_fork(attempt)
+        else:
+            state_fork = self._matcher.on_state_grid(kv_depth)
+        return Hit(point, point.end, on_host, kv_depth, state_fork)
+
+    def _choose_state_fork(self, attempt: Attempt) -> int:
+        """Where to track a state for other requests, or 0."""
+        fork, attempt.passed_fork = self._matcher.on_state_grid(attempt.fork), 0
+        rivals = fork > attempt.hit and attempt.length - fork < self._one_state_within
+        if rivals and not self._policy.prefers_fork(attempt, fork):
+            fork, attempt.passed_fork = 0, fork
+        return fork
+
+    def allocated(self, req: Req) -> None:
+        """A chunk has its slots: the first sure sign that a match is really used."""
+        # A streaming session's turn resumes from the session, whatever the tree has.
+        attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
+        record = record_of(req)
+        if record.misses is None:  # a request counts at its first admission only
+            record.misses = ()
+            if self._monitor.counts_request(req):
+                prompt = len(req.origin_input_ids)
+                hit = req.prefix_len if req.prefix_len < prompt else prompt
+                key_of = partial(self._pools.request_key, req)
+                record.misses = self._misses.explain(attempt, prompt, hit, key_of)
+                self._monitor.admitted(record, hit, key_of)
+
+    def admit(self, req: Req) -> Attempt:
+        """Record that the request resumes from its last node, unless that has been done."""
+        attempt = attempt_of(req)
+        if not attempt.admitted:
+            point, pools = req.last_node, self._pools
+            if not point.end:  # SGLANG_RADIX_FORCE_MISS discards the match, but not its copy
+                self._restorer.cancel_state(req.kv)
+            # A decode server matches a prompt to its very end; the others leave one token.
+            matched = max(point.end, attempt.kv_depth) + pools.bigram
+            key = pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
+            self._usage.admit(attempt, key, point)
+            self._waiting.admitted(point)
+            if self._host is not None:
+                self._host.offer(point, restored=True)
+        return attempt

@@ -1,0 +1,132 @@
+"""All that a flush discards, wired together for one role. Each part uses only those above it."""
+
+from dataclasses import replace
+
+import torch
+from sglang.srt.disaggregation.kv_events import StorageMedium
+from sglang.srt.environ import envs
+
+from unified_cache.adapter.accounts import Accounts
+from unified_cache.adapter.admission import Admission
+from unified_cache.adapter.checkpoints import Checkpoints
+from unified_cache.adapter.events import Events
+from unified_cache.adapter.eviction import Evictor
+from unified_cache.adapter.host.pools import HostPools
+from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.host.transfers import Transfers
+from unified_cache.adapter.matching import Matcher
+from unified_cache.adapter.placement import Placement
+from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.adapter.release import Release
+from unified_cache.adapter.restore import Restorer
+from unified_cache.adapter.role import Role
+from unified_cache.adapter.sessions import RadixSessions
+from unified_cache.adapter.setup import Setup
+from unified_cache.adapter.snapshots import Snapshots
+from unified_cache.adapter.store import Store
+from unified_cache.adapter.streaming import StreamingTurns
+from unified_cache.adapter.windows import RequestWindows
+from unified_cache.core.counters import Counters
+from unified_cache.core.history import History
+from unified_cache.core.misses import Misses
+from unified_cache.core.tier import Shape, Tier
+from unified_cache.core.usage import Usage
+
+
+class Contents:
+    def __init__(self, setup: Setup, role: Role, host_pools: HostPools | None) -> None:
+        self.role = role
+        pools, traits, monitor = setup.pools, setup.traits, setup.monitor
+        counters = monitor.counters
+
+        # The trees, and what is known of their past.
+        shape = Shape(pools.page, pools.windows, pools.has_state, pools.needs_windows(role))
+        self.policy = policy = setup.new_policy()
+        self.device = device = Tier(shape, policy.rank, torch.cat, counters)
+        device.observe(policy)
+        policy.attach(device)
+        # A hybrid allocator's size is that of its smallest pool.
+        tokens = max(getattr(pools.allocator, "size_full", 0), pools.allocator.size)
+        history = History(pools.page, max(tokens, host_pools.tokens if host_pools else 0))
+        self.usage = usage = Usage(device, history, policy, counters)
+
+        # The host tier, and the way back to the pools.
+        if host_pools is not None and host_pools.cache_prefixes:
+            reclaimer, host = self._build_host(setup, host_pools)
+        else:
+            reclaimer, host = Reclaimer(device, pools, role, None), None
+        self.reclaimer, self.host = reclaimer, host
+        tiers = [device] if host is None else [device, host.tier]
+        self.evictor = Evictor(device, host, policy, reclaimer, monitor)
+        self.accounts = Accounts(tiers, pools, reclaimer)
+
+        # A request's way in.
+        snapshots = Snapshots(pools, reclaimer, setup.tracks_states, setup.make_room_for_state)
+        self.matcher = matcher = Matcher(device, host, setup.state_grid, pools.no_slots)
+        self.restorer = restorer = Restorer(device, host, pools, snapshots, reclaimer, role)
+        misses = Misses(shape, history, setup.state_grid or pools.page, pools.bigram)
+        self.admission = Admission(
+            device,
+            host,
+            pools,
+            matcher,
+            restorer,
+            usage,
+            policy,
+            misses,
+            monitor,
+            traits.one_state_within,
+        )
+
+        # Its checkpoints.
+        self.windows = windows = RequestWindows(
+            device,
+            pools,
+            reclaimer,
+            setup.sessions,
+            holds_snapshots=policy.holds_snapshots,
+            replays_window=setup.replays_window,
+            host_has_windows=host is not None and bool(host.tier.windows),
+        )
+        placement = Placement(device, pools, windows, snapshots, usage, policy, counters, role)
+        locks_states = policy.holds_snapshots and not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
+        self.store = store = Store(device, usage, reclaimer, locks_states)
+        self.checkpoints = Checkpoints(
+            device,
+            host,
+            pools,
+            placement,
+            store,
+            windows,
+            snapshots,
+            policy,
+            counters,
+            role,
+            reclaimer.can_wait,
+        )
+
+        # Its way out.
+        turns = StreamingTurns(setup.sessions, pools, traits.sessions_resume_from_checkpoints)
+        self.release = Release(device, usage, policy, turns, reclaimer, monitor)
+
+        # Those who watch.
+        monitor.watch(device, usage)
+        self.radix_sessions = RadixSessions(*tiers)
+        self.events = [
+            Events(tier.tree, setup.kv_events, medium, pools.radix_key, pools.bigram)
+            for tier, medium in zip(tiers, (StorageMedium.GPU, StorageMedium.CPU), strict=False)
+            if setup.kv_events.enabled
+        ]
+
+    def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
+        device, pools, policy = self.device, setup.pools, self.policy
+        windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
+        shape = device.shape if windows else replace(device.shape, windows=())
+        tier = Tier(shape, policy.rank, torch.cat, Counters())  # the metrics are the device's
+        tier.observe(policy)
+        policy.attach_host(tier)
+        transfers = Transfers(host_pools, pools, windows, setup.make_room_for_load, setup.monitor)
+        reclaimer = Reclaimer(device, pools, self.role, (tier, transfers))
+        host = HostTier(device, tier, pools, transfers, reclaimer, self.usage)
+        host.on_lost = setup.monitor.loss_counter(transfers.write_policy)
+        return reclaimer, host

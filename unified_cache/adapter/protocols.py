@@ -1,0 +1,135 @@
+"""What the adapter uses of SGLang's requests, pools and allocators, on every release."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from unified_cache.core.node import Node
+from unified_cache.core.tier import Lock
+
+
+class RequestLock(Protocol):
+    """SGLang's `TreeLock`, as this cache fills it in."""
+
+    node: Node
+    receipt: Lock
+    swa_released: bool
+
+
+class Row(Protocol):
+    """`req.kv`: who owns which part of one row of slots, and the request's state slots."""
+
+    req_pool_idx: int
+    cache_protected_len: int
+    """The tree owns the row up to here."""
+    kv_committed_len: int
+    max_evicted_seqlen: int
+
+    holds_mamba: bool
+    mamba_pool_idx: Tensor
+    """The working slot."""
+    mamba_cow_src_index: Tensor | None
+    """The state that the next forward pass copies into the working slot."""
+    mamba_needs_clear: bool
+    mamba_ping_pong_track_buffer: Tensor
+    """The tracking slots."""
+    mamba_ping_pong_empty: list[bool]
+    mamba_last_track_idx: int
+    mamba_next_track_idx: int
+    mamba_last_track_seqlen: int | None
+    mamba_prev_track_seqlen: int | None
+
+    def get_evicted_seqlen(self, window: Hashable, /) -> int:
+        """The window cursor: the request has given up its window slots before it."""
+
+    def set_evicted_seqlen(self, window: Hashable, length: int, /) -> None: ...
+
+
+class Session(Protocol):
+    session_id: str
+
+
+class FinishReason(Protocol):
+    def to_json(self) -> Mapping[str, object]: ...
+
+
+class Req(Protocol):
+    rid: str
+    priority: int | None
+    extra_key: str | None
+    cache_salt: str | None
+    origin_input_ids: array[int]
+    output_ids: array[int]
+    full_untruncated_fill_ids: array[int]
+    seqlen: int
+
+    kv: Row
+    lock: RequestLock | None
+    last_node: Node
+    """In a streaming session's turn it is the session's placeholder, and no `Node`."""
+    prefix_len: int
+    extend_end: int
+    swa_branching_seqlen: int | None
+    mamba_branching_seqlen: int | None
+
+    session: Session | None
+    session_id: str | None
+    session_generation: int | None
+    finished_len: int | None
+    finished_reason: FinishReason
+
+    def finished(self) -> bool: ...
+
+
+class RowTable(Protocol):
+    """`ReqToTokenPool`, or its hybrid form."""
+
+    device: torch.device
+    req_to_token: Tensor
+    mamba_ping_pong_track_buffer_size: int
+
+    def get_mamba_ping_pong_other_idx(self, index: int, /) -> int: ...
+
+
+class Allocator(Protocol):
+    size: int
+    page_size: int
+
+    def available_size(self) -> int: ...
+
+    def get_kvcache(self) -> object: ...
+
+
+class StateBuffers(Protocol):
+    temporal: Tensor
+
+
+class StatePool(Protocol):
+    mamba_cache: StateBuffers
+    replayssm_spec_write_pos: Tensor | None
+
+
+class Sessions(Protocol):
+    """SGLang's `StreamingSession`, which keeps a row and a lock from one turn to the next."""
+
+    slots: dict[str, SessionSlot]
+
+    def borrowed_slot(self, req: Req, /) -> SessionSlot | None: ...
+
+    def find_active_slot(self, req: Req, /) -> SessionSlot | None: ...
+
+    def will_lend_record(self, req: Req | None, /) -> bool: ...
+
+    def try_cache_finished_req(self, req: Req, /) -> bool: ...
+
+    def release_session(self, session_id: str, /) -> None: ...
+
+
+class SessionSlot(Protocol):
+    kv: Row
+    lock: RequestLock | None

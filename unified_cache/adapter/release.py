@@ -1,0 +1,52 @@
+"""A request's way out, whether it has finished, been aborted, or goes back to the queue."""
+
+from unified_cache.adapter.monitoring.monitor import Monitor
+from unified_cache.adapter.protocols import Req
+from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.adapter.request import record_of
+from unified_cache.adapter.streaming import StreamingTurns
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.tier import Tier
+from unified_cache.core.usage import Usage
+
+
+class Release:
+    """Between `begin` and `end`, SGLang takes the last checkpoint, frees the row and unlocks."""
+
+    def __init__(
+        self,
+        device: Tier,
+        usage: Usage,
+        policy: Policy,
+        turns: StreamingTurns,
+        reclaimer: Reclaimer,
+        monitor: Monitor,
+    ) -> None:
+        self._device = device
+        self._usage = usage
+        self._policy = policy
+        self._turns = turns
+        self._reclaimer = reclaimer
+        self._monitor = monitor
+
+    def begin(self, req: Req) -> bool:
+        """Return True if a streaming session keeps the row. Then nothing else is called."""
+        if req.lock is not None:
+            self._usage.touch(req.lock.node)
+        kept = self._turns.end(req)
+        if kept:
+            self._close_record(req)
+        return kept
+
+    def end(self, req: Req) -> None:
+        self._close_record(req)
+        if req.kv.holds_mamba:
+            self._reclaimer.free_request_states(req)
+
+    def _close_record(self, req: Req) -> None:
+        record = record_of(req)
+        if record.attempt is not None:
+            self._policy.released(record.attempt)
+            record.attempt = None
+        self._reclaimer.transfer_ended(req)
+        self._monitor.released(req, record, idle=not self._device.tree.locked)

@@ -1,0 +1,35 @@
+"""All that the cache knows of one request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unified_cache.adapter.protocols import Req
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.key import Namespace
+
+_ATTRIBUTE = "unified_cache"
+
+
+@dataclass(slots=True, eq=False)
+class RequestRecord:
+    attempt: Attempt | None = None
+    """None between a release and the next match."""
+    misses: Sequence[int] | None = None
+    """Tokens for each reason, from the first admission on. Empty if the request does not count."""
+    recording: tuple[float, Namespace] | None = None
+    """When it was first admitted and under which namespace, if traffic is being recorded."""
+
+
+def record_of(req: Req) -> RequestRecord:
+    # Kept on the request, since nothing tells us when one is dropped from the queue.
+    record = getattr(req, _ATTRIBUTE, None)
+    if record is None:
+        setattr(req, _ATTRIBUTE, record := RequestRecord())
+    return record
+
+
+def attempt_of(req: Req) -> Attempt:
+    record = record_of(req)
+    if record.attempt is None:
+        record.attempt = Attempt(req.priority or 0)
+    return record.attempt

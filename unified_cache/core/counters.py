@@ -1,0 +1,13 @@
+"""What the cache counts for the operator. The counts outlast a flush, and steer nothing."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Counters:
+    pruned: int = 0
+    """Tokens freed because they no longer led to a resume point."""
+    no_room: int = 0
+    """Checkpoints that were due, but had no free state slot or no whole window."""
+    declined: int = 0
+    """Checkpoints that the policy did not want."""
