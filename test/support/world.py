@@ -171,7 +171,9 @@ class World:
             DecodeServer(self.server).take_over(request)
             self.seen["received hits"] += bool(request.hit)
             if self.reference:
-                self.reference.note_restored(request, request.hit)
+                # SGLang admits it at the device's hit, and only then loads the host's.
+                for depth in (request.hit - request.req.host_hit_length, request.hit):
+                    self.reference.note_restored(request, depth)
 
     @_rule(2, lambda world: world.can_switch)
     def switch_role(self):

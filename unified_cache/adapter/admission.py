@@ -1,5 +1,6 @@
 """A request's way in: its match is reserved while it waits, and counts as a use once it runs."""
 
+from dataclasses import dataclass
 from functools import partial
 
 from unified_cache.adapter.host.tier import HostHit, HostTier
@@ -19,31 +20,21 @@ from unified_cache.core.usage import Usage
 from unified_cache.core.waiting import Waiting
 
 
+@dataclass(eq=False)
 class Admission:
-    def __init__(
-        self,
-        device: Tier,
-        host: HostTier | None,
-        pools: Pools,
-        matcher: Matcher,
-        restorer: Restorer,
-        usage: Usage,
-        policy: Policy,
-        misses: Misses,
-        monitor: Monitor,
-        one_state_within: float,
-    ) -> None:
-        self._device = device
-        self._host = host
-        self._pools = pools
-        self._matcher = matcher
-        self._restorer = restorer
-        self._usage = usage
-        self._policy = policy
-        self._misses = misses
-        self._monitor = monitor
-        self._one_state_within = one_state_within
-        self._waiting = Waiting(device)
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _matcher: Matcher
+    _restorer: Restorer
+    _usage: Usage
+    _policy: Policy
+    _misses: Misses
+    _monitor: Monitor
+    _one_state_within: float
+
+    def __post_init__(self) -> None:
+        self._waiting = Waiting(self._device)
 
     def protect(self, match: Match) -> Node:
         """A queued request would resume there, so make it a resume point that goes last."""
@@ -111,8 +102,10 @@ class Admission:
             # A decode server matches a prompt to its very end; the others leave one token.
             matched = max(point.end, attempt.kv_depth) + pools.bigram
             key = pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
-            self._usage.admit(attempt, key, point)
             self._waiting.admitted(point)
+            if not point.resumable:  # a lock that kept only the KV: nothing is restored from there
+                point = self._device.tree.root
+            self._usage.admit(attempt, key, point)
             if self._host is not None:
                 self._host.offer(point, restored=True)
         return attempt

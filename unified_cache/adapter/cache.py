@@ -41,7 +41,7 @@ from unified_cache.adapter.matching import Handle, Hit
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req, RequestLock, Row
-from unified_cache.adapter.role import current_role
+from unified_cache.adapter.role import Role, current_role
 from unified_cache.adapter.settings import choose_policy
 from unified_cache.adapter.setup import Setup, Traits
 from unified_cache.core.node import Node
@@ -138,7 +138,8 @@ class Cache(BasePrefixCache):
 
     def _follow_role(self) -> None:
         """/pd_role_switch empties the cache first, and changes the role afterwards."""
-        if self.contents.role is not current_role():
+        role = self.contents.role
+        if role is not Role.STANDALONE and role is not current_role():
             self.reset()
 
     def supports_swa(self) -> bool:

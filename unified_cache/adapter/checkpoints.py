@@ -3,6 +3,8 @@
 The work is in proportion to what is new since the request's last checkpoint.
 """
 
+from dataclasses import dataclass
+
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.host.tier import HostTier
@@ -21,38 +23,28 @@ from unified_cache.core.policies.base import Policy
 from unified_cache.core.tier import Tier
 
 
+@dataclass(eq=False)
 class Checkpoints:
-    def __init__(
-        self,
-        device: Tier,
-        host: HostTier | None,
-        pools: Pools,
-        placement: Placement,
-        store: Store,
-        windows: RequestWindows,
-        snapshots: Snapshots,
-        policy: Policy,
-        counters: Counters,
-        role: Role,
-        frees_can_wait: bool,
-    ) -> None:
-        self._device = device
-        self._host = host
-        self._pools = pools
-        self._placement = placement
-        self._store = store
-        self._windows = windows
-        self._snapshots = snapshots
-        self._policy = policy
-        self._counters = counters
-        self._thin = device.thin if frees_can_wait else device.drop
-        self._receives = role is Role.DECODE
-        self._states_per_path = pools.states_per_path() if pools.has_state else -1
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _placement: Placement
+    _store: Store
+    _windows: RequestWindows
+    _snapshots: Snapshots
+    _policy: Policy
+    _counters: Counters
+    _role: Role
+    _frees_can_wait: bool
+
+    def __post_init__(self) -> None:
+        self._thin = self._device.thin if self._frees_can_wait else self._device.drop
+        self._states_per_path = self._pools.states_per_path() if self._pools.has_state else -1
 
     def take(self, req: Req, attempt: Attempt, up_to: int) -> None:
         pools, finished = self._pools, req.finished()
         key = pools.request_key(req, pools.cacheable_length(req, up_to))
-        if self._receives and not finished:
+        if self._role is Role.DECODE and not finished:
             self._windows.retire_unwritten(req.kv)
         if req.last_node.end != req.kv.cache_protected_len:
             self._counters.no_room += 1  # its row does not continue from its lock

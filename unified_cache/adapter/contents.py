@@ -1,4 +1,4 @@
-"""All that a flush discards, wired together for one role. Each part uses only those above it."""
+"""All that a flush discards, wired together for one role. Each part is given those above it."""
 
 from dataclasses import replace
 

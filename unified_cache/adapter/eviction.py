@@ -1,6 +1,7 @@
 """Gives up cached slots when SGLang needs room."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 
 from unified_cache.adapter.host.tier import HostTier
@@ -19,21 +20,16 @@ Amounts = list[tuple[int, int]]
 """Pools, in the order in which to evict from them, each with a number of slots."""
 
 
+@dataclass(eq=False)
 class Evictor:
-    def __init__(
-        self,
-        device: Tier,
-        host: HostTier | None,
-        policy: Policy,
-        reclaimer: Reclaimer,
-        monitor: Monitor,
-    ) -> None:
-        self._device = device
-        self._host = host
-        self._policy = policy
-        self._reclaimer = reclaimer
-        self._monitor = monitor
-        self._in_batches = bool(device.windows) and policy.frees_in_batches
+    _device: Tier
+    _host: HostTier | None
+    _policy: Policy
+    _reclaimer: Reclaimer
+    _monitor: Monitor
+
+    def __post_init__(self) -> None:
+        self._in_batches = bool(self._device.windows) and self._policy.frees_in_batches
 
     def evict(
         self,

@@ -1,6 +1,8 @@
 """Decides where a request leaves checkpoints. It moves no slot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 from unified_cache.adapter.pools import Pools
@@ -27,41 +29,37 @@ class Checkpoint(NamedTuple):
     """The state to take from the request, unless the tree has one there."""
 
 
+@dataclass(eq=False)
 class Placement:
-    def __init__(
-        self,
-        device: Tier,
-        pools: Pools,
-        windows: RequestWindows,
-        snapshots: Snapshots,
-        usage: Usage,
-        policy: Policy,
-        counters: Counters,
-        role: Role,
-    ) -> None:
-        self._device = device
-        self._pools = pools
-        self._windows = windows
-        self._snapshots = snapshots
-        self._usage = usage
-        self._policy = policy
-        self._counters = counters
-        self._sends = role is Role.PREFILL
+    _device: Tier
+    _pools: Pools
+    _windows: RequestWindows
+    _snapshots: Snapshots
+    _usage: Usage
+    _policy: Policy
+    _counters: Counters
+    _role: Role
 
-    def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterator[Checkpoint]:
+    def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterable[Checkpoint]:
         """Shallowest first. Store each before asking for the next, which builds on it."""
+        if self._role is Role.UNCACHED_DECODE:
+            return ()
         if self._pools.has_state:
-            if (checkpoint := self._at_snapshot(req, attempt, key, finished)) is not None:
-                yield checkpoint
+            checkpoint = self._at_snapshot(req, attempt, key, finished)
+            points: Iterable[Checkpoint] = () if checkpoint is None else (checkpoint,)
         else:
-            yield from self._anywhere(req, attempt, key, finished)
-        # SGLang sends the chunk next, so its duplicates must go now, resume point or not.
-        if self._sends and not finished:
-            end = self._floor(key.length)
-            if end > req.kv.cache_protected_len:
-                earliest = min(self._windows.resent_hit(req, key.length), end)
-                if (starts := self._window_starts(req, end, earliest)) is not None:
-                    yield Checkpoint(end, None, starts)
+            points = self._anywhere(req, attempt, key, finished)
+        if self._role is Role.PREFILL and not finished:
+            return chain(points, self._before_sending(req, key))
+        return points
+
+    def _before_sending(self, req: Req, key: Key) -> Iterator[Checkpoint]:
+        """SGLang sends the chunk next, so its duplicates must go now, resume point or not."""
+        end = self._floor(key.length)
+        if end > req.kv.cache_protected_len:
+            earliest = min(self._windows.resent_hit(req, key.length), end)
+            if (starts := self._window_starts(req, end, earliest)) is not None:
+                yield Checkpoint(end, None, starts)
 
     def _at_snapshot(
         self, req: Req, attempt: Attempt, key: Key, finished: bool
@@ -98,7 +96,8 @@ class Placement:
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
             due = req.kv.cache_protected_len < depth <= end
-            if self._sends and kind == Kind.PROMPT_END and depth == req.kv.cache_protected_len:
+            at_anchor = depth == req.kv.cache_protected_len
+            if at_anchor and kind == Kind.PROMPT_END and self._role is Role.PREFILL:
                 due = not (finished or req.last_node.resumable)  # only its KV was handed over
             if due and self._is_wanted(req, attempt, key, depth, kind):
                 earliest = depth

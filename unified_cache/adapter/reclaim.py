@@ -1,6 +1,4 @@
-"""The one place that returns slots to their pools, and so the one that asks who still reads them.
-
-Everything else puts what it gives up in a backlog. These may still be using such a slot:
+"""The one place that frees the slots of trees and rows, and so asks who may still read them:
 
 - A forward pass. It runs before anything that could be given the slot, so it needs no waiting for.
 - A copy to the host. Under write-through it holds a lock. Under write-back it is waited for here.
@@ -43,7 +41,8 @@ class Reclaimer:
         # allocates. A decode server may not evict for windows, and in shared memory states would
         # lack the room.
         counts_windows = bool(device.windows) and device.shape.needs_windows
-        self.can_wait = counts_windows and not (role is Role.DECODE or pools.shares_memory())
+        evicts = role in (Role.STANDALONE, Role.PREFILL)
+        self.can_wait = counts_windows and evicts and not pools.shares_memory()
 
     # Into the backlogs
 

@@ -1,5 +1,7 @@
 """A request's way out, whether it has finished, been aborted, or goes back to the queue."""
 
+from dataclasses import dataclass
+
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.reclaim import Reclaimer
@@ -10,24 +12,16 @@ from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
 
 
+@dataclass(eq=False)
 class Release:
     """Between `begin` and `end`, SGLang takes the last checkpoint, frees the row and unlocks."""
 
-    def __init__(
-        self,
-        device: Tier,
-        usage: Usage,
-        policy: Policy,
-        turns: StreamingTurns,
-        reclaimer: Reclaimer,
-        monitor: Monitor,
-    ) -> None:
-        self._device = device
-        self._usage = usage
-        self._policy = policy
-        self._turns = turns
-        self._reclaimer = reclaimer
-        self._monitor = monitor
+    _device: Tier
+    _usage: Usage
+    _policy: Policy
+    _turns: StreamingTurns
+    _reclaimer: Reclaimer
+    _monitor: Monitor
 
     def begin(self, req: Req) -> bool:
         """Return True if a streaming session keeps the row. Then nothing else is called."""

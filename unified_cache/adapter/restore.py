@@ -1,5 +1,7 @@
 """Brings a hit to its request: a copy of the state, or the whole resume point from the host."""
 
+from dataclasses import dataclass
+
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req, Row
@@ -10,23 +12,18 @@ from unified_cache.core.node import Node
 from unified_cache.core.tier import Tier
 
 
+@dataclass(eq=False)
 class Restorer:
-    def __init__(
-        self,
-        device: Tier,
-        host: HostTier | None,
-        pools: Pools,
-        snapshots: Snapshots,
-        reclaimer: Reclaimer,
-        role: Role,
-    ) -> None:
-        self._device = device
-        self._host = host
-        self._pools = pools
-        self._snapshots = snapshots
-        self._reclaimer = reclaimer
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _snapshots: Snapshots
+    _reclaimer: Reclaimer
+    _role: Role
+
+    def __post_init__(self) -> None:
         # On a decode server, the request's slot is receiving the state after the whole prompt.
-        self._loads_state = pools.has_state and role is not Role.DECODE
+        self._loads_state = self._pools.has_state and self._role is not Role.DECODE
 
     def stage_state(self, kv: Row, point: Node, has_slot_coming: bool) -> Node:
         """Have the next forward pass copy the point's state. With no slot to copy it to, the match

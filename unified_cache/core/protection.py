@@ -1,6 +1,7 @@
 """Reasons for a resume point to be evicted last, whatever the policy says. None prevents it."""
 
 from enum import IntEnum
+from functools import lru_cache
 
 from unified_cache.core.node import Node
 
@@ -26,7 +27,12 @@ class Protections(dict[Node, Level]):
     """The levels of the nodes that have any. Call `Tier.reorder` after lowering one."""
 
     def add(self, node: Node, kind: Protection, amount: int = 1) -> None:
-        amounts = list(self.pop(node, UNPROTECTED))
-        amounts[kind] += amount
-        if any(amounts):
-            self[node] = tuple(amounts)
+        if (level := _changed(self.pop(node, UNPROTECTED), kind, amount)) is not UNPROTECTED:
+            self[node] = level
+
+
+@lru_cache(maxsize=256)  # few levels occur, and every request changes one twice
+def _changed(level: Level, kind: Protection, amount: int) -> Level:
+    amounts = list(level)
+    amounts[kind] += amount
+    return tuple(amounts) if any(amounts) else UNPROTECTED

@@ -105,6 +105,7 @@ USES: Uses = {
     """,
     "server_args:ServerArgs": """
         disable_overlap_schedule disaggregation_decode_retraction_backup disaggregation_mode
+        disaggregation_decode_enable_radix_cache enable_pd_role_switch
         enable_flexkv enable_hierarchical_cache enable_linear_replayssm enable_linear_replayssm_spec
         enable_lmcache enable_unified_memory hicache_host_memory_mode hicache_storage_backend
         kv_canary kv_canary_sweep_interval launch_command mamba_max_states_per_path max_total_tokens

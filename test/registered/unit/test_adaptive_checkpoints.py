@@ -13,7 +13,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.host import serving_with_host
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.replay.host import WRITE_POLICIES
+from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -191,6 +191,26 @@ def test_worth_ages_while_a_streaming_session_is_open(shape):
         assert "chat" in server.cache.session_records()
         assert_every_worth_ages(server)
         server.cache.release_session("chat")
+
+
+@pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])
+def test_a_streaming_turn_whose_point_was_evicted_neither_values_nor_backs_it_up(shape):
+    with serving(policy=None, shape=shape, page=16, server_args=host_tier()) as server:
+        cache = server.cache
+        server.check = cache.sanity_check  # the oracle does not know a session's slots
+        session = Session(0, "chat", streaming=True)
+        first = server.serve(text(200), 100, session=session)
+        turn = server.submit(follow_up(first), 130, session=session)
+        server.prefill()
+        server.decode(100)
+        server.engine.link.finish()
+        server.evict(state=64)
+        cache.evict_host(1 << 20)
+        server.abort(turn)
+        contents = cache.contents
+        nodes = {*contents.device.tree.nodes(), *contents.host.tier.tree.nodes()}
+        assert contents.policy.worths.keys() <= {node for node in nodes if node.resumable}
+        server.serve([*first.prompt, *text(5)], 2)
 
 
 def test_worth_ages_for_a_prefix_that_no_request_holds():

@@ -31,6 +31,7 @@ OUT_OF_REACH = {
         mem_cache/unified_cache/linker_attachment.py mem_cache/unified_cache/unified_cache_linker.py
         finish_external_linker_loads mark_failed_linker_loads
     """,
+    "SGLang disables every prefix cache for Unlimited-OCR": "enable_uocr_doc_reuse uocr_doc_reuse",
     "read only from a cache whose very type is stock's": """
         mem_cache/unified_radix_cache.py is_mamba_enabled is_swa_enabled
     """,

@@ -107,7 +107,7 @@ def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape)
         recomputed = 16 if shape in ("full", "swa") else 64
         assert server.engine.used().full == 64 + recomputed
         server.run()
-        assert server.engine.used().full == 64
+        assert server.engine.used().full == (0 if "mamba" in shape else 64)  # without its state
 
 
 if __name__ == "__main__":

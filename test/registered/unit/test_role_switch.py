@@ -11,7 +11,9 @@ from support.decode_server import DecodeServer
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from unified_cache.adapter import StartupError
 from unified_cache.replay.host import host_tier
+from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=10, suite="unit")
 
@@ -59,6 +61,29 @@ def test_the_host_has_no_window_to_evict_once_the_server_decodes():
         switch_role(server.engine, "decode")
         DecodeServer(server).serve(text(256), 2)
         assert server.cache.evict_host(16, list(server.cache.components)[1]) == 0
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_nothing_is_cached_once_the_server_decodes_without_its_cache_enabled(shape):
+    """SGLang then allocates a whole row and matches afterwards, so a hit would leak slots."""
+    uncached = {"disaggregation_decode_enable_radix_cache": False}
+    with switchable("prefill", uncached, shape=shape, page=16) as server:
+        switch_role(server.engine, "decode")
+        decoder, prompt = DecodeServer(server), text(512)
+        assert [decoder.serve(prompt, 70).hit for _ in range(2)] == [0, 0]
+        assert not any(server.engine.used())
+        switch_role(server.engine, "prefill")
+        assert [server.serve([*prompt, *text(1)]).hit for _ in range(2)] == [0, 512]
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
+def test_a_tree_without_states_cannot_change_its_role():
+    stateless = {"SGLANG_DECODE_STATE_FREE_RADIX": "1"}
+    with (
+        pytest.raises(StartupError, match="--enable-pd-role-switch with SGLANG_DECODE_STATE_FREE"),
+        switchable("decode", shape="mamba", page=1, strategy="no_buffer", environment=stateless),
+    ):
+        pass
 
 
 if __name__ == "__main__":

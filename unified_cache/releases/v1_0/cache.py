@@ -22,7 +22,7 @@ from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.kv.storage import KVStorage
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import get_exec, mamba_track_grid
+from sglang.srt.runtime_context import get_disagg, get_exec, mamba_track_grid
 from sglang.srt.server_args import ServerArgs
 
 from unified_cache.adapter.cache import Cache, then_free
@@ -75,12 +75,18 @@ class UnifiedRadixCache(Cache):
     @staticmethod
     def refusals(context: registry.TreeCacheBuildContext) -> list[Refusal]:
         host_only = envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT
+        stateless = context.is_hybrid_ssm and get_exec().mamba.decode_state_free_radix
         ratios = getattr(context.model_config, "compress_ratios", None) or ()
         return [
             (
                 context.is_hybrid_ssm and host_only.get(),
                 host_only.name,
                 "it leaves no device slot for a checkpoint, and ours begin on the device",
+            ),
+            (
+                stateless and get_disagg().enable_pd_role_switch,
+                "--enable-pd-role-switch with SGLANG_DECODE_STATE_FREE_RADIX",
+                "with that variable, which some models set, the tree has no states for a prefill",
             ),
             (
                 is_cp_sharded_padded(),

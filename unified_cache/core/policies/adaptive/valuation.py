@@ -21,6 +21,7 @@ class Valuation:
             del self._watches[displaced]
             self._revalue(displaced, 0.0)
         self._detach(point)
+        watch.points += watch not in self.points
         self.points[watch], self._watches[point] = point, watch
         self._revalue(point, watch.worth())
 
@@ -51,6 +52,7 @@ class Valuation:
         if watch is None or self.points.get(watch) is not point:
             return None
         del self.points[watch]
+        watch.points -= 1
         return watch
 
     def _revalue(self, point: Node, worth: float) -> None:

@@ -10,7 +10,7 @@ _MILESTONES = tuple(enumerate(AGES))[1:-1]
 class Watch:
     """One wait for a point's next use."""
 
-    __slots__ = ("born", "group", "hazards", "likely", "open", "stage")
+    __slots__ = ("born", "group", "hazards", "likely", "open", "points", "stage")
 
     def __init__(self, hazards: Hazards, group: int) -> None:
         self.hazards = hazards
@@ -20,6 +20,8 @@ class Watch:
         self.stage = 0
         self.open = True
         self.likely = True
+        self.points = 0
+        """How many cached points it values."""
 
     def worth(self) -> float:
         return self.hazards.curves[self.group][self.stage]
@@ -55,7 +57,7 @@ class Watches:
         self._count += 1
 
     def tick(self) -> list[Watch]:
-        """Age everything by one admission. Return the watches whose worth is out of date."""
+        """Age everything by one admission. Return the cached watches whose worth is out of date."""
         now = self.now = self.now + 1
         cohorts, aged = self._cohorts, []
         for stage, age in _MILESTONES:
@@ -68,7 +70,7 @@ class Watches:
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
                 # The order of unlikely points matters too little to mend at every stage.
-                if watch.likely or stage % 2 == 0:
+                if watch.points and (watch.likely or stage % 2 == 0):
                     aged.append(watch)
         while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
             for watch in cohorts.pop(self._oldest, ()):
