@@ -187,13 +187,19 @@ class World:
     def decode(self, steps):
         """With enough steps, a request finishes."""
         running = list(self.server.running)
-        try:
+        with self._yielding_to_chunks():
             self.server.decode(steps * self._scale)
+        self._check_stored(running)
+
+    @contextmanager
+    def _yielding_to_chunks(self):
+        """Only a prefill that is under way can keep the room from a lone running request."""
+        try:
+            yield
         except StalledError as error:
-            if not self.server.chunked:  # which alone can keep the room from it
+            if not (self.server.chunked and error.request in self.server.running):
                 raise
             self.server.retract(error.request)
-        self._check_stored(running)
 
     def _check_stored(self, requests):
         """Without states to track, only the adaptive policy may forgo a finished request's end."""
@@ -277,7 +283,8 @@ class World:
     def _finish_all(self):
         while self.server.unfinished:
             if self.computes:
-                self.server.step()
+                with self._yielding_to_chunks():
+                    self.server.step()
             elif self.server.waiting:
                 self.server.abort(self.server.waiting[0])
             else:
