@@ -1,5 +1,7 @@
 """Describes the exact model's layers to transformers and SGLang."""
 
+import re
+
 from sglang.srt.configs.linear_attn_model_registry import (
     LinearAttnModelSpec,
     register_linear_attn_model,
@@ -11,21 +13,42 @@ from unified_cache.cpu import arithmetic
 from unified_cache.cpu.exact import MODEL_TYPE
 
 
+def _paired_layers(pattern: str) -> list[int]:
+    """A layer for each letter, such that an M shares one with the F or S beside it."""
+    layers = re.findall("M[FS]|[FS]M?|M", pattern)
+    if "M" in layers:
+        raise ValueError(
+            "With --enable-unified-memory, SGLang needs attention in every layer of a model that "
+            f"has windows and states. Give each M of {pattern!r} an F or an S of its own beside it."
+        )
+    return [number for number, letters in enumerate(layers) for _ in letters]
+
+
 class ExactConfig(PretrainedConfig):
     model_type = MODEL_TYPE
+    on_shared_memory = False
 
     def __init__(self, pattern: str = "F", **settings: object) -> None:
         self.pattern = pattern
         super().__init__(**settings)
-        self.num_hidden_layers = len(pattern)
+        paired = self.on_shared_memory and "S" in pattern and "M" in pattern
+        self.layer_ids = _paired_layers(pattern) if paired else list(range(len(pattern)))
+        self.num_hidden_layers = self.layer_ids[-1] + 1
         self.is_hybrid_swa = "S" in pattern
         # SGLang reads 0 as full attention and 1 as a window, and passes over anything else.
-        self.hybrid_layer_pattern = ["FSM".index(kind) for kind in pattern]
+        self.hybrid_layer_pattern = [
+            "FSM".index(kind) for kind in pattern if not (paired and kind == "M")
+        ]
+
+    @property
+    def letters(self) -> list[tuple[int, str]]:
+        """Each letter of the pattern, after the number of its layer."""
+        return list(zip(self.layer_ids, self.pattern, strict=True))
 
     @property
     def full_attention_layer_ids(self) -> list[int]:
         """Every layer that holds KV: to SGLang's mamba code, "full" means "not recurrent"."""
-        return [layer for layer, kind in enumerate(self.pattern) if kind != "M"]
+        return [layer for layer, kind in self.letters if kind != "M"]
 
     @property
     def mamba2_cache_params(self) -> Mamba2CacheParams:
@@ -35,7 +58,7 @@ class ExactConfig(PretrainedConfig):
             state_size=1,
             conv_kernel=len(arithmetic.CONV_TAPS),
         )
-        layers = [layer for layer, kind in enumerate(self.pattern) if kind == "M"]
+        layers = [layer for layer, kind in self.letters if kind == "M"]
         return Mamba2CacheParams(shape=shape, layers=layers)
 
 

@@ -20,6 +20,7 @@ _INSTALLERS = {
     "unified_cache.cpu.kernels.dense": f"(?!{ARCHITECTURE}).*",
     "unified_cache.cpu.kernels.gated_delta": "Qwen3_5.*",
     "unified_cache.cpu.hicache": ".*",
+    "unified_cache.cpu.shared_memory": ".*",
     "unified_cache.cpu.speculation": ".*",
     "unified_cache.cpu.ranks": ".*",
     "unified_cache.cpu.transport": ".*",
@@ -60,6 +61,9 @@ def main(architecture: str, *flags: str) -> None:
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
+    from unified_cache.cpu.exact_config import ExactConfig
+
+    ExactConfig.on_shared_memory = "--enable-unified-memory" in flags
     for module, pattern in _INSTALLERS.items():
         if re.fullmatch(pattern, architecture):
             importlib.import_module(module).install()

@@ -13,6 +13,7 @@ from unified_cache.releases.objects import (
     Allocator,
     AttentionBackend,
     Batch,
+    Layer,
     Req,
     Rows,
     SglangObject,
@@ -132,11 +133,19 @@ class CpuMode(Protocol):
 
     transfer_stand_ins: Mapping[str, object]
     """What a prefill server needs in place of these dotted names, to send without CUDA."""
+    shared_allocator: str
+    """The module that launches the kernels of the shared pools' allocator."""
 
     @abstractmethod
     def state_layer(self, backend: AttentionBackend, layer_id: int) -> SglangObject:
         """The buffers of one recurrent layer."""
 
     @abstractmethod
-    def window_slots(self, backend: AttentionBackend, full_slots: Tensor) -> Tensor:
-        """Translate the slots in a request's row to their partners in the SWA pool."""
+    def locate(self, backend: AttentionBackend, slots: Tensor, in_window: bool) -> Tensor:
+        """Where the slots in a request's row lie at present, in the FULL pool or the SWA pool."""
+
+    @abstractmethod
+    def store_kv(
+        self, backend: AttentionBackend, layer: Layer, batch: Batch, keys: Tensor, values: Tensor
+    ) -> None:
+        """Write a batch's KV to the slots that SGLang has planned for it."""

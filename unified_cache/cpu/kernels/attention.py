@@ -1,8 +1,8 @@
 """Reference attention.
 
 SGLang's `torch_native` back end reads the SWA pool with FULL slot numbers, which goes wrong once
-slots are recycled, and its rounding depends on the batch. This one keeps its KV writes and
-replaces the read.
+slots are recycled, and its rounding depends on the batch. It also knows nothing of the virtual
+slots of shared memory. This one replaces its writes and reads.
 """
 
 import torch
@@ -14,6 +14,7 @@ from unified_cache.cpu.release import RELEASE
 from unified_cache.releases.objects import (
     Batch,
     Layer,
+    SglangObject,
 )
 
 
@@ -35,6 +36,13 @@ def softmax_attention(
 
 
 class ReferenceAttention(TorchNativeAttnBackend):
+    def __init__(self, runner: SglangObject) -> None:
+        super().__init__(runner)
+        self.runner = runner
+
+    def init_forward_metadata(self, batch: Batch) -> None:
+        """The batch already says where to write."""
+
     def forward_extend(
         self,
         q: Tensor,
@@ -48,7 +56,9 @@ class ReferenceAttention(TorchNativeAttnBackend):
             self._note(layer, batch, [batch.spec_info.draft_token_num] * batch.batch_size)
         else:
             self._note(layer, batch, batch.extend_seq_lens.tolist())
-        return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache)
+        if save_kv_cache and k is not None:
+            RELEASE.store_kv(self, layer, batch, k, v)
+        return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
 
     def forward_decode(
         self,
@@ -60,7 +70,9 @@ class ReferenceAttention(TorchNativeAttnBackend):
         save_kv_cache: bool = True,
     ) -> Tensor:
         self._note(layer, batch, [1] * batch.batch_size)
-        return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache)
+        if save_kv_cache and k is not None:
+            RELEASE.store_kv(self, layer, batch, k, v)
+        return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
 
     def _note(self, layer: Layer, batch: Batch, query_counts: list[int]) -> None:
         self._layer, self._query_counts, self._lengths = layer, query_counts, batch.seq_lens
@@ -80,6 +92,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
         **__: object,
     ) -> None:
         layer, counts, window = self._layer, self._query_counts, sliding_window_size
+        in_window = window is not None and self.use_sliding_window_kv_pool
         requests = zip(
             rows.tolist(),
             self._lengths.tolist(),
@@ -89,9 +102,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
         )
         for row, length, query, result in requests:
             start = 0 if window is None else max(0, length - len(query) - window)
-            slots = req_to_token[row, start:length].long()
-            if window is not None and self.use_sliding_window_kv_pool:
-                slots = RELEASE.window_slots(self, slots)
+            slots = RELEASE.locate(self, req_to_token[row, start:length].long(), in_window)
             keys, values = key_pool[slots], value_pool[slots]
             if hasattr(layer, "attend"):
                 result.copy_(layer.attend(query, keys, values, start, window))

@@ -48,7 +48,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
 
     def __init__(self, runner: SglangObject) -> None:
         super().__init__(runner)
-        self.conv_states_shape = self.req_to_token_pool.mamba_pool.mamba_cache.conv[0].shape
+        self.conv_states_shape = (WIDTH, arithmetic.CONV_HISTORY)  # SGLang reads only the last
 
     def run(self, layer_id: int, x: Integers, batch: Batch) -> Integers:
         metadata = self.forward_metadata
@@ -92,12 +92,12 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
         ranks = get_parallel()
         self.lm_head.weight = torch.from_numpy(head).chunk(ranks.tp_size)[ranks.tp_rank]
         self.start_layer, self.end_layer = get_pp_indices(
-            len(config.pattern), ranks.pp_rank, ranks.pp_size
+            config.num_hidden_layers, ranks.pp_rank, ranks.pp_size
         )
         self.logits_processor = LogitsProcessor(config)
         self.attention = {
             layer: ExactAttention(layer, config.sliding_window if kind == "S" else -1)
-            for layer, kind in enumerate(config.pattern)
+            for layer, kind in config.letters
             if kind != "M"
         }
 
@@ -120,13 +120,15 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
             x = _integers(pp_proxy_tensors["hidden_states"])
         else:
             x = self.embedding[input_ids.numpy()]
-        for layer in range(self.start_layer, self.end_layer):
-            if self.config.pattern[layer] == "M":
+        for layer, kind in self.config.letters:
+            if not self.start_layer <= layer < self.end_layer:
+                continue
+            if kind == "M":
                 mixed = get_attn_backend().linear_attn_backend.run(layer, x, forward_batch)
             else:
                 mixed = self.attention[layer].run(x, positions, forward_batch)
             x = arithmetic.scramble(x + mixed)
-        if self.end_layer < len(self.config.pattern):
+        if self.end_layer < self.config.num_hidden_layers:
             return PPProxyTensors({"hidden_states": torch.from_numpy(x).float()})
         hidden = torch.from_numpy(arithmetic.head_input(x))
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)

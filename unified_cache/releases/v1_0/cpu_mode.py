@@ -3,20 +3,33 @@
 from types import MappingProxyType
 
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
 from unified_cache.releases import interfaces
 from unified_cache.releases.objects import (
     AttentionBackend,
+    Batch,
+    Layer,
     SglangObject,
 )
 
 
 class CpuMode(interfaces.CpuMode):
     transfer_stand_ins = MappingProxyType({})
+    shared_allocator = "sglang.srt.mem_cache.kv.alloc.chain"
 
     def state_layer(self, backend: AttentionBackend, layer_id: int) -> SglangObject:
         return backend.state_layer_cache(layer_id)
 
-    def window_slots(self, backend: AttentionBackend, full_slots: Tensor) -> Tensor:
-        return backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, full_slots)
+    def locate(self, backend: AttentionBackend, slots: Tensor, in_window: bool) -> Tensor:
+        kind = IdSpaceKind.SLIDING_WINDOW if in_window else IdSpaceKind.FULL
+        return backend.runner_ids.ids_in(kind, slots)
+
+    def store_kv(
+        self, backend: AttentionBackend, layer: Layer, batch: Batch, keys: Tensor, values: Tensor
+    ) -> None:
+        window = backend.runner_ids.write_ids(batch, IdSpaceKind.SLIDING_WINDOW)
+        windows = window_write_locs(backend.runner_ids, window)
+        slots = KVWriteLoc.for_batch(batch, window_locs=windows)
+        backend.kv_layers.layer(layer.layer_id).store(layer, slots, keys, values)
