@@ -29,12 +29,14 @@ def load_walk() -> Any:
     return walk
 
 
-def play(seed: int, episode: tuple[int, int]) -> Counter[str] | str:
+def play(seed: int, shared: bool, episode: tuple[int, int]) -> Counter[str] | str:
     """What an episode of some number and length has seen, or else why it failed."""
+    walk = import_module("support.walk")
     try:
-        return import_module("support.walk").walk(seed, *episode)
+        return walk.walk(seed, *episode, **walk.on_shared_pools(episode[0]) if shared else {})
     except Exception:
         again = f"python scripts/model_check.py --seed {seed} --episode {episode[0]}"
+        again += " --shared" * shared
         return f"{traceback.format_exc()}\nTo reproduce: {again} --steps {episode[1]}"
 
 
@@ -43,7 +45,8 @@ def play(seed: int, episode: tuple[int, int]) -> Counter[str] | str:
 @click.option("--seed", type=int, default=0, help="The same seed takes the same steps.")
 @click.option("--jobs", type=click.IntRange(1), default=1, help="Processes to share the steps.")
 @click.option("--episode", type=click.IntRange(0), default=0, help="The episode to begin with.")
-def main(steps: int, seed: int, jobs: int, episode: int) -> None:
+@click.option("--shared", is_flag=True, help="Play every episode on shared pools.")
+def main(steps: int, seed: int, jobs: int, episode: int, shared: bool) -> None:
     if not __debug__:
         raise click.UsageError("the checks are assertions. Run without -O and PYTHONOPTIMIZE.")
     length = load_walk().EPISODE_STEPS
@@ -57,7 +60,7 @@ def main(steps: int, seed: int, jobs: int, episode: int) -> None:
             pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map
-        outcomes = run(partial(play, seed), enumerate(lengths, episode))
+        outcomes = run(partial(play, seed, shared), enumerate(lengths, episode))
         for taken, outcome in zip(lengths, outcomes, strict=True):
             if isinstance(outcome, str):
                 sys.exit(outcome)

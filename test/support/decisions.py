@@ -29,6 +29,8 @@ def replace_clocks():
 
 def outcome(world):
     """The hits, what each tier holds in which slots, and so the victims and the slots freed."""
+    from support.scheduler_oracle import window_slots
+
     cache = world.engine.cache
     held = [
         (node.id, node.end, node.resumable, node.kv.tolist())
@@ -41,7 +43,7 @@ def outcome(world):
     windows = None
     if world.settings.has_window:
         slots = cache.all_values_flatten()
-        windows = world.engine.allocator.translate_loc_from_full_to_swa(slots).tolist()
+        windows = window_slots(world.engine, 0, slots).tolist()
     hits = [request.hit for request in world.requests]
     return hits, held, windows, cache.all_mamba_values_flatten().tolist(), world.engine.free()
 

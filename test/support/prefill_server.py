@@ -12,7 +12,9 @@ from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.io_struct import PdRoleSwitchReqInput
 from sglang.srt.runtime_context import get_disagg
 
+from support import shared_pools
 from support.release import BEFORE_1_0
+from support.scheduler_oracle import window_slots
 
 SWITCHABLE = {"enable_pd_role_switch": True, "disaggregation_decode_enable_radix_cache": True}
 
@@ -27,9 +29,14 @@ class Sends:
         self._deferred = {}
         self._checkpoint, self._cache.checkpoint = self._cache.checkpoint, self._store_and_send
         self._claim, self._cache.claim_kv_row = self._cache.claim_kv_row, self._end_and_claim
+        if engine.settings.shared:
+            pools = self._cache.pools
+            self._move, pools.move_window = pools.move_window, self._move_and_rename
 
     def check(self):
         allocator, settings = self._engine.allocator, self._engine.settings
+        if settings.shared:
+            return self._check_shared()
         pools = {"FULL": allocator}
         if settings.has_window:
             pools = {"FULL": allocator.full_attn_allocator, "SWA": allocator.swa_attn_allocator}
@@ -40,6 +47,22 @@ class Sends:
                         torch.cat(pieces) // settings.page, pool.get_all_free_pages()
                     )
                     assert not freed.any(), f"{name} slots that request {req.rid} sends were freed"
+
+    def _check_shared(self):
+        """SGLang keeps such pages from moving. Here they may, so they go by their virtual ids."""
+        pools, page = shared_pools.pools_of(self._engine), self._engine.settings.page
+        for req, sent in self.in_flight.items():
+            for name, pieces in zip(("FULL", "SWA"), sent, strict=True):
+                if pieces:
+                    places = shared_pools.places(pools[name])[torch.cat(pieces).numpy() // page]
+                    assert all(places > 0), f"{name} slots that request {req.rid} sends were freed"
+
+    def _move_and_rename(self, window, source, target):
+        """A window that is handed to other FULL slots takes their ids, and stays where it is."""
+        names = dict(zip(source.tolist(), target.tolist(), strict=True))
+        for _, windows in self.in_flight.values():
+            windows[:] = [torch.tensor([names.get(s, s) for s in w.tolist()]) for w in windows]
+        self._move(window, source, target)
 
     def _store_and_send(self, req, **options):
         last = req.extend_end >= len(req.full_untruncated_fill_ids)
@@ -64,9 +87,9 @@ class Sends:
         req.start_send_idx = max(req.start_send_idx, end)
         if last and settings.has_window:
             start = max(end - settings.window, 0) // settings.page * settings.page
-            slots = self._engine.allocator.translate_loc_from_full_to_swa(row[start:]).long()
+            slots = window_slots(self._engine, 0, row[start:])
             assert (slots >= settings.page).all(), f"request {req.rid} has no window to send"
-            windows.append(slots)
+            windows.append(row[start:].clone() if settings.shared else slots)
 
     def _end_and_claim(self, req):
         self.check()

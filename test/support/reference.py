@@ -1,12 +1,15 @@
 """What must hold after every step of the model check, and for every match on the way."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_disagg
 
+from support import shared_pools
 from support.inventory import Inventory, Paths, Text
-from support.scheduler_oracle import check_ownership
+from support.scheduler_oracle import check_ownership, full_slots, window_slots
 from unified_cache.core.tier import TierObserver
 
 
@@ -28,8 +31,7 @@ class Reference:
         return self.settings.has_window and not (self.settings.all_window or receives)
 
     def device(self):
-        allocator = self.engine.allocator
-        partners = getattr(allocator, "translate_loc_from_full_to_swa", None)
+        partners = partial(window_slots, self.engine, 0)
         return Inventory(
             self.cache.contents.device, self.settings, self._paths, self._needs_windows, partners
         )
@@ -118,6 +120,14 @@ class Reference:
         )
         assert counted == found, f"the cache counts {counted} slots, but holds {found}"
 
+        states = device.state[0].tolist()
+        for kv in kvs if settings.has_state else ():
+            states.append(int(kv.mamba_pool_idx))
+            if kv.mamba_ping_pong_track_buffer is not None:
+                states += [at for at in kv.mamba_ping_pong_track_buffer.tolist() if at >= 0]
+        if settings.shared:
+            return self._check_shared_owners(held // page, np.array(states))
+
         full = allocator.full_attn_allocator if settings.has_window else allocator
         _expect_one_owner("FULL", settings.tokens // page, full.get_all_free_pages(), held // page)
         if settings.has_window:
@@ -125,13 +135,16 @@ class Reference:
             free = allocator.swa_attn_allocator.get_all_free_pages()
             _expect_one_owner("SWA", settings.window_tokens // page, free, pages[pages > 0])
         if settings.has_state:
-            states = device.state[0].tolist()
-            for kv in kvs:
-                states.append(int(kv.mamba_pool_idx))
-                if kv.mamba_ping_pong_track_buffer is not None:
-                    states += [at for at in kv.mamba_ping_pong_track_buffer.tolist() if at >= 0]
             free = engine.states.slots.free_slots
             _expect_one_owner("mamba", settings.states, free, np.array(states))
+
+    def _check_shared_owners(self, pages, states):
+        for name, pool in shared_pools.pools_of(self.engine).items():
+            held = states if name == "mamba" else pages
+            if name == "SWA":
+                held = pages[shared_pools.places(pool)[pages] >= 0]
+            shared_pools.check_owners(name, pool, held)
+        assert self.engine.allocator.verify_byte_accounting() == []
 
     def _sent_duplicates(self, active):
         """The FULL slots, and the number of window slots, held for transfers that still run."""
@@ -142,12 +155,15 @@ class Reference:
 
     def _check_device_contents(self, device):
         kv = "window" if self.settings.all_window else "full"
+        locate = {"full": partial(full_slots, self.engine), "states": self.oracle.state_slots}
         for name, (slots, hashes) in (
             (kv, device.kv),
             ("window", device.window),
             ("states", device.state),
         ):
             if len(slots):
+                if self.settings.shared and name in locate:
+                    slots = locate[name](torch.from_numpy(slots)).numpy()
                 found = getattr(self.oracle, name).numpy()[slots]
                 assert found.tobytes() == hashes.tobytes(), f"the device holds wrong {name}"
 
@@ -179,10 +195,14 @@ class Reference:
         assert protected.state <= sum(map(bool, anchors)), "a state is locked for nobody"
 
     def _check_host_slots(self, host):
-        runs = {PoolName.KV: host.kv, PoolName.SWA: host.window, PoolName.MAMBA: host.state}
+        runs = {PoolName.KV: host.kv, PoolName.MAMBA: host.state}
+        runs |= dict.fromkeys(self.cache.pools.window_host_pools, host.window)
         transfers = [part for copy in self.engine.link.writes for part in copy.transfers]
         for entry in self.cache.host_pool_group.entries:
             name, pool, (slots, hashes) = entry.name, entry.host_pool, runs[entry.name]
+            if pool.shared_allocation_domain is not None:
+                shared_pools.check_host_pool(name, pool, slots, hashes, not transfers)
+                continue
             free = torch.cat([pool.free_slots, *getattr(pool, "release_slots", ())]).numpy()
             owners = np.bincount(np.concatenate([slots, free]), minlength=pool.size)
             assert (owners == 1).all(), f"host {name} is lost, or owned twice"

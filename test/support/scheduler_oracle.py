@@ -47,10 +47,11 @@ class Oracle(Model):
 
     def prefill(self, batch, requests):
         if batch.mamba_clear_indices is not None:
-            self.engine.states.buffers.clear_slots(self._at(batch.mamba_clear_indices))
+            self.engine.states.buffers.clear_slots(self.state_slots(batch.mamba_clear_indices))
         if batch.mamba_cow_src_indices is not None:
             self.engine.states.buffers.copy_from(
-                self._at(batch.mamba_cow_src_indices), self._at(batch.mamba_cow_dst_indices)
+                self.state_slots(batch.mamba_cow_src_indices),
+                self.state_slots(batch.mamba_cow_dst_indices),
             )
         for i, request in enumerate(requests):
             req = request.req
@@ -61,27 +62,27 @@ class Oracle(Model):
     def decode(self, request, start, end):
         hashes, kv = self.expected(request), request.req.kv
         row = self.engine.rows.req_to_token[kv.req_pool_idx, :end].long()
-        settings, allocator = self.settings, self.engine.allocator
+        settings = self.settings
         if not settings.all_window:
-            slots = _locate(allocator.full_attn_allocator, row) if settings.shared else row
+            slots = full_slots(self.engine, row)
             self.full[slots[start:]] = hashes[start:end]
             assert torch.equal(self.full[slots], hashes[:end]), f"{request} read wrong FULL KV"
         for number, buffer in enumerate(() if settings.window_ring else self.windows):
             first = max(start - settings.windows[number], 0)
             if not settings.window_gates:
                 first = max(first, start if request.req.retracted_stain else request.hit)
-            slots = _window_slots(self.engine, number, row[first:])
+            slots = window_slots(self.engine, number, row[first:])
             buffer[slots[start - first :]] = hashes[start:end]
             assert torch.equal(buffer[slots], hashes[first:end]), f"{request} read wrong SWA"
         if settings.has_state:
-            before, at = hashes[start - 1] if start else 0, self._at(kv.mamba_pool_idx)
+            before, at = hashes[start - 1] if start else 0, self.state_slots(kv.mamba_pool_idx)
             assert self.states[at] == before, f"{request} read a wrong state"
             self.states[at] = hashes[end - 1]
 
     def track(self, request, slot, length):
-        self.states[self._at(slot)] = self.expected(request)[length - 1]
+        self.states[self.state_slots(slot)] = self.expected(request)[length - 1]
 
-    def _at(self, slots):
+    def state_slots(self, slots):
         return self.engine.states.locate(slots.view(-1).long()).long()
 
 
@@ -90,7 +91,12 @@ def _locate(pool, slots):
     return (pool.translate_kv_loc if BEFORE_1_0 else pool.ids.translate)(slots).long()
 
 
-def _window_slots(engine, number, partners):
+def full_slots(engine, slots):
+    """Where the slots of a row or a node lie in the FULL pool's buffer."""
+    return _locate(engine.allocator.full_attn_allocator, slots) if engine.settings.shared else slots
+
+
+def window_slots(engine, number, partners):
     """0 where a FULL slot has none."""
     if engine.settings.shared:
         pools = SHARED_POOLS.window_allocators(engine.allocator)
@@ -126,7 +132,7 @@ def check_ownership(engine, requests):
 
     pages = {"FULL": held // page}
     windows = range(0 if settings.window_ring else len(settings.windows))
-    partners = [_window_slots(engine, number, held) for number in windows]
+    partners = [window_slots(engine, number, held) for number in windows]
     if partners:
         in_cache = 0
         for number, slots in enumerate(partners):

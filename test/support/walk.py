@@ -3,7 +3,7 @@
 import random
 from collections import deque
 
-from support.world import CHOICES, RULES, open_world
+from support.world import CHOICES, HYBRID_SHAPES, RULES, open_world
 
 EPISODE_STEPS = 500
 
@@ -15,6 +15,12 @@ def choose(seed, episode):
     for name in ("shape", "policy"):  # 5 and 9 have no common factor, so all pairs come up
         choices[name] = CHOICES[name][episode % len(CHOICES[name])]
     return choices
+
+
+def on_shared_pools(episode):
+    """Overrides for a run that is all on shared pools, in which each policy meets each shape."""
+    turn = episode + episode // len(CHOICES["policy"])
+    return {"shared": True, "shape": HYBRID_SHAPES[turn % len(HYBRID_SHAPES)]}
 
 
 def steps_of(world, rng):

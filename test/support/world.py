@@ -3,13 +3,15 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from support import shared_pools
 from support.decode_server import DecodeServer
 from support.engine import Scheduler, open_engine
 from support.inventory import Text
@@ -38,23 +40,31 @@ CHOICES = {
     "states": (12, 8, 20),
     # Whether it starts as a prefill server, and whether that sends a last chunk before storing it.
     "sends": (None, None, None, None, "late", "early"),
+    "shared": (False, False, True),
 }
+HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
 _LONGEST_PROMPT = 56
+_COMPACT_EVERY = 13
+"""Steps. A server closes the holes in shared pools when it is idle, or between batches."""
 
 
-def settings_for(*, shape, page, strategy, host, policy, eagle, schedule, states, sends, **lengths):
+def settings_for(
+    *, shape, page, strategy, host, policy, eagle, schedule, states, sends, shared, **lengths
+):
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
     if shape == PURE_SWA:
         page, host, sends = 1, None, None
+    shared = shared and shape in HYBRID_SHAPES
     if "mamba" in shape and strategy == "no_buffer":
         page = 1
     grid = max(page, 8)
     server_args = {"_mamba_cache_chunk_size": grid, "mamba_track_interval": grid}
-    if sends:  # SGLang lets no server that speculates change its role
-        server_args |= {"disaggregation_mode": "prefill"} | ({} if eagle else SWITCHABLE)
+    if sends:  # SGLang lets no server that speculates change its role; `receive` needs fixed pools
+        server_args |= {"disaggregation_mode": "prefill"} | ({} if eagle or shared else SWITCHABLE)
     return Settings(
         shape=shape,
+        shared=shared,
         page=page,
         strategy=strategy,
         policy=policy,
@@ -100,14 +110,20 @@ class World:
         self.reference = Reference(self.server) if checked else None
         self.role = self.settings.server_args.get("disaggregation_mode")
         self._sends = Sends(engine, sends_early) if self.role else None
+        if self.settings.shared:
+            shared_pools.hold_still_during_copies(engine)
         self.seen = Counter()
         """How often some things happened that a check would be idle without."""
         self.requests = []
+        self._steps = count(1)
         self._scale = max(self.settings.page, 8) // 8
         self._texts = deque([([], namespace) for namespace in NAMESPACES], maxlen=len(_ANY))
 
     def take(self, name, **arguments):
-        getattr(self, name)(**arguments)
+        with self._counting_moves():
+            getattr(self, name)(**arguments)
+            if self.settings.shared and next(self._steps) % _COMPACT_EVERY == 0:
+                self.engine.allocator.flush_opportunistic()
         self.seen[name] += 1
         if self._sends:
             self._sends.check()
@@ -115,6 +131,16 @@ class World:
             self.seen["holds"] += bool(self.engine.cache.contents.reclaimer.held)
         if self.reference:
             self.reference.check()
+
+    @contextmanager
+    def _counting_moves(self):
+        """Freed ids go to the back of the queue, so one that has changed places has been moved."""
+        pools = shared_pools.pools_of(self.engine) if self.settings.shared else {}
+        before = {name: shared_pools.places(pool).copy() for name, pool in pools.items()}
+        yield
+        for name, old in before.items():
+            new = shared_pools.places(pools[name])
+            self.seen[f"{name} moves"] += int(((old != new) & (old > 0) & (new > 0)).sum())
 
     def _recall(self, which, eighths):
         tokens, namespace = self._texts[-1 - which % len(self._texts)]
@@ -312,5 +338,7 @@ def _pick(items, which):
 
 @contextmanager
 def open_world(choices, checked=True):
-    with torch.inference_mode(), open_engine(settings_for(**choices)) as engine:
+    settings = settings_for(**choices)
+    copies = shared_pools.copies_on_cpu() if settings.shared else nullcontext()
+    with torch.inference_mode(), copies, open_engine(settings) as engine:
         yield World(engine, checked, choices["sends"] == "early")

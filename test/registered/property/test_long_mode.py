@@ -37,9 +37,18 @@ def test_it_takes_as_many_steps_as_asked(model_check):
     assert verdict.startswith("Passed 150 steps with seed 3")
 
 
-def test_a_failure_says_how_to_reproduce_it(model_check, monkeypatch):
+def test_it_can_play_every_episode_on_shared_pools(model_check, monkeypatch):
+    played = []
+    monkeypatch.setattr(walk, "steps_of", lambda world, _: played.append(world.settings) or [])
+    assert model_check(f"--steps {27 * 60} --shared").exit_code == 0
+    assert all(settings.shared for settings in played)
+    assert len({(settings.shape, settings.policy) for settings in played}) == 27
+
+
+@pytest.mark.parametrize("pools", ["", "--shared"])
+def test_a_failure_says_how_to_reproduce_it(model_check, monkeypatch, pools):
     monkeypatch.setattr(Tier, "_windows_reach", lambda tier, *_: not tier.windows)
-    first = model_check("--steps 3000 --seed 3")
+    first = model_check(f"--steps 3000 --seed 3 {pools}")
     report = first.output[first.output.index("Traceback") :]
     again = model_check(report.rpartition("scripts/model_check.py")[-1])
     assert first.exit_code == again.exit_code == 1

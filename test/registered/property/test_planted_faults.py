@@ -8,10 +8,11 @@ from unittest.mock import patch
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.walk import choose, walk
+from support.walk import choose, on_shared_pools, walk
 from support.world import CHOICES, RULES
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.host.transfers import Transfers
+from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.reclaim import Reclaimer
 from unified_cache.adapter.snapshots import Snapshot, Snapshots
 from unified_cache.core.key import Key
@@ -21,15 +22,19 @@ from unified_cache.core.usage import Usage
 from unified_cache.core.waiting import Waiting
 from unified_cache.core.window import Window
 
-register_cpu_ci(est_time=12, suite="unit")
+register_cpu_ci(est_time=18, suite="unit")
 
-EPISODES = range(len(CHOICES["shape"]) * len(CHOICES["policy"]))
+POLICIES = len(CHOICES["policy"])
+EPISODES = [
+    *[(episode, {"shared": False}) for episode in range(len(CHOICES["shape"]) * POLICIES)],
+    *[(episode, on_shared_pools(episode)) for episode in range(POLICIES)],
+]
 STEPS = 150
 FAULTS = []
 
 
 def quick_walk():
-    return sum((walk(0, episode, STEPS) for episode in EPISODES), Counter())
+    return sum((walk(0, episode, STEPS, **fixed) for episode, fixed in EPISODES), Counter())
 
 
 def fault(owner, method, complaint, where):
@@ -45,6 +50,10 @@ def fault(owner, method, complaint, where):
 
 def shape(name):
     return lambda choices: choices["shape"] == name
+
+
+def shared(part):
+    return lambda choices: part in choices["shape"] and choices["shared"]
 
 
 @fault(Usage, "admit", "refreshed, but not restored", shape("mamba"))
@@ -142,6 +151,29 @@ def a_call_forgets_to_free(*_):
     pass
 
 
+@fault(Pools, "rebind_pages", "SWA pages would be moved for others", shared("swa"))
+def compaction_is_not_told_of_a_windows_new_owner(_, pools, table, source, target):
+    places, old, new = table.virtual_to_physical, source // pools.page, target // pools.page
+    places[new], places[old] = places[old], -1
+
+
+@fault(Pools, "rebind_pages", "wrong window|wrong SWA", shared("swa"))
+def a_windows_pages_are_handed_over_in_reverse(rebind, pools, table, source, target):
+    rebind(pools, table, source.flip(0), target)
+
+
+@fault(Cache, "on_release", "mamba pages are lost", shared("mamba"))
+def a_shared_state_is_leaked(release, cache, req, *, checkpointed):
+    release(cache, req, checkpointed=checkpointed)
+    cache.pools.take_state()
+
+
+@fault(Snapshots, "latest", "wrong states", shared("mamba"))
+def a_shared_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
+    snapshot = latest(snapshots, *args)
+    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot[1])
+
+
 def test_the_sound_cache_passes_with_every_shape_and_policy():
     seen = quick_walk()
     happenings = [
@@ -154,6 +186,9 @@ def test_the_sound_cache_passes_with_every_shape_and_policy():
         "sends",
         "holds",
         "received hits",
+        "FULL moves",
+        "SWA moves",
+        "mamba moves",
     ]
     assert [name for name in happenings if not seen[name]] == []
 
@@ -161,9 +196,9 @@ def test_the_sound_cache_passes_with_every_shape_and_policy():
 @pytest.mark.parametrize(("planted", "complaint", "where"), FAULTS)
 def test_the_same_steps_catch(planted, complaint, where):
     with planted, pytest.raises(AssertionError) as caught:
-        for episode in EPISODES:
-            if where(choose(0, episode)):
-                walk(0, episode, STEPS)
+        for episode, fixed in EPISODES:
+            if where(choose(0, episode) | fixed):
+                walk(0, episode, STEPS, **fixed)
     assert re.search(complaint, str(caught.value))
 
 

@@ -42,7 +42,7 @@ class ReplayingOracle(Oracle):
 
     def decode(self, request, start, end):
         hashes, kv = self.expected(request), request.req.kv
-        at = self._at(kv.mamba_pool_idx)
+        at = self.state_slots(kv.mamba_pool_idx)
         cursors, index = self.pool.replayssm_write_pos, at
         if cursors is None:
             cursors, index = self.pool.replayssm_spec_write_pos, kv.req_pool_idx
@@ -61,7 +61,7 @@ class ReplayingOracle(Oracle):
 
     def track(self, request, slot, length):
         super().track(request, slot, length)
-        self.conv[self._at(slot)] = self.expected(request)[length - 1]
+        self.conv[self.state_slots(slot)] = self.expected(request)[length - 1]
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """--enable-unified-memory, on SGLang's real shared pools. They move slots about as they trade."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
-import torch
-from sglang.srt.mem_cache.pool_host.base import HostKVCache
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support import shared_pools
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay.host import host_tier
@@ -85,11 +83,9 @@ def test_each_window_pool_keeps_its_own_length(policy):
 
 
 @pytest.fixture
-def copies_on_cpu(monkeypatch):
-    """Unlike a GPU's direct copies, those of the CPU can step over the shared buffer's rows."""
-    monkeypatch.setattr(HostKVCache, "_require_packed_device_rows", lambda *_: None, raising=False)
-    stream = SimpleNamespace(wait_event=lambda copy: copy.synchronize())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: stream)
+def copies_on_cpu():
+    with shared_pools.copies_on_cpu():
+        yield
 
 
 @pytest.mark.usefixtures("copies_on_cpu")
