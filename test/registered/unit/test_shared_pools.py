@@ -1,6 +1,7 @@
 """--enable-unified-memory, on SGLang's real shared pools. They move slots about as they trade."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -8,6 +9,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support import shared_pools
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=30, suite="unit")
@@ -51,6 +53,38 @@ def test_states_can_take_the_memory_of_cached_kv(shape, policy):
             server.serve(text(900))
         prompts = [server.serve(text(65)).prompt for _ in range(16)]
         assert all(server.cached(prompt) == 64 for prompt in prompts)
+
+
+@pytest.fixture
+def large_states(monkeypatch):
+    """As in a real model, a state costs as much as hundreds of tokens."""
+    state = replay_pools.state_params()
+    large = replace(state, shape=replace(state.shape, temporal=(1, 64, 32)))
+    monkeypatch.setattr(replay_pools, "state_params", lambda: large)
+    return TIGHT | {"tokens": 4096, "window_tokens": 1024, "states": 12, "max_running": 2}
+
+
+@pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])
+def test_an_allocation_takes_the_memory_of_states_when_all_kv_is_locked(
+    shape, policy, large_states
+):
+    with serving(policy=policy, **large_states, shape=shape, page=16) as server:
+        running = server.submit(text(65), 999)
+        server.prefill()
+        long = server.submit(text(2900))
+        while long.remaining:
+            assert server.prefill() or server.decode()
+        assert long.req.retraction_count == running.req.retraction_count == 0
+
+
+@pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])
+def test_a_long_prompt_gets_its_memory_back_from_cached_states(shape, policy, large_states):
+    """Stock SGLang 0.5.23 never admits it."""
+    with serving(policy=policy, **large_states, shape=shape, page=16) as server:
+        last = [server.serve(text(65)) for _ in range(30)][-1]
+        assert server.engine.used().state > 12
+        assert server.serve(follow_up(last, 3500)).hit == 64
+        assert server.engine.used().state > 4, "more was evicted than the prompt needs"
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])

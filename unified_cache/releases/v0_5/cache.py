@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from math import inf
+from operator import add
 from types import SimpleNamespace
 from typing import Self
 
-from sglang.srt.mem_cache.base_prefix_cache import EvictParams, EvictResult, MatchPrefixParams
+from sglang.srt.mem_cache.base_prefix_cache import (
+    EvictParams,
+    EvictResult,
+    MatchPrefixParams,
+    MatchResult,
+)
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
@@ -20,6 +26,7 @@ from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.adapter.setup import Traits
 from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.releases.v0_5.pools import AllocatorPools
+from unified_cache.releases.v0_5.shared_admission import SharedAdmission
 
 
 class UnifiedRadixCache(Cache):
@@ -43,6 +50,8 @@ class UnifiedRadixCache(Cache):
             isend=distributed.isend,
         )
         super().__init__(params, pools, traits)
+        self._shared_admission = SharedAdmission(self, params.chunked_prefill_size)
+        self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
         self.tree_core.build_hicache_transfers = self._describe_load
 
     @classmethod
@@ -60,6 +69,13 @@ class UnifiedRadixCache(Cache):
 
     # Match
 
+    def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
+        match = super().match_prefix(params)
+        for_admission = self._shares_with_states and params.cow_mamba
+        if for_admission and self._shared_admission.make_room_to_start(params.req, match):
+            return super().match_prefix(params)  # the host's hit may have gone
+        return match
+
     def gets_state_slot_later(self, params: MatchPrefixParams) -> bool:
         return False
 
@@ -69,6 +85,13 @@ class UnifiedRadixCache(Cache):
     def _describe_load(self, _: object, handle: HostHit, __: object) -> list[SimpleNamespace]:
         """The scheduler asks this only for the length of a load's FULL part."""
         return [SimpleNamespace(host_indices=range(self.full_load_back_tokens(handle)))]
+
+    # Store
+
+    def checkpoint(self, req: Req, *, up_to: int, **_: object) -> None:
+        super().checkpoint(req, up_to=up_to)
+        if self._shares_with_states and not req.finished():
+            self._shared_admission.make_room_to_continue(req)
 
     # Windows
 
@@ -142,8 +165,26 @@ class UnifiedRadixCache(Cache):
         amounts = [(FULL, params.num_tokens), (STATE, params.mamba_num)]
         if self._window_pool is not None:
             amounts.insert(1, (self._window_pool, params.swa_num_tokens))
+        has_room = satisfied if self._shares_with_states else None
+        if self._shares_with_states and allocating and not self.pools.windows:
+            has_room = self._has_more_tokens(params.num_tokens)
         freed = self.contents.evictor.evict(amounts, satisfied, allocating)
+        if has_room is not None and params.num_tokens and not has_room():
+            # SGLang asks only for KV, and stops the server if states hold the bytes.
+            states = [(STATE, self.contents.accounts.evictable(STATE))]
+            freed = list(map(add, freed, self.contents.evictor.evict(states, has_room)))
         return EvictResult(freed[FULL], sum(freed[WINDOW:]), freed[STATE])
+
+    def _has_more_tokens(self, tokens: int) -> Callable[[], bool]:
+        """Tells whether shared memory has room for that many more than it has now."""
+        allocator = self.token_to_kv_pool_allocator
+        target = allocator.available_size() + tokens
+
+        def has_room() -> bool:
+            allocator.flush_deferred_full_frees()
+            return bool(allocator.available_size() >= target)
+
+        return has_room
 
     def make_room_for_state(self) -> None:
         self.evict_for_alloc(EvictParams(mamba_num=1))

@@ -7,7 +7,7 @@ USES: Uses = {
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
-        disagg_decode_prefix_len start_send_idx
+        disagg_decode_prefix_len start_send_idx sampling_params
         finished()
     """,
     "managers.schedule_batch:ReqKvInfo": """
@@ -18,6 +18,22 @@ USES: Uses = {
         get_evicted_seqlen(component_type)
         set_evicted_seqlen(component_type, length)
         swa_dead_lo(page_size)
+    """,
+    "managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
+    "mem_cache.allocator.unified_mamba:UnifiedMambaTokenToKVPoolAllocator": """
+        create_prefill_budget(tree_cache)
+        flush_deferred_full_frees()
+        mamba_slot_full_token_cost()
+    """,
+    "mem_cache.allocator.unified_hybrid_swa:UnifiedMambaSWATokenToKVPoolAllocator": """
+        ensure_capacity(full_tokens, swa_tokens)
+    """,
+    "mem_cache.prefill_budget:SWAPrefillBudget": """
+        swa_tokens(extend_input_len, max_new_tokens, chunk_limit=)
+    """,
+    "mem_cache.prefill_budget:PrefillBudget": """
+        check_prefill(extend_input_len=, total_tokens=, max_new_tokens=, input_tokens=,
+            swa_host_hit_length=, chunk_limit=)
     """,
     "mem_cache.allocator.swa:SWATokenToKVPoolAllocator": """
         full_attn_allocator swa_attn_allocator
