@@ -55,7 +55,9 @@ def settings_for(
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
     if shape == PURE_SWA:
         page, host, sends = 1, None, None
-    shared = shared and shape in HYBRID_SHAPES
+    if shared := shared and shape in HYBRID_SHAPES:  # they waste less, and would seldom be full
+        lengths["tokens"] = lengths["tokens"] // 2 + 40
+        lengths["window_tokens"] //= 2
     if "mamba" in shape and strategy == "no_buffer":
         page = 1
     grid = max(page, 8)
