@@ -17,6 +17,7 @@ from support.engine import Scheduler, open_engine
 from support.inventory import Text
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
+from support.release import BEFORE_1_0
 from support.scheduler_oracle import HEAD_DIM, Oracle
 from unified_cache.core.policies import POLICIES
 from unified_cache.replay.engine import Slots
@@ -58,6 +59,9 @@ def settings_for(
     if shared := shared and shape in HYBRID_SHAPES:  # they waste less, and would seldom be full
         lengths["tokens"] = lengths["tokens"] // 2 + 40
         lengths["window_tokens"] //= 2
+        if BEFORE_1_0 and "mamba" in shape:
+            # It admits a prefill on room that needs compaction, which a load then forbids.
+            host = None
     if "mamba" in shape and strategy == "no_buffer":
         page = 1
     grid = max(page, 8)
