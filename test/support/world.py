@@ -58,7 +58,8 @@ def settings_for(
         page, host, sends = 1, None, None
     if shared := shared and shape in HYBRID_SHAPES:  # they waste less, and would seldom be full
         lengths["tokens"] = lengths["tokens"] // 2 + 40
-        lengths["window_tokens"] //= 2
+        if not (BEFORE_1_0 and shape == "swa+mamba"):  # that still admits by each pool's share
+            lengths["window_tokens"] //= 2
         if BEFORE_1_0 and "mamba" in shape:
             # It admits a prefill on room that needs compaction, which a load then forbids.
             host = None
