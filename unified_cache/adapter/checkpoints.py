@@ -44,7 +44,9 @@ class Checkpoints:
     def take(self, req: Req, attempt: Attempt, up_to: int) -> None:
         pools, finished = self._pools, req.finished()
         key = pools.request_key(req, pools.cacheable_length(req, up_to))
-        if self._role is Role.DECODE and not finished:
+        if finished:
+            attempt.generated = len(req.output_ids)
+        elif self._role is Role.DECODE:
             self._windows.retire_unwritten(req.kv)
         if req.last_node.end != req.kv.cache_protected_len:
             self._counters.no_room += 1  # its row does not continue from its lock

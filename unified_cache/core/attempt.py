@@ -33,8 +33,10 @@ class Attempt:
 
     length: int = 0
     """Of the prompt."""
+    generated: int = 0
+    """How long the output was, once the request has finished."""
     output: int = 0
-    """How much of the output could be kept, once the request has finished."""
+    """How much of that could be kept."""
 
     turn: int = 0
     """How many turns of its conversation came before it."""

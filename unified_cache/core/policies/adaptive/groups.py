@@ -3,7 +3,7 @@
 from bisect import bisect
 
 from unified_cache.core.attempt import Attempt
-from unified_cache.core.policies.adaptive.hazards import FIT_EVERY, TRAIT_VALUES, Hazards
+from unified_cache.core.policies.adaptive.hazards import FIT_EVERY, Hazards
 from unified_cache.core.policies.adaptive.shifts import Shifts
 from unified_cache.core.policies.adaptive.watches import Watch
 from unified_cache.core.record import Kind, Record
@@ -12,12 +12,12 @@ from unified_cache.core.record import Kind, Record
 # on whether clients send the output back.
 LONE_PROMPT_END, FOLLOWED_PROMPT_END, OUTPUT_END = range(3)
 _TURN_END_PRIORS = 0.05, 0.02, 0.05
-_TRAITS = 4
-# Where each trait's second, third and fourth value begin.
+# Where each trait's values begin, after the first. An output of 0 tokens has yet to end.
 _TURNS = 1, 2, 3
-_NEW_TOKENS = 256, 1024, 4096
-_PROMPT_TOKENS = 2048, 8192, 32768
-_OUTPUT_TOKENS = 128, 512, 2048
+_NEW_TOKENS = 128, 512, 2048, 8192
+_PROMPT_TOKENS = 1024, 2048, 4096, 8192, 32768, 131072
+_OUTPUT_TOKENS = 1, 16, 32, 64, 128, 256, 512, 1024
+_TRAITS = [len(starts) + 1 for starts in (_TURNS, _NEW_TOKENS, _PROMPT_TOKENS, _OUTPUT_TOKENS)]
 # The roles of all other points.
 CHUNK_END, FORK, USED_ONCE, USED_TWICE, USED_OFTEN = range(5)
 _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
@@ -26,7 +26,7 @@ _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
 class Groups:
     def __init__(self) -> None:
         self._turn_ends = Hazards(_TURN_END_PRIORS, _TRAITS)
-        self._others = Hazards(_OTHER_PRIORS, traits=0)
+        self._others = Hazards(_OTHER_PRIORS)
         self._shifts = Shifts()
 
     def learn(self, now: int, attempt: Attempt) -> None:
@@ -39,10 +39,19 @@ class Groups:
             self._others.fit()
 
     def turn_end(self, attempt: Attempt, role: int) -> Watch:
-        return Watch(self._turn_ends, turn_end_group(attempt, role))
+        return Watch(self._turn_ends, self.turn_end_group(attempt, role))
+
+    def turn_end_group(self, attempt: Attempt, role: int) -> int:
+        return self._turn_ends.group(
+            role,
+            bisect(_TURNS, attempt.turn),
+            bisect(_NEW_TOKENS, attempt.length - attempt.seen),
+            bisect(_PROMPT_TOKENS, attempt.length),
+            bisect(_OUTPUT_TOKENS, attempt.generated),
+        )
 
     def other(self, role: int) -> Watch:
-        return Watch(self._others, role)
+        return Watch(self._others, self._others.group(role))
 
     def of(self, record: Record, attempt: Attempt) -> Watch:
         if record.reuses:
@@ -52,10 +61,3 @@ class Groups:
         if record.kind == Kind.OUTPUT_END:
             return self.turn_end(attempt, OUTPUT_END)
         return self.other(FORK if record.kind == Kind.FORK else CHUNK_END)
-
-
-def turn_end_group(attempt: Attempt, role: int) -> int:
-    group = role * TRAIT_VALUES + bisect(_TURNS, attempt.turn)
-    group = group * TRAIT_VALUES + bisect(_NEW_TOKENS, attempt.length - attempt.seen)
-    group = group * TRAIT_VALUES + bisect(_PROMPT_TOKENS, attempt.length)
-    return group * TRAIT_VALUES + bisect(_OUTPUT_TOKENS, attempt.output)

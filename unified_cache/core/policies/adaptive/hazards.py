@@ -7,7 +7,8 @@ for each trait. Only + - * / are used, so that every rank computes the same bits
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,6 @@ Floats = NDArray[np.float64]
 AGES = (0, 4, 8, 12, *(12 * 3**n // 2**n for n in range(1, 18)))
 """Where each stage of a point's life begins, in admissions. The last one ends its life."""
 STAGES = len(AGES) - 1
-TRAIT_VALUES = 4
 FIT_EVERY = 64
 
 _WIDTHS = np.array([end - start for start, end in pairwise(AGES)], dtype=float)
@@ -32,19 +32,23 @@ _FIRST_PAIRS = np.searchsorted(_HELD_FROM, range(STAGES))
 
 
 class Hazards:
-    """A *group* is a number that stands for a role and a value of each trait."""
+    """A *group* is a number that stands for a role and a value of each trait. Groups are numbered
+    as they turn up, so a fit costs only as much as the traffic is varied.
+    """
 
-    def __init__(self, priors: Sequence[float], traits: int) -> None:
-        """`priors` are each role's chance of use in a stage, before there is any evidence."""
+    def __init__(self, priors: Sequence[float], traits: Sequence[int] = ()) -> None:
+        """`priors` are each role's chance of use in a stage, before there is any evidence.
+        `traits` has the number of values of each.
+        """
+        most = len(priors) * prod(traits)
         self._priors = np.array(priors)[:, None]
-        self._values = np.array(list(product(range(TRAIT_VALUES), repeat=traits)), dtype=int).T
-        self._factors = np.ones((traits, TRAIT_VALUES))
-        shape = len(priors), TRAIT_VALUES**traits, STAGES
-        self.uses, self.trials = (array("d", bytes(8 * int(np.prod(shape)))) for _ in range(2))
+        self._factors = [np.ones(values) for values in traits]
+        self._groups: dict[tuple[int, ...], int] = {}
+        # Each group's role, and below that its values.
+        self._kinds = np.zeros((1 + len(traits), most), dtype=int)
+        self.uses, self.trials = (array("d", bytes(8 * most * STAGES)) for _ in range(2))
         """At `group * STAGES + stage`. The caller adds to them."""
-        self._uses, self._trials = (
-            np.frombuffer(counts).reshape(shape) for counts in (self.uses, self.trials)
-        )
+        self._counts = [np.frombuffer(each).reshape(most, -1) for each in (self.uses, self.trials)]
         # Old stages see few points, and need longer to fill, so they remember for longer.
         self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
         self._scales = _FACTORS if traits else np.ones(1)
@@ -52,32 +56,45 @@ class Hazards:
         """Points born before this admission are no evidence."""
         self.fit()
 
+    def group(self, *kind: int) -> int:
+        """Of a role, and then a value of each trait."""
+        group = self._groups.get(kind)
+        if group is None:
+            group = self._groups[kind] = len(self._groups)
+            self._kinds[:, group] = kind
+            if "curves" in vars(self):
+                self.curves += self._curves_from(group)
+        return group
+
     def forget(self, now: int) -> None:
         self.since = now
-        self._uses[:] = self._trials[:] = 0
-        self._factors[:] = 1
+        for counts in self._counts:
+            counts[:] = 0
+        self._factors = [np.ones_like(factors) for factors in self._factors]
         self.fit()
 
     def fit(self) -> None:
         """One round of iterative scaling. Each estimate shrinks towards a more general one."""
-        factors = self._products()
-        uses = self._uses.sum(1)
-        exposure = (self._trials * factors[:, None]).sum(1) * _RECENCY
+        factors = self._products(0)
+        group_uses, trials = (counts[: len(factors)] for counts in self._counts)
+        roles, *traits = self._kinds[:, : len(factors)]
+        uses = self._per_role(group_uses, roles)
+        exposure = self._per_role(trials * factors[:, None], roles) * _RECENCY
         by_role = _shrink(uses.sum(1)[:, None], exposure.sum(1)[:, None], self._priors)
         by_age = _shrink(uses.sum(0), (exposure * by_role).sum(0), 1.0)
-        rates = _shrink(uses, exposure, by_role * by_age) * _RECENCY
+        self._rates = _shrink(uses, exposure, by_role * by_age) * _RECENCY
 
-        used, expected = self._uses.sum((0, 2)), (self._trials * rates[:, None]).sum((0, 2))
-        for trait, values in enumerate(self._values):
-            others = factors / self._factors[trait, values]
-            seen = np.bincount(values, used).astype(float, copy=False)
-            foreseen = np.bincount(values, expected * others).astype(float, copy=False)
-            self._factors[trait] = _shrink(seen, foreseen, 1.0, weight=4)
-            factors = others * self._factors[trait, values]
-        self._uses *= self._memory
-        self._trials *= self._memory
-        self._fitted = rates, factors
-        vars(self).pop("curves", None)
+        used, expected = group_uses.sum(1), (trials * self._rates[roles]).sum(1)
+        for old, values in zip(self._factors, traits, strict=True):
+            others = factors / old[values]
+            seen = np.bincount(values, used, len(old)).astype(float, copy=False)
+            foreseen = np.bincount(values, expected * others, len(old)).astype(float, copy=False)
+            old[:] = _shrink(seen, foreseen, 1.0, weight=4)
+            factors = others * old[values]
+        group_uses *= self._memory
+        trials *= self._memory
+        for stale in "curves", "_table":
+            vars(self).pop(stale, None)
 
     @cached_property
     def curves(self) -> list[list[float]]:
@@ -86,21 +103,31 @@ class Hazards:
 
         They take as long as the fit, so they wait for the call that first needs them.
         """
-        (rates, factors), scales = self._fitted, self._scales
-        rates = (rates.T[:, :, None] * scales).reshape(STAGES, -1)
+        return self._curves_from(0)
+
+    @cached_property
+    def _table(self) -> list[list[float]]:
+        """A curve for each role and scale."""
+        rates = (self._rates.T[:, :, None] * self._scales).reshape(STAGES, -1)
         survives = 1 / (1 + rates + rates * rates / 2)
         table = np.zeros((STAGES + 2, rates.shape[1]))
         table[:STAGES], table[-1] = _worth(rates, survives), 1 - survives.cumprod(0)[-1]
-        curves = table.T.tolist()
-        rounded = np.minimum(np.searchsorted(scales, factors), len(scales) - 1)
-        rows = np.arange(0, len(curves), len(scales))[:, None] + rounded
-        return [curves[row] for row in rows.ravel().tolist()]
+        return table.T.tolist()
 
-    def _products(self) -> Floats:
-        products = np.ones(self._uses.shape[1])
-        for factors, values in zip(self._factors, self._values, strict=True):
-            products *= factors[values]
+    def _curves_from(self, first: int) -> list[list[float]]:
+        scales, table = self._scales, self._table
+        rounded = np.minimum(np.searchsorted(scales, self._products(first)), len(scales) - 1)
+        rows = self._kinds[0, first : len(self._groups)] * len(scales) + rounded
+        return [table[row] for row in rows.tolist()]
+
+    def _products(self, first: int) -> Floats:
+        products = np.ones(len(self._groups) - first)
+        for factors, values in zip(self._factors, self._kinds[1:], strict=True):
+            products *= factors[values[first : len(self._groups)]]
         return products
+
+    def _per_role(self, counts: Floats, roles: NDArray[np.int_]) -> Floats:
+        return np.array([counts[roles == role].sum(0) for role in range(len(self._priors))])
 
 
 def _shrink(uses: Floats, exposure: Floats, prior: Floats | float, weight: float = 2) -> Floats:
