@@ -116,11 +116,11 @@ class Reference:
             len(device.window[0])
             + sum(len(piece) for w in tier.windows for piece in w.freed)
             + sent_windows,
-            len(device.state[0]),
+            len(device.state[0]) + len(tier.states.freed),
         )
         assert counted == found, f"the cache counts {counted} slots, but holds {found}"
 
-        states = device.state[0].tolist()
+        states = [*device.state[0].tolist(), *map(int, tier.states.freed)]
         for kv in kvs if settings.has_state else ():
             states.append(int(kv.mamba_pool_idx))
             if kv.mamba_ping_pong_track_buffer is not None:

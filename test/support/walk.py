@@ -4,6 +4,7 @@ import random
 from collections import deque
 
 from support.world import CHOICES, HYBRID_SHAPES, RULES, open_world
+from unified_cache.adapter.settings import DEFAULT_POLICY
 
 EPISODE_STEPS = 500
 
@@ -18,9 +19,13 @@ def choose(seed, episode):
 
 
 def on_shared_pools(episode):
-    """Overrides for a run that is all on shared pools, in which each policy meets each shape."""
+    """Overrides for a run that is all on shared pools, in which each policy meets each shape.
+
+    Only the default policy evicts by bytes, so it gets every other episode.
+    """
     turn = episode + episode // len(CHOICES["policy"])
-    return {"shared": True, "shape": HYBRID_SHAPES[turn % len(HYBRID_SHAPES)]}
+    fixed = {"shared": True, "shape": HYBRID_SHAPES[turn % len(HYBRID_SHAPES)]}
+    return fixed | {"policy": DEFAULT_POLICY} if episode % 2 else fixed
 
 
 def steps_of(world, rng):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
 from itertools import count
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
@@ -19,6 +20,7 @@ from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
 from support.release import BEFORE_1_0
 from support.scheduler_oracle import HEAD_DIM, Oracle
+from unified_cache.adapter import reclaim
 from unified_cache.core.policies import POLICIES
 from unified_cache.replay.engine import Slots
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
@@ -347,5 +349,6 @@ def _pick(items, which):
 def open_world(choices, checked=True):
     settings = settings_for(**choices)
     copies = shared_pools.copies_on_cpu() if settings.shared else nullcontext()
-    with torch.inference_mode(), copies, open_engine(settings) as engine:
+    spares = patch.object(reclaim, "_CACHED_PER_SPARE_STATE", 2)  # or such pools would have none
+    with torch.inference_mode(), copies, spares, open_engine(settings) as engine:
         yield World(engine, checked, choices["sends"] == "early")

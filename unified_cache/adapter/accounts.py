@@ -33,7 +33,8 @@ class Accounts:
         return torch.cat([self._pools.no_slots, *cached, *self._device.freed, *held])
 
     def state_slots(self) -> Tensor:
-        return torch.cat([self._pools.no_slots, *self._device.states.slots.values()])
+        states = self._device.states
+        return torch.cat([self._pools.no_slots, *states.slots.values(), *states.freed])
 
     def check(self) -> None:
         for tier in self._tiers:

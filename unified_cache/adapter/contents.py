@@ -40,9 +40,11 @@ class Contents:
         counters = monitor.counters
 
         # The trees, and what is known of their past.
-        shape = Shape(pools.page, pools.windows, pools.has_state, pools.needs_windows(role))
+        needs_windows, slot_bytes = pools.needs_windows(role), pools.slot_bytes()
+        shape = Shape(pools.page, pools.windows, pools.has_state, needs_windows, slot_bytes)
         self.policy = policy = setup.new_policy()
-        self.device = device = Tier(shape, policy.rank, torch.cat, counters)
+        rank = policy.rank_in_shared_memory if slot_bytes else policy.rank
+        self.device = device = Tier(shape, rank, torch.cat, counters)
         device.observe(policy)
         policy.attach(device)
         # A hybrid allocator's size is that of its smallest pool.
@@ -121,7 +123,7 @@ class Contents:
     def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
         device, pools, policy = self.device, setup.pools, self.policy
         windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
-        shape = device.shape if windows else replace(device.shape, windows=())
+        shape = replace(device.shape, windows=pools.windows if windows else (), slot_bytes=())
         tier = Tier(shape, policy.rank, torch.cat, Counters())  # the metrics are the device's
         tier.observe(policy)
         policy.attach_host(tier)

@@ -1,7 +1,8 @@
 """Gives up cached slots when SGLang needs room."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import mul
 from time import perf_counter
 
 from unified_cache.adapter.host.tier import HostTier
@@ -15,6 +16,8 @@ from unified_cache.core.tier import Tier
 # Freeing window slots costs the same for one victim as for several, and more than all the rest.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
+# In shared memory every free is costly, and so is asking whether an allocation fits.
+_BYTES_SHARE = 256
 
 Amounts = list[tuple[int, int]]
 """Pools, in the order in which to evict from them, each with a number of slots."""
@@ -30,6 +33,7 @@ class Evictor:
 
     def __post_init__(self) -> None:
         self._in_batches = bool(self._device.windows) and self._policy.frees_in_batches
+        self._slot_bytes = self._device.shape.slot_bytes if self._policy.ranks_per_byte else ()
 
     def evict(
         self,
@@ -39,6 +43,8 @@ class Evictor:
     ) -> list[int]:
         """Evict up to an amount from each pool in turn, or until `satisfied`. Return what every
         pool has got back. An allocation does not mind getting a little more.
+
+        In shared memory the policy may first take the amounts' bytes from any pool.
         """
         parts, started = self._device.components, perf_counter()
         if self._host is not None:
@@ -52,14 +58,17 @@ class Evictor:
         ]
         if satisfied is None:
             self._shrink(sizes, cached, allocating and self._in_batches)
-        else:
+        elif not (self._slot_bytes and self._take_bytes(amounts, satisfied)):
             self._reclaimer.free_all()
             while not satisfied() and (next_pool := self._next_pool(sizes)) is not None:
                 self._device.evict(next_pool, 1)
                 self._reclaimer.free_all()
         if (evicted := cached[FULL] - parts[FULL].size) > 0:
             self._monitor.evicted(evicted, perf_counter() - started)
-        return [cached[pool] + waiting[pool] - part.size for pool, part in enumerate(parts)]
+        return [
+            max(cached[pool] + waiting[pool] - part.size - part.freed.size, 0)
+            for pool, part in enumerate(parts)
+        ]
 
     def _shrink(self, sizes: Amounts, before: list[int], in_batches: bool) -> None:
         device = self._device
@@ -72,6 +81,38 @@ class Evictor:
         self._reclaimer.free_all()
         if in_batches:
             self._reclaimer.let_frees_wait()
+
+    def _take_bytes(self, amounts: Amounts, satisfied: Callable[[], bool]) -> bool:
+        """Return whether that was enough. It may not be while a transfer keeps pages in place."""
+        device = self._device
+        wanted = sum(self._slot_bytes[pool] * amount for pool, amount in amounts)
+        batch = self._bytes(part.size - part.locked for part in device.components) // _BYTES_SHARE
+        self._reclaimer.keep_spare_states()
+        while not satisfied():
+            if wanted <= 0 or not (freed := self._drop_cheapest(batch)):
+                return False
+            wanted -= freed
+            self._reclaimer.free_due()
+        return True
+
+    def _drop_cheapest(self, batch: int) -> int:
+        """One victim, then any that nobody waits for up to `batch` bytes. Return the bytes."""
+        device, freed = self._device, 0
+        before = self._bytes(part.size for part in device.components)
+        while freed <= batch:
+            victims = [
+                (queue.entries[victim], pool)
+                for pool, queue in device.queues.items()
+                if (victim := queue.peek())
+            ]
+            if not victims or (freed and min(victims)[0][0] > UNPROTECTED):
+                break
+            device.evict(min(victims)[1], 1)
+            freed = before - self._bytes(part.size for part in device.components)
+        return freed
+
+    def _bytes(self, slots: Iterable[int]) -> int:
+        return sum(map(mul, self._slot_bytes, slots))
 
     def _next_pool(self, sizes: Amounts) -> int | None:
         device = self._device

@@ -73,6 +73,14 @@ class Pools(ABC):
     def shares_memory(self) -> bool:
         """Whether the window pools trade memory with the others."""
 
+    @abstractmethod
+    def slot_bytes(self) -> tuple[int, ...]:
+        """What a slot of each pool takes of shared memory. Empty if each pool has its own."""
+
+    @abstractmethod
+    def available_window_slots(self) -> int:
+        """Of the first window pool."""
+
     # Keys
 
     @abstractmethod

@@ -21,6 +21,8 @@ from unified_cache.core.slots import FULL, WINDOW
 from unified_cache.core.tier import Tier
 
 _MOST_WAITING = 1 << 15
+_MOST_SPARE_STATES = 8
+_CACHED_PER_SPARE_STATE = 32
 
 
 class Reclaimer:
@@ -41,8 +43,8 @@ class Reclaimer:
         # allocates. A decode server may not evict for windows, and in shared memory states would
         # lack the room.
         counts_windows = bool(device.windows) and device.shape.needs_windows
-        evicts = role in (Role.STANDALONE, Role.PREFILL)
-        self.can_wait = counts_windows and evicts and not pools.shares_memory()
+        self._evicts = role in (Role.STANDALONE, Role.PREFILL)
+        self.can_wait = counts_windows and self._evicts and not pools.shares_memory()
 
     # Into the backlogs
 
@@ -120,19 +122,37 @@ class Reclaimer:
             for window in device.windows:
                 window.freed.slack = _MOST_WAITING
 
+    def keep_spare_states(self) -> None:
+        """Shared memory is full. To free a state there and take another moves pages about, so a
+        few wait to be the next checkpoints.
+        """
+        states = self._device.states
+        if self._evicts:
+            states.freed.slack = min(states.size // _CACHED_PER_SPARE_STATE, _MOST_SPARE_STATES)
+            states.freed.is_due = states.freed.size > states.freed.slack
+        self.free_due()
+
+    def take_spare_state(self) -> Tensor | None:
+        spares = self._device.states.freed
+        if not (spares and spares.slack):
+            return None
+        if self._host is not None:
+            self._host[1].finish_write_backs()
+        return spares.take_one()
+
     def free_due(self) -> None:
         """This ends every call from SGLang that can give something up."""
         device = self._device
         is_idle = not device.tree.locked  # and then it holds nothing but what it can serve
         for backlog in self._backlogs:  # SGLang makes some of these calls at every step
             if backlog.is_due or (is_idle and backlog):
-                self._free(everything=is_idle or device.freed.is_due)
+                self._free(everything=is_idle or device.freed.is_due, spares_too=is_idle)
                 return
 
     def free_all(self) -> None:
-        self._free(everything=True)
+        self._free(everything=True, spares_too=True)
 
-    def _free(self, everything: bool) -> None:
+    def _free(self, everything: bool, spares_too: bool) -> None:
         """One call for each pool."""
         device, pools = self._device, self._pools
         if self._host is not None:
@@ -146,9 +166,12 @@ class Reclaimer:
         if everything and device.freed:
             pools.free_kv(concatenate(device.freed))
             device.freed.clear()
-        if device.states.freed:
-            pools.free_states(concatenate(device.states.freed))
-            device.states.freed.clear()
+        if (states := device.states.freed) and (spares_too or states.is_due):
+            spares = [states.take_one() for _ in range(0 if spares_too else states.slack // 2)]
+            pools.free_states(concatenate(states))
+            states.clear()
+            for slot in spares:
+                states.add(slot, 1)
 
     def free_host(self) -> None:
         assert self._host is not None

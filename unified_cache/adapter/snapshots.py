@@ -27,11 +27,15 @@ class Snapshots:
         self._make_room = make_room
 
     def new_slot(self) -> Tensor | None:
-        slot = self._pools.take_state()
+        slot = self._unused_slot()
         if slot is None:
             self._make_room()
-            slot = self._pools.take_state()
+            slot = self._unused_slot()
         return slot
+
+    def _unused_slot(self) -> Tensor | None:
+        slot = self._reclaimer.take_spare_state()
+        return self._pools.take_state() if slot is None else slot
 
     def latest(self, req: Req, up_to: int, finished: bool) -> Snapshot | None:
         """The request's deepest state within `up_to` tokens, if a key can end exactly there."""

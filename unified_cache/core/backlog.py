@@ -22,6 +22,11 @@ class Backlog(list[Slots]):
         self.size += count
         self.is_due = self.size > self.slack or len(self) >= _MOST_PIECES
 
+    def take_one(self) -> Slots:
+        """Use a slot again, in place of freeing it. Each piece must be a single slot."""
+        self.size -= 1
+        return self.pop()
+
     def postpone(self) -> None:
         """Let what is here wait for the next piece, whatever the slack."""
         self.is_due = len(self) >= _MOST_PIECES

@@ -29,6 +29,8 @@ class Shape:
     has_state: bool = False
     needs_windows: bool = True
     """False if the engine rebuilds a missing window, so that only running requests keep one."""
+    slot_bytes: tuple[int, ...] = ()
+    """What a slot of each pool takes, if the pools trade one memory between them."""
 
     @property
     def resumes_anywhere(self) -> bool:

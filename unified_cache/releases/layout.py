@@ -15,6 +15,7 @@ class Layout:
     max_running: int
     row_width: int
     head_dim: int
+    window_head_dim: int
     layer_count: int
     full_layer: int
     windows: Mapping[int, int]

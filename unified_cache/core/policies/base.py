@@ -17,6 +17,8 @@ class Policy(TierObserver):
 
     ranks_across_pools = False
     """Whether pools that share their memory give it up in one common order."""
+    ranks_per_byte = False
+    """Whether, on shared memory, the lowest rank of any pool should pay for whichever is short."""
     holds_snapshots = True
     """Whether a running request keeps the window and state of its last checkpoint locked."""
     frees_in_batches = False
@@ -31,6 +33,10 @@ class Policy(TierObserver):
     def rank(self, pool: int, node: Node) -> Rank:
         """When `pool` is short, the lowest rank goes first, and of equals the deepest."""
         raise NotImplementedError
+
+    def rank_in_shared_memory(self, pool: int, node: Node) -> Rank:
+        """Takes the place of `rank` for a device whose pools share their memory."""
+        return self.rank(pool, node)
 
     # What happens
 

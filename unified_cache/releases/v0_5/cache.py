@@ -134,6 +134,8 @@ class UnifiedRadixCache(Cache):
     ) -> EvictResult:
         if allocation_reclaim_satisfied is not None:
             return self._evict_params(params, allocation_reclaim_satisfied)
+        if self._shares_with_states and not (params.mamba_num or self.pools.windows):
+            return self._evict_params(params, self._has_more_tokens(params.num_tokens))
         donor = params.mamba_num and self.token_to_kv_pool_allocator.mamba_full_cache_donor()
         if not donor:
             return self._evict_params(params, allocating=True)
@@ -166,8 +168,6 @@ class UnifiedRadixCache(Cache):
         if self._window_pool is not None:
             amounts.insert(1, (self._window_pool, params.swa_num_tokens))
         has_room = satisfied if self._shares_with_states else None
-        if self._shares_with_states and allocating and not self.pools.windows:
-            has_room = self._has_more_tokens(params.num_tokens)
         freed = self.contents.evictor.evict(amounts, satisfied, allocating)
         if has_room is not None and params.num_tokens and not has_room():
             # SGLang asks only for KV, and stops the server if states hold the bytes.

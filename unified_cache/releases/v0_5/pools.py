@@ -66,6 +66,17 @@ class AllocatorPools(Pools):
     def shares_memory(self) -> bool:
         return isinstance(self.allocator, UnifiedSWAAllocatorBase)
 
+    def slot_bytes(self) -> tuple[int, ...]:
+        allocator = self.allocator
+        if not (self.shares_memory() or allocator.mamba_full_cache_donor()):
+            return ()
+        state = allocator.mamba_allocator.entry_bytes if self.has_state else 0
+        windows = [allocator.swa_attn_allocator.entry_bytes for _ in self.windows]
+        return allocator.full_attn_allocator.entry_bytes, state, *windows
+
+    def available_window_slots(self) -> int:
+        return self.allocator.swa_available_size()
+
     def free_kv(self, slots: Tensor) -> None:
         allocator = self.allocator.full_attn_allocator if self.windows else self.allocator
         allocator.free_segment(slots, start_pos=0)

@@ -89,6 +89,16 @@ class StoragePools(Pools):
     def shares_memory(self) -> bool:
         return self.allocator.hands_out_virtual_ids
 
+    def slot_bytes(self) -> tuple[int, ...]:
+        if not self.shares_memory():
+            return ()
+        sizes = {band.sub_pool_name: band.entry_bytes for band in self.allocator.bands}
+        state = sizes[self._state] if self.has_state else 0
+        return sizes[self._kv], state, *(sizes[name] for name in self.window_names)
+
+    def available_window_slots(self) -> int:
+        return self.allocator.window_available_size(self.window_names[0])
+
     def free_kv(self, slots: Tensor) -> None:
         if self.all_window:
             self.storage.free_token_rows(slots)

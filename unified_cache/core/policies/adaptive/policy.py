@@ -5,6 +5,7 @@ from typing import cast
 from unified_cache.core.attempt import Attempt
 from unified_cache.core.node import Node, nearest_point, previous_point
 from unified_cache.core.policies.adaptive import groups
+from unified_cache.core.policies.adaptive.footprint import Footprint
 from unified_cache.core.policies.adaptive.groups import Groups
 from unified_cache.core.policies.adaptive.valuation import Valuation
 from unified_cache.core.policies.adaptive.watches import Watch, Watches
@@ -27,6 +28,7 @@ _LEAST_USE = 1 / 16
 class Adaptive(CountsRestores):
     """A point's worth is that of its watch when the watch last changed stage."""
 
+    ranks_per_byte = True
     holds_snapshots = False
     frees_in_batches = True
 
@@ -38,10 +40,13 @@ class Adaptive(CountsRestores):
         self._watches = Watches()
         self._groups = Groups()
         # For each window or state pool, the value of its last victim and until when that counts.
+        # Shared memory has one bar, which is kept as FULL's.
         self._bars: dict[int, tuple[float, int]] = {}
 
     def attach(self, device: Tier) -> None:
         self._device, self._on_device = device, self._value(device)
+        self._shares_memory = bool(device.shape.slot_bytes)
+        self._footprint = Footprint(device)
 
     def attach_host(self, host: Tier) -> None:
         host.on_drop.append(self._value(host).dropping)
@@ -56,6 +61,14 @@ class Adaptive(CountsRestores):
             return worth, node.used
         saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
         return worth * self.saved_per_slot(pool, saved), node.used
+
+    def rank_in_shared_memory(self, pool: int, node: Node) -> tuple[float, int]:
+        """Tokens that the point is expected to save, per byte that dropping it would free."""
+        saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
+        freed = self._footprint.snapshot(saved)
+        if pool == FULL:
+            freed += self._footprint.tail(node)
+        return self.worths.get(node, 0.0) * saved / freed, node.used
 
     def saved_per_slot(self, pool: int, saved: int) -> float:
         """Of a state or a window. Neighbours share the part where their windows meet."""
@@ -105,13 +118,16 @@ class Adaptive(CountsRestores):
         watch = _watch_of(attempt.prompt_end)
         if watch is not None and watch.open and not watch.born:
             role = groups.FOLLOWED_PROMPT_END if attempt.output > 0 else groups.LONE_PROMPT_END
-            watch.group = groups.turn_end_group(attempt, role)
+            watch.group = self._groups.turn_end_group(attempt, role)
             self._watches.start(watch)
             self._on_device.refresh([watch])
 
     def dropping(self, node: Node, short: int | None) -> None:
-        if short is not None and short != FULL:
-            self._bars[short] = self.rank(short, node)[0], self._watches.now + _SHORT_FOR
+        until = self._watches.now + _SHORT_FOR
+        if short is not None and self._shares_memory:
+            self._bars[FULL] = self.rank_in_shared_memory(short, node)[0], until
+        elif short is not None and short != FULL:
+            self._bars[short] = self.rank(short, node)[0], until
         self._on_device.dropping(node, short)
 
     def copied(self, tier: Tier, copy: Node, original: Node) -> None:
@@ -140,6 +156,7 @@ class Adaptive(CountsRestores):
     # Which checkpoints to have
 
     def is_short(self, pool: int) -> bool:
+        pool = FULL if self._shares_memory else pool
         return pool in self._bars and self._watches.now < self._bars[pool][1]
 
     def wants_chunk_end(self, attempt: Attempt, anchor: Node, depth: int) -> bool:
@@ -154,6 +171,9 @@ class Adaptive(CountsRestores):
         if not near_end and watch.chance() * saved < attempt.length * _LEAST_GAIN:
             return False
         worth = watch.worth()
+        if self._shares_memory:
+            per_byte = worth * saved / self._footprint.snapshot(saved)
+            return not self.is_short(FULL) or per_byte >= self._bars[FULL][0]
         return not any(
             self.is_short(pool) and worth * self.saved_per_slot(pool, saved) < bar
             for pool, (bar, _) in self._bars.items()
