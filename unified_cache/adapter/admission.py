@@ -90,7 +90,7 @@ class Admission:
                 hit = req.prefix_len if req.prefix_len < prompt else prompt
                 key_of = partial(self._pools.request_key, req)
                 record.misses = self._misses.explain(attempt, prompt, hit, key_of)
-                self._monitor.admitted(record, hit, key_of)
+                self._monitor.admitted(req, record, hit, key_of)
 
     def admit(self, req: Req) -> Attempt:
         """Record that the request resumes from its last node, unless that has been done."""

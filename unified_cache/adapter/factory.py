@@ -5,10 +5,12 @@ from typing import Protocol
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, default_radix_cache_factory
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as StockCache
-from sglang.srt.runtime_context import get_disagg
+from sglang.srt.runtime_context import get_disagg, publish_role
 
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.refusals import Refusal, check_launch
+from unified_cache.adapter.sizing.hooks import chosen
+from unified_cache.adapter.sizing.report import report
 
 
 class CacheClass(Protocol):
@@ -31,4 +33,6 @@ def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefix
         cache.init_hicache(context.server_args, context.params)
         counter = cache.cache_controller.layer_done_counter
         context.tp_worker.register_hicache_layer_transfer_counter(counter)
+    if (context.is_hybrid_swa or context.is_hybrid_ssm) and publish_role() == "scheduler":
+        report(chosen(), cache.monitor.leads)
     return cache

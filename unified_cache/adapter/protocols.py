@@ -58,6 +58,11 @@ class FinishReason(Protocol):
     def to_json(self) -> Mapping[str, object]: ...
 
 
+class TimeStats(Protocol):
+    wait_queue_entry_time: float
+    """By `perf_counter`."""
+
+
 class Req(Protocol):
     rid: str
     priority: int | None
@@ -82,6 +87,7 @@ class Req(Protocol):
     session_generation: int | None
     finished_len: int | None
     finished_reason: FinishReason
+    time_stats: TimeStats
 
     def finished(self) -> bool: ...
 
@@ -92,6 +98,8 @@ class RowTable(Protocol):
     device: torch.device
     req_to_token: Tensor
     mamba_ping_pong_track_buffer_size: int
+
+    def available_size(self) -> int: ...
 
     def get_mamba_ping_pong_other_idx(self, index: int, /) -> int: ...
 
@@ -110,6 +118,7 @@ class StateBuffers(Protocol):
 
 
 class StatePool(Protocol):
+    size: int
     mamba_cache: StateBuffers
     replayssm_spec_write_pos: Tensor | None
 

@@ -20,6 +20,7 @@ _INSTALLERS = {
     "unified_cache.cpu.kernels.dense": f"(?!{ARCHITECTURE}).*",
     "unified_cache.cpu.kernels.gated_delta": "Qwen3_5.*",
     "unified_cache.cpu.hicache": ".*",
+    "unified_cache.cpu.memory": ".*",
     "unified_cache.cpu.shared_memory": ".*",
     "unified_cache.cpu.speculation": ".*",
     "unified_cache.cpu.ranks": ".*",

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from unified_cache.cpu.exact import ARCHITECTURE, ExactModel
+from unified_cache.cpu.memory import MEMORY_VARIABLE
 
 __all__ = ["CpuServer", "ServerError"]
 
@@ -28,15 +29,17 @@ _LOG_TAIL_LINES = 30
 _ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception|Exit)\b.*|.*: error: .*)$", re.MULTILINE)
 
 _FIXED_FLAGS = ("--host", "--port", "--device", "--model-path", "--model")
-# Left alone, SGLang would size its pools to fill the machine's memory.
 _DEFAULT_FLAGS = (
     *("--dtype", "float32"),
     *("--attention-backend", "torch_native"),
+    "--skip-server-warmup",
+    "--sleep-on-idle",
+)
+# Left alone, SGLang would size its pools to fill the machine's memory.
+_SIZE_FLAGS = (
     *("--max-total-tokens", "8192"),
     *("--max-mamba-cache-size", "64"),
     *("--max-running-requests", "4"),
-    "--skip-server-warmup",
-    "--sleep-on-idle",
 )
 
 
@@ -48,7 +51,8 @@ class CpuServer:
     """An SGLang server for an `ExactModel`, a model folder or a Hugging Face name.
 
     `args` are further SGLang flags and `env` further environment variables; both override our
-    defaults. Without a `port`, the server takes a free one.
+    defaults. Without a `port`, the server takes a free one. Given `memory`, in bytes, it divides
+    that between its pools as it would on a GPU.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class CpuServer:
         *,
         env: Mapping[str, str] | None = None,
         port: int | None = None,
+        memory: int | None = None,
     ) -> None:
         if isinstance(args, str):
             raise TypeError(f"args must be a list of words, such as {args.split()!r}.")
@@ -69,7 +74,10 @@ class CpuServer:
                     "and takes the model and the port as options of its own."
                 )
         self._model = model
-        self._env = dict(env or {})
+        if memory is not None and memory < 1:
+            raise ValueError(f"memory is {memory}. Give a number of bytes, at least 1.")
+        self._flags = [*_DEFAULT_FLAGS, *(() if memory else _SIZE_FLAGS)]
+        self._env = {MEMORY_VARIABLE: str(memory or ""), **(env or {})}
         self._port = _free_port(port)
         self.url = f"http://{_HOST}:{self._port}"
         self._cleanup = ExitStack()
@@ -119,7 +127,7 @@ class CpuServer:
         model = self._model
         path = str(model.save(folder / "model") if isinstance(model, ExactModel) else model)
         architecture = _architecture(path)
-        flags = list(_DEFAULT_FLAGS)
+        flags = list(self._flags)
         if architecture == ARCHITECTURE:
             flags += ["--load-format", "dummy"]
         if Path(path).is_dir() and not any(Path(path).glob("tokenizer*")):

@@ -1,5 +1,7 @@
 """Offers the cache to SGLang, whichever release is installed."""
 
+from contextlib import suppress
+
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.releases import cache_class
 
@@ -15,6 +17,23 @@ def register() -> None:
     from sglang.srt.arg_groups.choices import add_radix_eviction_policy_choices
 
     add_radix_eviction_policy_choices(OWN_POLICIES)
+
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish)
+
+
+def _after_publish(*_: object, role: str, **__: object) -> None:
+    """The pools are sized before the cache is built. A process first knows its flags here."""
+    from sglang.srt.runtime_context import get_memory
+
+    if role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
+        with suppress(Exception):  # `build` refuses such an SGLang, or says that nothing was sized
+            cache_class()
+
+            from unified_cache.adapter.sizing import hooks
+
+            hooks.install()
 
 
 def _build(context: object) -> object:

@@ -3,6 +3,14 @@
 from unified_cache.releases.contract import Uses
 
 USES: Uses = {
+    "arg_groups.kv_cache_hook": """
+        handle_kv4_compatibility handle_mxfp8_kv_cache_compatibility handle_page_major_kv_layout
+        handle_unified_memory_pool
+    """,
+    "arg_groups.kv_shard_hook": "handle_kv_cache_sharding",
+    "arg_groups.model_override_base": "ep_joiner_of(cfg) model_config_of resolving_view",
+    "arg_groups.overrides": "collect_model_override_declarations declare_resolution",
+    "configs.model_config": "AttentionArch ModelImpl",
     "constants": "HEALTH_CHECK_RID_PREFIX",
     "disaggregation.kv_events:StorageMedium": "CPU GPU",
     "distributed.communication_tags:P2PTag": "HICACHE_PP_SYNC",
@@ -69,6 +77,14 @@ USES: Uses = {
     "mem_cache.hybrid_cache.hybrid_pool_assembler": """
         attach_hybrid_pool_to_unified_cache(cache, params, server_args, load_cache_event=)
     """,
+    "mem_cache.kv_cache_configurator:KVCacheConfigurator": """
+        attn_dp_size is_hybrid_swa layer_info mambaish_config model_config page_size pp_size
+        post_capture_kv_active server_args sliding_window_size
+        config_from_budget(budget_bytes)
+        resolve_max_num_reqs(token_capacity)
+        _calculate_mamba_ratio()
+        _handle_max_mamba_cache(total_rest_memory)
+    """,
     "mem_cache.l2_transfer:L2TransferEngine": """
         device_to_host_stream host_to_device_stream
         submit_device_to_host(transfers)
@@ -89,7 +105,18 @@ USES: Uses = {
     """,
     "mem_cache.unified_cache.component_type:ComponentType": "FULL MAMBA SWA",
     "mem_cache.unified_radix_cache": "UnifiedRadixCache",
+    "model_executor.pool_configurator": """
+        DefaultPoolConfigurator
+        compute_swa_request_cap(page_size=, window=, attn_dp_size=, max_running_requests=)
+        create_memory_pool_configurator(kvc)
+    """,
+    "model_executor.pool_configurator:HybridSWAPoolConfigurator": """
+        calculate_pool_sizes(available_bytes, page_size) _full_cell_bytes() _swa_cell_bytes()
+    """,
+    "model_loader.utils": "get_resolved_model_impl(model_config)",
     "observability.metrics_collector": "RadixCacheMetricsCollector",
+    "observability.req_time_stats:SchedulerReqTimeStats": "wait_queue_entry_time",
+    "plugins.hook_registry": "HookRegistry HookType",
     "runtime_context": """
         get_context()
         get_disagg()
@@ -102,6 +129,8 @@ USES: Uses = {
         get_spec()
         mamba_checkpoint_grid(tree_page)
         mamba_track_grid(tree_page)
+        max_prefill_buffer_tokens()
+        publish_role()
     """,
     "server_args:ServerArgs": """
         disable_overlap_schedule disaggregation_decode_retraction_backup disaggregation_mode
@@ -109,6 +138,8 @@ USES: Uses = {
         enable_flexkv enable_hierarchical_cache enable_linear_replayssm enable_linear_replayssm_spec
         enable_lmcache enable_unified_memory hicache_host_memory_mode hicache_storage_backend
         kv_canary kv_canary_sweep_interval launch_command mamba_max_states_per_path max_total_tokens
+        chunked_prefill_size enable_priority_scheduling mamba_full_memory_ratio max_mamba_cache_size
+        max_running_requests mem_fraction_static radix_cache_backend swa_full_tokens_ratio
         radix_eviction_policy speculative_algorithm _radix_eviction_policy_explicitly_set
     """,
     "session.streaming_session": "StreamingSession(cache)",

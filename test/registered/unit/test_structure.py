@@ -38,6 +38,7 @@ FOREIGN_PRIVATE_NAMES = {
     "SGLang's pools and settings": """
         _allocator _radix_eviction_policy_explicitly_set _static_tree_shape
         _cell_size _full_cell_bytes _swa_cell_bytes
+        _calculate_mamba_ratio _handle_max_mamba_cache _profile_available_bytes _unified_sized
     """,
     "Prometheus's histogram": "_buckets _sum _upper_bounds",
 }

@@ -1,31 +1,40 @@
-"""Tells the operator which pool is too small."""
+"""Tells the operator which pool is too small, and what to type."""
 
 import logging
 from collections.abc import Sequence
 from time import monotonic
 
-from sglang.srt.runtime_context import get_memory, get_schedule
+from sglang.srt.runtime_context import get_memory, get_parallel, get_schedule
 
+from unified_cache.adapter.monitoring.crowding import Crowding
+from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.sizing.choice import Choice
 from unified_cache.core.misses import short_pool
+from unified_cache.core.sizing import wanted_sizes
 from unified_cache.core.slots import FULL, STATE, WINDOW
 
 logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 600
 _POOL_NAMES = {FULL: "KV", STATE: "mamba state", WINDOW: "sliding-window"}
+_NOTABLE_WAITS = 1 / 8
+_NOTABLE_GAIN = 1.05
 
 
 class Advice:
-    def __init__(self, has_windows: bool, has_state: bool) -> None:
-        self._has_windows = has_windows
-        self._has_state = has_state
-        self._quiet_until = 0.0
+    def __init__(self, pools: Pools, choice: Choice | None) -> None:
+        self._pools = pools
+        self._choice = choice or Choice()
+        self.crowding = Crowding.of(pools, self._choice)
+        self._quiet_until = self._crowding_quiet_until = 0.0
         self._since = monotonic()
         self._before: Sequence[int] = ()
 
     def consider(self, misses: Sequence[int], hits: int) -> None:
         """Given the totals so far, judge what the last minutes have added to them."""
         now, totals = monotonic(), [*misses, hits]
+        if self.crowding is not None:
+            self._consider_waits(self.crowding, now)
         if now < self._quiet_until:
             return
         before = self._before or [0] * len(totals)
@@ -43,17 +52,63 @@ class Advice:
         if pool is not None or now - self._since > _QUIET_SECONDS:
             self._before, self._since = totals, now
 
+    def _consider_waits(self, crowding: Crowding, now: float) -> None:
+        share, room = crowding.take_share(), crowding.ours.room
+        if share >= _NOTABLE_WAITS and now >= self._crowding_quiet_until:
+            self._crowding_quiet_until = now + _QUIET_SECONDS
+            logger.warning(
+                "unified-cache: %.0f%% of recent requests waited because the pools were sized for"
+                " %d running requests. To run more, at some cost in hits, set"
+                " --max-running-requests %d.",
+                100 * share,
+                room,
+                _as_flag(min(2 * max(room, crowding.peak), crowding.stock.room)),
+            )
+
     def _remedy(self, pool: int) -> str:
-        capped = get_schedule().max_total_tokens is not None
-        more_memory = "Raise --max-total-tokens" if capped else "Raise --mem-fraction-static"
+        schedule, memory = get_schedule(), _more_memory()
+        ratio = schedule.swa_full_tokens_ratio
         if get_memory().enable_unified_memory:  # the pools trade by themselves
-            return more_memory
+            return memory
+        if pool == WINDOW:
+            return (
+                f"Raise --swa-full-tokens-ratio to {min(2 * ratio, 1):.2g}" if ratio < 1 else memory
+            )
         # Given a number of states, SGLang ignores --mamba-full-memory-ratio.
-        flags = {STATE: "--max-mamba-cache-size", WINDOW: "--swa-full-tokens-ratio"}
-        if pool != FULL:
-            return f"Raise {flags[pool]}"
-        others = [flags[WINDOW]] * self._has_windows
-        others += [flags[STATE]] * self._has_state
-        if capped or not others:
-            return more_memory
-        return f"{more_memory}, or lower {' or '.join(others)}"
+        states = self._pools.state_pool().size if self._pools.has_state else 0
+        if pool == STATE:  # twice the ratio to KV, which always fits
+            ratio = schedule.mamba_full_memory_ratio
+            more = int(states * (2 + 2 * ratio) / (1 + 2 * ratio)) + 1
+            return f"Raise --max-mamba-cache-size to {_as_flag(more)}"
+        if self._choice.ratios:
+            return memory + self._smaller_batch()
+        others = [f"--swa-full-tokens-ratio to {ratio / 2:.2g}"] * bool(self._pools.windows)
+        others += [f"--max-mamba-cache-size to {_as_flag(states - states // 3)}"] * bool(states)
+        if schedule.max_total_tokens is not None or not others:
+            return memory
+        return f"{memory}, or lower {' or '.join(others)}"
+
+    def _smaller_batch(self) -> str:
+        """If we have left room for far more running requests than there have been."""
+        crowding, needs = self.crowding, self._choice.needs
+        if crowding is None or needs is None:
+            return ""
+        limit = 2 * crowding.peak
+        tokens = wanted_sizes(needs, crowding.stock.sizes, limit).tokens
+        if limit >= crowding.ours.room or tokens < crowding.ours.sizes.tokens * _NOTABLE_GAIN:
+            return ""
+        return f", or set --max-running-requests {_as_flag(limit)} to leave more of it for KV"
+
+
+def _more_memory() -> str:
+    schedule = get_schedule()
+    if schedule.max_total_tokens is not None:
+        return f"Raise --max-total-tokens to {2 * schedule.max_total_tokens}"
+    fraction = schedule.mem_fraction_static
+    value = "" if fraction is None else f" to {fraction + (1 - fraction) / 4:.3g}"
+    return f"Raise --mem-fraction-static{value} if the GPU has room"
+
+
+def _as_flag(count: int) -> int:
+    """SGLang divides such a flag between the replicas of DP attention."""
+    return count * get_parallel().attn_dp_size

@@ -17,6 +17,7 @@ from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.request import RequestRecord
 from unified_cache.adapter.settings import open_recorder
+from unified_cache.adapter.sizing.hooks import chosen
 from unified_cache.core.counters import Counters
 from unified_cache.core.key import Key
 from unified_cache.core.misses import REASONS
@@ -28,9 +29,10 @@ _ADVISE_EVERY_REQUESTS = 64
 
 class Monitor:
     def __init__(self, params: CacheInitParams, pools: Pools) -> None:
-        self._leads = _leads_its_replica(params)
-        self.advice = Advice(bool(pools.windows), pools.has_state) if self._leads else None
-        self.recorder = open_recorder(pools.page) if self._leads else None
+        self.leads = _leads_its_replica(params)
+        self.advice = Advice(pools, chosen()) if self.leads else None
+        self._crowding = self.advice.crowding if self.advice else None
+        self.recorder = open_recorder(pools.page) if self.leads else None
         self.metrics: Metrics | None = None
         self.counters = Counters()
         self._collector: RadixCacheMetricsCollector | None = None
@@ -40,13 +42,14 @@ class Monitor:
     def watch(self, device: Tier, usage: Usage) -> None:
         """Follow the parts that a flush has replaced."""
         self._flushes += 1
+        self._device = device
         if self.metrics is not None:
             self.metrics.watch(device, usage)
 
     def export(self, collector: RadixCacheMetricsCollector, device: Tier, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
         self._collector = collector
-        self.metrics = Metrics(collector, self.counts if self._leads else None)
+        self.metrics = Metrics(collector, self.counts if self.leads else None)
         self.metrics.watch(device, usage)
 
     def counts(self) -> Counts:
@@ -58,13 +61,17 @@ class Monitor:
     def counts_request(self, req: Req) -> bool:
         """SGLang leaves health checks out of its counts too."""
         probe = len(req.origin_input_ids) == 1 and req.rid.startswith(HEALTH_CHECK_RID_PREFIX)
-        return self._leads and not probe
+        return self.leads and not probe
 
-    def admitted(self, record: RequestRecord, hit: int, key_of: Callable[[int], Key]) -> None:
+    def admitted(
+        self, req: Req, record: RequestRecord, hit: int, key_of: Callable[[int], Key]
+    ) -> None:
         """For the first time. The record has its misses."""
         self._hits += hit
         self._misses = list(map(add, self._misses, record.misses or ()))
         self._requests += 1
+        if self._crowding is not None:
+            self._crowding.admitted(req, self._device)
         if not self._requests % _ADVISE_EVERY_REQUESTS and self.advice is not None:
             self.advice.consider(self._misses, self._hits)
         if self.recorder is not None:
@@ -72,6 +79,8 @@ class Monitor:
             record.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
 
     def released(self, req: Req, record: RequestRecord, idle: bool) -> None:
+        if self._crowding is not None:
+            self._crowding.released()
         if self.recorder is not None and record.recording is not None and req.finished():
             output = req.output_ids[: req.finished_len]
             self.recorder.add(*record.recording, req.origin_input_ids, output)

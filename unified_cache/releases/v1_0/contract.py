@@ -51,7 +51,7 @@ USES: Uses = {
     """,
     "mem_cache.kv.advance": "coalesce_ranges(ranges)",
     "mem_cache.kv.alloc.chain:ChainAllocator": """
-        request_allocators window_allocators
+        bands request_allocators window_allocators
         admits(demand, evictable=)
         fits_after_frees(demands)
         page_demands(demand)

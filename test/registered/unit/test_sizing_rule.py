@@ -1,0 +1,110 @@
+"""How the memory is divided, for any model."""
+
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving, text
+from unified_cache.core.sizing import BUSY, Needs, Sizes, wanted_sizes
+
+register_cpu_ci(est_time=15, suite="unit")
+
+
+def needs_for(slot_bytes, window=1024, page=64, chunk=8192):
+    """As SGLang's formula has them, without speculation."""
+    lag = 128
+    windows = {
+        "window": window,
+        "usual_window_tokens": window + lag,
+        "most_window_tokens": window + lag + 2 * page,
+        "prefill_tokens": 2 * chunk,
+    }
+    return Needs(
+        slot_bytes=slot_bytes,
+        context=1 << 17,
+        states_per_request=5 if slot_bytes.states else 0,
+        **windows if slot_bytes.window_tokens else {},
+    )
+
+
+def stock_for(cost, memory):
+    states = int(memory * 0.9 / 1.9 // cost.states) if cost.states else 0
+    tokens = int((memory - states * cost.states) // (cost.tokens + 0.8 * cost.window_tokens))
+    return Sizes(tokens, int(0.8 * tokens) * bool(cost.window_tokens), states)
+
+
+def room(needs, sizes):
+    rooms = [needs.requests_in(sizes.window_tokens)] if sizes.window_tokens else []
+    return min(rooms + [sizes.states // 5] * bool(sizes.states))
+
+
+@st.composite
+def servers(draw):
+    has_window, has_state = draw(st.sampled_from([(1, 0), (0, 1), (1, 1)]))
+    cost = Sizes(
+        draw(st.integers(1 << 10, 1 << 16)),
+        draw(st.integers(1 << 10, 1 << 18)) * has_window,
+        draw(st.integers(1 << 18, 1 << 27)) * has_state,
+    )
+    needs = needs_for(cost, draw(st.sampled_from([128, 1024, 4096])))
+    return needs, stock_for(cost, draw(st.integers(2, 140)) << 30)
+
+
+@given(servers())
+def test_by_default_kv_only_gains_and_a_busy_server_keeps_its_batch(server):
+    needs, stock = server
+    ours = wanted_sizes(needs, stock, None)
+    assert 0 <= stock.bytes_at(needs.slot_bytes) - ours.bytes_at(needs.slot_bytes) < 1 << 16
+    assert ours.window_tokens <= stock.window_tokens
+    assert ours.states <= stock.states
+    assert room(needs, ours) >= min(BUSY, room(needs, stock))
+
+
+@given(servers(), st.integers(1, 4096))
+def test_a_limit_never_costs_requests_or_starves_kv(server, limit):
+    needs, stock = server
+    ours = wanted_sizes(needs, stock, limit)
+    assert ours.bytes_at(needs.slot_bytes) <= stock.bytes_at(needs.slot_bytes)
+    assert room(needs, ours) >= min(limit, room(needs, stock))
+    assert ours.tokens >= max(stock.tokens // 2, min(stock.tokens, needs.context))
+
+
+@pytest.mark.parametrize(("limit", "running"), [(120, 120), (4000, 97)])
+def test_states_grow_for_a_limit_only_if_that_reaches_it(limit, running):
+    needs = needs_for(Sizes(4096, 0, 40 << 20))
+    stock = stock_for(needs.slot_bytes, 40 << 30)
+    assert room(needs, stock) == 97
+    assert room(needs, wanted_sizes(needs, stock, limit)) == running
+
+
+def test_dearer_snapshots_get_a_larger_share():
+    def share(state_bytes):
+        needs = needs_for(Sizes(1024, 0, state_bytes))
+        ours = wanted_sizes(needs, stock_for(needs.slot_bytes, 1 << 40), None)
+        return ours.states * state_bytes / (1 << 40)
+
+    # A state that costs 2,048 tokens is sized for a point every 16,384.
+    assert share(2 << 20) == pytest.approx(1 / 9, rel=0.001)
+    assert share(8 << 20) == pytest.approx(1 / 5, rel=0.001)
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_the_window_room_is_what_sglang_then_runs(page):
+    requests, needs = 24, needs_for(Sizes(1, 1), window=64, page=page, chunk=256)
+    pools = {"tokens": 16384, "window_tokens": needs.window_tokens_for(requests) + page - 1}
+    with serving(
+        policy=None, shape="swa", window=64, page=page, max_running=requests, **pools
+    ) as server:
+        batch = [server.submit(text(200 + 3 * number), 300) for number in range(requests)]
+        while server.prefill():
+            pass
+        assert len(server.running) == requests
+        server.run(decode_steps=16)
+    assert not any(request.req.retracted_stain for request in batch)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,1 @@
+"""Divides the memory between the pools, before SGLang builds them."""

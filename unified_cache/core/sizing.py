@@ -1,0 +1,91 @@
+"""How much of a fixed memory the window and state pools should get."""
+
+from dataclasses import dataclass
+from math import sqrt
+from typing import NamedTuple
+
+BUSY = 128
+"""Running requests to leave room for, if the operator has named no number."""
+# Resume points lie anywhere from a snapshot's worth of KV to a whole context apart, and a server
+# cannot know where. The pools are sized for the geometric mean of the two.
+_LONG_CONTEXT = 1 << 17
+
+
+class Sizes(NamedTuple):
+    """A number for each pool, or 0 if the model lacks it."""
+
+    tokens: int
+    window_tokens: int = 0
+    states: int = 0
+
+    def bytes_at(self, slot_bytes: "Sizes") -> int:
+        return sum(size * cost for size, cost in zip(self, slot_bytes, strict=True))
+
+    def __str__(self) -> str:
+        parts = zip(self, ("FULL tokens", "SWA tokens", "states"), strict=True)
+        return ", ".join(f"{size:,} {name}" for size, name in parts if size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a model's slots cost, and how many of them running requests hold."""
+
+    slot_bytes: Sizes
+    context: int
+    window: int = 0
+    usual_window_tokens: int = 0
+    """Per decoding request. It frees what it has passed only now and then."""
+    most_window_tokens: int = 0
+    prefill_tokens: int = 0
+    """Of the chunks in flight, all of which take window slots."""
+    states_per_request: int = 0
+
+    def window_tokens_for(self, requests: int) -> int:
+        """Enough beside a prefill on average, and without one at worst."""
+        usual = requests * self.usual_window_tokens + self.prefill_tokens
+        return max(usual, requests * self.most_window_tokens)
+
+    def requests_in(self, window_tokens: int) -> int:
+        """How many can run that are longer than the window. One always can, chunk by chunk."""
+        usual = (window_tokens - self.prefill_tokens) // self.usual_window_tokens
+        return max(1, min(usual, window_tokens // self.most_window_tokens))
+
+
+def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
+    """The same memory as `stock`, divided anew. `limit` is the operator's running requests.
+
+    A pool gets more than in `stock` only to reach that limit.
+    """
+    cost, memory = needs.slot_bytes, stock.bytes_at(needs.slot_bytes)
+    floor = _floor(needs, stock, limit)
+    snapshot = Sizes(0, needs.window, 1).bytes_at(cost)
+    share = 1 / (1 + sqrt(_LONG_CONTEXT * cost.tokens / snapshot))
+    # A limit that was typed will be reached. Ours is for a rush, and until then holds the cache.
+    taken = floor if limit else Sizes(0)
+    points = max(memory - taken.bytes_at(cost), 0) * share / snapshot
+    window_tokens = int(taken.window_tokens + points * needs.window)
+    snapshots = Sizes(
+        0,
+        max(floor.window_tokens, min(window_tokens, stock.window_tokens)),
+        max(floor.states, min(int(taken.states + points), stock.states)),
+    )
+    return snapshots._replace(tokens=(memory - snapshots.bytes_at(cost)) // cost.tokens)
+
+
+def _floor(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
+    """What the running requests need. A pool stays at stock's size if FULL cannot pay for more:
+    it keeps half of what stock gives it, and room for the longest request.
+    """
+    cost, requests = needs.slot_bytes, limit or BUSY
+    kept = max(stock.tokens // 2, min(stock.tokens, needs.context)) if limit else stock.tokens
+    spare = (stock.tokens - kept) * cost.tokens
+    states = requests * needs.states_per_request
+    if (states - stock.states) * cost.states > spare:
+        states = stock.states
+        requests = states // needs.states_per_request
+    spare -= max(states - stock.states, 0) * cost.states
+    # A second request's window leaves room to load a hit from the host beside a running one.
+    window_tokens = needs.window_tokens_for(max(requests, 2))
+    if (window_tokens - stock.window_tokens) * cost.window_tokens > spare:
+        window_tokens = stock.window_tokens
+    return Sizes(0, window_tokens, states)
