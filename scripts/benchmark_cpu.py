@@ -37,7 +37,8 @@ class Benchmark:
     options: dict[str, Any]
 
     def ratios(self) -> Iterable[Row]:
-        cases = self._chosen([BUILT_IN[0], *self.traces, *BUILT_IN[1:]])
+        built_in = () if self.options["shared"] else BUILT_IN
+        cases = self._chosen([*built_in[:1], *self.traces, *built_in[1:]])
         yield "Case", f"{BACKEND}, µs per request", "stock, µs per request", "Ratio"
         for case in cases:
             counted = case.requests - case.warmup
@@ -121,6 +122,7 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--case", multiple=True, help="Measure only the cases with these names.")
 @click.option("--policy", default="adaptive", help="This cache's policy. Stock's is lru.")
 @click.option("--rounds", type=_POSITIVE, default=3, help="How often to measure.")
+@click.option("--shared", is_flag=True, help="Play the traces on --enable-unified-memory.")
 @click.option("--enable-metrics", is_flag=True, help="For `ratios` and `stalls`, in both caches.")
 @click.option(
     "--leaves", type=click.IntRange(min=2), nargs=2, default=(10_000, 100_000), help="For `growth`."
@@ -141,7 +143,10 @@ def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: An
         for path, stitch, warmup in traces:
             workload = Workload(read_trace(path, limit=options["requests"]), stitch)
             name = path.name.split(".")[0]
-            cases += [trace_case(name, workload, warmup, shape) for shape in ("full", HYBRID)]
+            shapes = ("swa", "mamba", HYBRID) if options["shared"] else ("full", HYBRID)
+            cases += [
+                trace_case(name, workload, warmup, shape, options["shared"]) for shape in shapes
+            ]
         _print_table(getattr(Benchmark(cases, options), experiment)())
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -14,6 +14,7 @@ from threading import BrokenBarrierError
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turns import Turns
+from unified_cache.core.sizing import Sizes
 from unified_cache.replay.outcome import check_playable
 from unified_cache.replay.settings import Settings
 from unified_cache.traces.workload import Workload
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from unified_cache.replay.scheduler import Scheduler
 
 HYBRID = "swa+mamba"
+_SLOT_BYTES = Sizes(1, 5, 3072)  # as in the grid of hit rates
 _OUTPUT = 64
 _GROWTH_SAMPLES = 200
 _TURNS = 64
@@ -41,11 +43,13 @@ class Case:
     warmup: int
 
 
-def trace_case(name: str, workload: Workload, warmup: int, shape: str) -> Case:
+def trace_case(name: str, workload: Workload, warmup: int, shape: str, shared: bool) -> Case:
     longest = max(record.input_length + record.output_length for record in workload.records)
     settings = Settings(
         shape=shape, tokens=2_000_000, window_tokens=400_000, states=488, context=longest
     )
+    if shared:
+        settings = replace(settings, shared=True, slot_bytes=_SLOT_BYTES)
     check_playable(workload, settings, warmup)
     return Case(f"{name} {shape}", settings, workload.__iter__, len(workload), warmup)
 

@@ -36,7 +36,7 @@ class Traffic(Scheduler):
 @contextmanager
 def traffic(policy, **settings):
     settings = SMALL | {"page": 64, "max_running": 1} | settings
-    server_args = {"mamba_track_interval": TRACK_INTERVAL}
+    server_args = {"mamba_track_interval": TRACK_INTERVAL} | settings.pop("server_args", {})
     with open_engine(Settings(policy=policy, server_args=server_args, **settings)) as engine:
         yield Traffic(engine)
         engine.cache.sanity_check()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +19,9 @@ from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state imp
 from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-from transformers import CONFIG_MAPPING
-from transformers.utils import cached_file
 
-from unified_cache.cpu import exact_config
-from unified_cache.cpu.exact import MODEL_TYPE
-from unified_cache.plan.config_limits import check_configs
 from unified_cache.plan.launch import Launch
+from unified_cache.plan.model_files import ModelFileError, check_model
 from unified_cache.plan.splits import Costs
 
 logger = logging.getLogger(__name__)
@@ -48,10 +43,8 @@ class _Unplannable(ValueError):
 
 def read_costs(launch: Launch) -> Costs:
     """Raises ValueError if the config cannot be read, or the pools are of another kind."""
-    if MODEL_TYPE not in CONFIG_MAPPING:
-        exact_config.install()
     try:
-        _check_files(launch.model)
+        check_model(launch.model)
         with (
             _state_dtype(launch.mamba_ssm_dtype),
             get_context().override_server_args(tp_size=launch.tp, device="cpu") as server_args,
@@ -62,7 +55,7 @@ def read_costs(launch: Launch) -> Costs:
                 config = _read_config(launch, disable_hybrid_swa_memory=True)
             ratios = {name: defaults[flag] for flag, name in _RATIOS.items() if flag in defaults}
             return replace(_costs(_configurator(launch, config, server_args)), **ratios)
-    except _Unplannable as error:
+    except (_Unplannable, ModelFileError) as error:
         raise ValueError(f"cannot plan for {launch.model!r}: {error}") from None
     except Exception as error:  # a config can be wrong in any way, and so can what reads it
         if "trust_remote_code" in str(error) and not launch.trust_remote_code:
@@ -87,19 +80,6 @@ def _state_dtype(dtype: str | None) -> Iterator[None]:
     finally:
         os.environ.pop(name, None)
         os.environ.update(before)
-
-
-def _check_files(model: str) -> None:
-    config = Path(model, "config.json")
-    if Path(model).exists() or model.startswith((".", "/", "~")):
-        if not config.is_file():
-            raise _Unplannable("give a Hugging Face name, or a folder with a config.json.")
-    elif fetched := cached_file(model, config.name, _raise_exceptions_for_missing_entries=False):
-        config = Path(fetched)
-    try:
-        check_configs(config.parent)
-    except ValueError as error:
-        raise _Unplannable(error) from None
 
 
 def _read_config(launch: Launch, **options: bool) -> Any:

@@ -14,9 +14,9 @@ from unified_cache.plan.model import read_costs
 from unified_cache.plan.replays import Job, Replays, open_replays
 from unified_cache.plan.result import Plan, Point, Trial
 from unified_cache.plan.splits import Costs, Split, Splitter
-from unified_cache.replay.outcome import STATES_PER_REQUEST, ceiling
+from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.policies import resolve_policy
-from unified_cache.replay.settings import Settings
+from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 from unified_cache.traces.workload import Workload
 
 _CURVE = (0.5, 1, 2, 4)

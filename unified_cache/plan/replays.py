@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from unified_cache.plan.result import Trial
 from unified_cache.plan.splits import Split
-from unified_cache.replay.outcome import STATES_PER_REQUEST, ceiling
+from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.playback import play
-from unified_cache.replay.settings import Settings
+from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 from unified_cache.traces.workload import Workload
 
 Job = tuple[Settings, Split]

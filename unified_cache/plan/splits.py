@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unified_cache.plan.sizes import format_bytes
-from unified_cache.replay.outcome import STATES_PER_REQUEST
-from unified_cache.replay.settings import Settings
+from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 
 _DECODE_LAG = 128
 """A decoding request frees the slots behind its window about this often."""

@@ -37,6 +37,14 @@ class ReplayPools(Protocol):
     """What the table of rows calls its width."""
 
     @abstractmethod
+    def choose_kernels(self, model_config: SglangObject) -> None:
+        """As a scheduler does first. The scratch space for drafts may depend on them."""
+
+    @abstractmethod
+    def state_slots(self, configurator: SglangObject) -> int:
+        """How many a `KVCacheConfigurator` has settled on. On shared memory, to begin with."""
+
+    @abstractmethod
     def bind(self, layout: Layout, rows: Rows, allocator: Allocator) -> None:
         """Tie newly built pools together."""
 

@@ -7,9 +7,6 @@ from unified_cache.replay.settings import Settings
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
-STATES_PER_REQUEST = 5
-"""A server runs no more requests at once than its mamba pool has this many states for."""
-
 
 @dataclass(frozen=True)
 class Outcome:
@@ -21,6 +18,8 @@ class Outcome:
     """CPU time inside the cache. None if it was not timed."""
     misses: Mapping[str, int] | None = None
     """`computed`, by each of `core.misses.REASONS`. None for stock's cache, and for a part."""
+    mean_running: float | None = None
+    """Requests per decode step, the warm-up included. None for a ceiling, and for a part."""
 
     @classmethod
     def of(
@@ -53,16 +52,17 @@ def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:
         raise ValueError(
             f"the warm-up is {warmup:,} of {len(workload):,} requests. Leave some to count."
         )
-    if settings.has_state and settings.states < STATES_PER_REQUEST * settings.max_running:
+    per_request = settings.states_per_request
+    if settings.has_state and settings.states < per_request * settings.max_running:
         raise ValueError(
-            f"SGLang needs {STATES_PER_REQUEST} states for each running request, and"
+            f"SGLang needs {per_request} states for each running request, and"
             f" {settings.states} are too few for {settings.max_running}."
             " Give more states, or lower the concurrency."
         )
     longest = max(workload.records, key=lambda record: record.input_length + record.output_length)
-    if longest.input_length + longest.output_length > settings.tokens:
+    if longest.input_length + longest.output_length > settings.most_tokens:
         raise TraceError(
             longest.place,
             f"the longest request, of {longest.input_length:,} + {longest.output_length:,} tokens,"
-            f" does not fit in {settings.tokens:,} FULL tokens. Make that pool larger.",
+            f" does not fit in {settings.most_tokens:,} FULL tokens. Make that pool larger.",
         )

@@ -21,7 +21,8 @@ class Pacing:
 
     def allows_next(self) -> bool:
         scheduler = self._scheduler
-        if scheduler.unfinished >= scheduler.engine.settings.max_running:
+        settings = scheduler.engine.settings
+        if scheduler.unfinished >= settings.max_running + settings.queued:
             return False
         if (times := self._next_times()) is None:
             return True

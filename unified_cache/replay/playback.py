@@ -35,7 +35,7 @@ def play(
     timed: bool = False,
     advance: Callable[[], object] = lambda: None,
 ) -> Outcome:
-    """Keep `settings.max_running` requests in flight, in the trace's order, until all are done.
+    """Keep as many requests in flight as the settings say, in the trace's order.
 
     A request that a server has recorded also waits for those that it came after there.
     The first `warmup` requests are played but not counted. `advance` is called once per request.
@@ -69,7 +69,9 @@ def play(
         engine.check_idle()
     seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
     reasons = None if monitor is None else dict(zip(REASONS, misses, strict=True))
-    return replace(Outcome.of(workload, hits, warmup, seconds), misses=reasons)
+    running = scheduler.decoded_tokens / max(scheduler.decode_steps, 1)
+    outcome = Outcome.of(workload, hits, warmup, seconds)
+    return replace(outcome, misses=reasons, mean_running=running)
 
 
 def admit_all(

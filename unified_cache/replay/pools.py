@@ -1,5 +1,7 @@
 """SGLang's pools and allocators, with one tiny layer of each kind."""
 
+from itertools import count
+
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from sglang.srt.mem_cache import memory_pool
@@ -23,6 +25,8 @@ from unified_cache.replay.settings import Settings
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
 STATE_CHUNK = 64
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
+# A token of a shared buffer takes a multiple of these bytes: a key and a value of this dimension.
+_UNIT_BYTES, _UNIT_DIM = 32, 8
 
 
 def window_layers(settings: Settings) -> list[int]:
@@ -32,15 +36,15 @@ def window_layers(settings: Settings) -> list[int]:
 
 
 def row_width(settings: Settings) -> int:
-    return min(settings.context, settings.tokens) + settings.page
+    return min(settings.context, settings.most_tokens) + settings.page
 
 
-def state_params() -> SglangObject:
+def state_params(heads: int = 1) -> SglangObject:
     state = Mamba2StateShape.create(
         tp_world_size=1,
         intermediate_size=2,
         n_groups=1,
-        num_heads=1,
+        num_heads=heads,
         head_dim=2,
         state_size=2,
         conv_kernel=5,
@@ -48,7 +52,26 @@ def state_params() -> SglangObject:
     return Mamba2CacheParams(shape=state, layers=[STATE_LAYER])
 
 
+def _widths(settings: Settings) -> tuple[int, int, int]:
+    """The head dimensions of a FULL and a window token, and the heads of a state.
+
+    For a model's bytes, they are the smallest that have its proportions to within a hundredth.
+    """
+    if not settings.shared:
+        return settings.head_dim, settings.head_dim, 1
+    units = -(-settings.head_dim // _UNIT_DIM)
+    if (real := settings.slot_bytes) is None:
+        return units * _UNIT_DIM, units * _UNIT_DIM, 1
+    ratio = real.window_tokens / real.tokens
+    units = next(n for n in count(units) if abs(round(n * ratio) - n * ratio) <= n * ratio / 100)
+    one, two = (state_params(heads).mamba_cache_per_req for heads in (1, 2))
+    state = max(units, round(real.states / real.tokens * units)) * _UNIT_BYTES
+    heads = max(1, 1 + (state - one) // (two - one))
+    return units * _UNIT_DIM, max(1, round(units * ratio)) * _UNIT_DIM, heads
+
+
 def layout_of(settings: Settings) -> Layout:
+    head_dim, window_head_dim, state_heads = _widths(settings)
     return Layout(
         page=settings.page,
         tokens=settings.tokens,
@@ -56,12 +79,12 @@ def layout_of(settings: Settings) -> Layout:
         states=settings.states,
         max_running=settings.max_running,
         row_width=row_width(settings),
-        # A row of a shared buffer must be a multiple of 16 bytes.
-        head_dim=-(-settings.head_dim // 8) * 8 if settings.shared else settings.head_dim,
+        head_dim=head_dim,
+        window_head_dim=window_head_dim,
         layer_count=STATE_LAYER + 1 + len(settings.more_windows),
         full_layer=FULL_LAYER,
         windows=dict(zip(window_layers(settings), settings.windows, strict=True)),
-        state=state_params() if settings.has_state else None,
+        state=state_params(state_heads) if settings.has_state else None,
         state_interval=max(STATE_CHUNK, settings.page),
         tracks_states=settings.tracks_states,
         lazy_tracking=settings.strategy == "extra_buffer_lazy",

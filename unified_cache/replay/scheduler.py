@@ -48,6 +48,7 @@ class Scheduler:
         self.chunked: Request | None = None
         """The request that is between two chunks of its prefill."""
         self.running: list[Request] = []
+        self.decode_steps = self.decoded_tokens = 0
         self._admission = Admission(self.cache)
         self._processed_tokens = 0
         self._unfinished: dict[Req, Request] = {}
@@ -60,7 +61,7 @@ class Scheduler:
     def submit(self, prompt: Iterable[int], output: Iterable[int], **fields: object) -> Request:
         """Queue a request. `fields` go to SGLang's `Req`: extra_key, cache_salt, priority..."""
         request = Request(next(self._numbers), prompt, output, **fields)
-        longest = min(self.engine.settings.context, self.engine.settings.tokens)
+        longest = min(self.engine.settings.context, self.engine.settings.most_tokens)
         if not (request.prompt and request.output):
             raise ValueError(f"{request} needs at least one token of prompt and one of output.")
         if len(request.prompt) + len(request.output) > longest:
@@ -186,6 +187,8 @@ class Scheduler:
         batch.forward_mode = ForwardMode.DECODE
         batch.maybe_evict_swa()
         steps = self._fit(min(steps, *(request.remaining for request in self.running)))
+        self.decode_steps += steps
+        self.decoded_tokens += steps * len(self.running)
         decoding.allocate(self.cache, [request.req for request in self.running], steps)
         for request in self.running:
             end = request.req.kv.kv_committed_len

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from unified_cache.core.sizing import Sizes
 from unified_cache.names import BACKEND
 
 SHAPES = ("full", "swa", "mamba", "swa+mamba")
 PURE_SWA = "pure-swa"
 STRATEGIES = ("extra_buffer", "extra_buffer_lazy", "no_buffer")
+STATES_PER_REQUEST = 5
+"""By default, a server runs no more requests than its mamba pool has this many states for."""
 CHECKPOINT_LEVEL = "hybrid_cache_checkpoints_level"
 """The field of `server_args` that tells stock SGLang 1.0.1 which states to keep."""
 
@@ -36,6 +39,8 @@ class Settings:
 
     shared: bool = False
     """--enable-unified-memory: the pools are shares of one buffer, and can trade."""
+    slot_bytes: Sizes | None = None
+    """A model's, on one GPU. Shared pools trade at these rates, or else at 1 : 1 : 2."""
     page: int = 64
     tokens: int = 1 << 20
     window_tokens: int = 1 << 17
@@ -46,6 +51,9 @@ class Settings:
     schedule: str = "fcfs"
     chunk: int = 8192
     max_running: int = 8
+    queued: int = 0
+    """How many more requests are in flight than can run."""
+    states_per_request: int = STATES_PER_REQUEST
     context: int = 1 << 18
 
     server_args: Mapping[str, object] = field(default_factory=dict)
@@ -73,7 +81,19 @@ class Settings:
         if self.more_windows and not (self.shared and self.has_window):
             raise ValueError("more_windows needs shared pools and a shape with a window.")
 
+    @property
+    def most_tokens(self) -> int:
+        """That FULL KV can reach. In a model's shared memory it can take the others' bytes."""
+        if not self.shared or self.slot_bytes is None:
+            return self.tokens
+        sizes = Sizes(
+            self.tokens, self.window_tokens * self.has_window, self.states * self.has_state
+        )
+        return sizes.bytes_at(self.slot_bytes) // self.slot_bytes.tokens
+
     def describe_pools(self) -> str:
+        if self.most_tokens > self.tokens:
+            return f"shared memory the size of {self.most_tokens:,} FULL tokens"
         sizes = [] if self.all_window else [f"{self.tokens:,} FULL tokens"]
         sizes += [f"{self.window_tokens:,} SWA tokens"] * self.has_window
         return ", ".join(sizes + [f"{self.states:,} states"] * self.has_state)

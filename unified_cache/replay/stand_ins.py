@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from unified_cache.cpu import hicache
@@ -19,13 +19,20 @@ def installed() -> Iterator[None]:
         **hicache.replacements(),
     }
     gpu_only = hicache.kernels()
+    with replaced(gpu_only | replacements, may_lack=gpu_only):
+        yield
+
+
+@contextmanager
+def replaced(values: Mapping[str, object], may_lack: Container[str] = ()) -> Iterator[None]:
+    """Set each dotted name for a while."""
     with ExitStack() as undo:
-        for target, value in (gpu_only | replacements).items():
+        for target, value in values.items():
             path, _, name = target.rpartition(".")
             owner = pkgutil.resolve_name(path)
             if name in vars(owner):
                 undo.callback(setattr, owner, name, vars(owner)[name])
-            elif target in gpu_only:
+            elif target in may_lack:
                 undo.callback(delattr, owner, name)
             else:
                 raise RuntimeError(f"a replay needs {target}, which this SGLang lacks.")

@@ -9,19 +9,10 @@ import click
 
 from unified_cache.replay.settings import STRATEGIES, Settings
 from unified_cache.tools.plan_options import PlanOptions
-from unified_cache.tools.trace_options import Decorator, count_option, trace_options
+from unified_cache.tools.trace_options import Decorator, count_option, memory_option, trace_options
 from unified_cache.traces.trace import printable
 
 _STATE_DTYPES = ("float32", "bfloat16", "float16")
-
-
-def _memory(_context: click.Context, _option: click.Parameter, text: str) -> int:
-    from unified_cache.plan.sizes import parse_bytes
-
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 def _model(_context: click.Context, _option: click.Parameter, name: str) -> str:
@@ -54,13 +45,7 @@ def _sglang_choice(flag: str, choices: tuple[str, ...], default: str | None = "a
     callback=_model,
     help="A Hugging Face name or a folder. Only its config is read.",
 )
-@click.option(
-    "--memory",
-    required=True,
-    metavar="SIZE",
-    callback=_memory,
-    help="What the pools may take on each GPU, such as 60GiB. Weights and activations come on top.",
-)
+@memory_option(required=True)
 @count_option("--tp", "SGLang's --tp-size.", 1)
 @_sglang_choice("--dtype", ("auto", *_STATE_DTYPES))
 @_sglang_choice("--kv-cache-dtype", ("auto", "bf16", "fp8_e4m3", "fp8_e5m2"))

@@ -23,6 +23,12 @@ FORMAT_VERSION = 1
 _LOG_LINES = 5
 
 
+class _Pools(TypedDict):
+    tokens: int
+    window_tokens: int | None
+    states: int | None
+
+
 class _Result(TypedDict):
     policy: str
     policy_config: Mapping[str, object] | None
@@ -33,6 +39,8 @@ class _Result(TypedDict):
     recomputed_tokens: int
     miss_tokens: Mapping[str, int] | None
     cache_cpu_us_per_request: int
+    pools: _Pools
+    mean_running: float
 
 
 class _Played(TypedDict):
@@ -48,19 +56,21 @@ class Report(TypedDict):
     format_version: int
     versions: dict[str, str]
     trace: _Played
-    settings: dict[str, str | int | None]
+    settings: dict[str, object]
     ceiling: dict[str, float]
     caches: dict[str, _Result]
 
 
 def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> Report:
-    """Replay for each of the caches, which differ only in backend and policy. Return the report."""
+    """Replay for each of the caches, which differ only in backend, policy and sizes. The
+    report's `settings` are those of the first.
+    """
     pools = next(iter(caches.values()))
-    check_playable(workload, pools, warmup)
+    for settings in caches.values():
+        check_playable(workload, settings, warmup)
     best = ceiling(workload, pools.page, warmup)
     results = {}
-    # SGLang's imports warn about a missing GPU, and standard output is for the report alone.
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+    with sglang_kept_quiet():
         with waiting("Loading SGLang"):
             from unified_cache.replay.playback import play
             from unified_cache.replay.policies import resolve_policy
@@ -84,13 +94,12 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
         },
         "settings": {
             "shape": pools.shape,
-            "tokens": pools.tokens,
-            "window_tokens": pools.window_tokens if pools.has_window else None,
-            "states": pools.states if pools.has_state else None,
+            **_pools(pools),
             "window": pools.window if pools.has_window else None,
             "page": pools.page,
             "chunk": pools.chunk,
-            "concurrency": pools.max_running,
+            "concurrency": pools.max_running + pools.queued,
+            "shared": pools.shared,
         },
         "ceiling": {"hit_rate": best.hit_rate, "hit_tokens": sum(best.hits)},
         "caches": results,
@@ -108,19 +117,41 @@ def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) ->
         "recomputed_tokens": outcome.computed - best.computed,
         "miss_tokens": outcome.misses,
         "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
+        "pools": _pools(settings),
+        "mean_running": round(outcome.mean_running or 0, 1),
     }
 
 
-def print_table(report: Report, pools: Settings) -> None:
+def _pools(settings: Settings) -> _Pools:
+    return {
+        "tokens": settings.tokens,
+        "window_tokens": settings.window_tokens if settings.has_window else None,
+        "states": settings.states if settings.has_state else None,
+    }
+
+
+@contextmanager
+def sglang_kept_quiet() -> Iterator[None]:
+    """Its imports warn about a missing GPU, and standard output is for the report alone."""
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        yield
+
+
+def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
     trace = report["trace"]
     after = f" after a warm-up of {trace['warmup']:,}" if trace["warmup"] else ""
     print(f"{trace['requests']:,} requests{after}, {trace['prompt_tokens']:,} prompt tokens")
-    print(f"SGLang {report['versions']['sglang']}, {pools.describe_pools()}\n")
+    pools = {name: settings.describe_pools() for name, settings in caches.items()}
+    if len(set(pools.values())) == 1:
+        print(f"SGLang {report['versions']['sglang']}, {pools.popitem()[1]}\n")
+    else:
+        print(f"SGLang {report['versions']['sglang']}")
+        print("".join(f"{name}: {sizes}\n" for name, sizes in pools.items()))
     for name, result in report["caches"].items():
         if result["miss_tokens"] is not None:
             _print_misses(name, result["miss_tokens"], trace["prompt_tokens"])
     table = Table("Cache", "Policy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Hit rate", "Recomputed", "CPU per request"):
+    for heading in ("Hit rate", "Recomputed", "Running", "CPU per request"):
         table.add_column(heading, justify="right")
     for name, result in report["caches"].items():
         level = result["checkpoint_level"]
@@ -129,6 +160,7 @@ def print_table(report: Report, pools: Settings) -> None:
             result["policy"] + (f", level {level}" if level else ""),
             f"{result['hit_rate']:.1%}",
             f"{result['recomputed_tokens']:,}",
+            f"{result['mean_running']:.1f}",
             f"{result['cache_cpu_us_per_request']:,} us",
         )
     table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")

@@ -6,23 +6,28 @@ from dataclasses import replace
 from typing import Unpack
 
 import click
+from click.core import ParameterSource
 
 from unified_cache.names import BACKEND
-from unified_cache.replay.outcome import STATES_PER_REQUEST
-from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
 from unified_cache.tools.trace_options import (
     TraceOptions,
     count_option,
     load_workload,
+    memory_option,
     trace_options,
 )
+from unified_cache.traces.trace import printable
 
 _STOCK = "stock"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
 _TOKENS_PER_STATE = 4096
+_LAUNCH_LINE = "launch_line"
+_SET_BY_A_LAUNCH_LINE = "shape", "tokens", "window_tokens", "states", "window", "page", "chunk"
 
 
 class _Options(TraceOptions):
+    memory: int | None
     shape: str
     tokens: int
     window_tokens: int | None
@@ -47,7 +52,23 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     raise click.BadParameter("""give a JSON object, such as '{"threshold": 4096}'.""")
 
 
-@click.command(short_help="Compare hit rates with stock SGLang's on a trace.")
+class _ReplayCommand(click.Command):
+    """Click would take what follows -- for more traces."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        flags = args[at + 1 :]
+        has_memory = any(word.partition("=")[0] == "--memory" for word in args[:at])
+        if has_memory or (len(flags) > 1 and flags[0].startswith("--")):
+            ctx.meta[_LAUNCH_LINE], args = flags, args[:at]
+        return super().parse_args(ctx, args)
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- SGLANG_FLAGS]"]
+
+
+@click.command(cls=_ReplayCommand, short_help="Compare hit rates with stock SGLang's on a trace.")
+@memory_option(required=False)
 @click.option(
     "--shape",
     type=click.Choice(SHAPES),
@@ -81,20 +102,25 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
     It needs no model and no GPU. TRACE is a file, a folder, or - for standard input. It holds
     Mooncake lines, WEKA conversations or OpenAI-style requests, plain or gzipped.
 
+    With --memory and a launch line's flags after --, each cache gets the pools that a server would
+    give it. Without them, --shape and the sizes describe the pools.
+
     Exits with 2 if the trace or a setting is at fault.
     """
     from unified_cache.tools.replay import compare, print_table
 
     try:
-        pools = _pools(options)
+        names = [only] if only else [BACKEND, _STOCK]
+        flags = _launch_line(options)
+        pools = None if flags else _pools(options)
+        workload = load_workload(options)
         caches = {
-            name: settings
-            for name, settings in _caches(pools, options).items()
-            if only in (None, name)
+            name: _with_policy(name, pools or _served(name, flags, options), options)
+            for name in names
         }
-        report = compare(load_workload(options), caches, options["warmup"])
+        report = compare(workload, caches, options["warmup"])
     except ValueError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", *map(printable, str(error).splitlines()), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -102,7 +128,32 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print_table(report, pools)
+        print_table(report, caches)
+
+
+def _launch_line(options: _Options) -> list[str]:
+    context = click.get_current_context()
+    flags: list[str] = context.meta.get(_LAUNCH_LINE, [])
+    if bool(flags) != (options["memory"] is not None):
+        raise ValueError("give both --memory and, after --, SGLang's flags with --model-path.")
+    for name in _SET_BY_A_LAUNCH_LINE if flags else ():
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise ValueError(f"the launch line settles --{name.replace('_', '-')}. Remove that.")
+    return flags
+
+
+def _served(name: str, flags: list[str], options: _Options) -> Settings:
+    from unified_cache.tools.replay import sglang_kept_quiet
+
+    assert options["memory"] is not None
+    with sglang_kept_quiet():
+        from unified_cache.plan.serving import serving
+
+        cache = BACKEND if name == BACKEND else None
+        settings, notes = serving(flags, options["memory"], options["concurrency"], cache)
+    for note in notes:
+        print(f"warning: for {name}, {note}", file=sys.stderr)
+    return settings
 
 
 def _pools(options: _Options) -> Settings:
@@ -127,15 +178,14 @@ def _pools(options: _Options) -> Settings:
     )
 
 
-def _caches(pools: Settings, options: _Options) -> dict[str, Settings]:
-    level = options["stock_checkpoint_level"]
-    return {
-        BACKEND: replace(pools, policy=options["policy"], policy_config=options["policy_config"]),
-        _STOCK: replace(
-            pools,
-            backend=None,
-            policy=options["stock_policy"],
-            policy_config=options["stock_policy_config"],
-            server_args={CHECKPOINT_LEVEL: int(level)} if level else {},
-        ),
-    }
+def _with_policy(name: str, pools: Settings, options: _Options) -> Settings:
+    """The command's own options win over a launch line's."""
+    policy, config = options["policy"], options["policy_config"]
+    if name == _STOCK:
+        policy, config = options["stock_policy"], options["stock_policy_config"]
+        pools = replace(pools, backend=None)
+        if level := options["stock_checkpoint_level"]:
+            pools = replace(pools, server_args={**pools.server_args, CHECKPOINT_LEVEL: int(level)})
+    if policy is None and config is None:
+        return pools
+    return replace(pools, policy=policy or pools.policy, policy_config=config)

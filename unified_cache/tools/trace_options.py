@@ -27,6 +27,20 @@ def count_option(flag: str, text: str, default: int | None = None, least: int = 
     return click.option(flag, type=kind, default=default, metavar="N", help=text + shown)
 
 
+def _memory(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
+    from unified_cache.plan.sizes import parse_bytes
+
+    try:
+        return None if text is None else parse_bytes(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def memory_option(required: bool) -> Decorator:
+    text = "What the pools may take on each GPU, such as 60GiB. Weights and activations are extra."
+    return click.option("--memory", required=required, metavar="SIZE", callback=_memory, help=text)
+
+
 def _only_one(
     _context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]
 ) -> str | None:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import tiny_models
+from support.configs import save
 from unified_cache.plan import search
 from unified_cache.plan.launch import Launch
 from unified_cache.plan.model import read_costs
@@ -23,12 +24,6 @@ register_cpu_ci(est_time=20, suite="unit")
 HYBRID = Costs(full_token=1, swa_token=5, state=3072, window=1024, context=1 << 20)
 # Two layers, each with 3 past inputs of 128 channels in bfloat16, and 4 heads of 16 by 16.
 CONV_BYTES, RECURRENT_NUMBERS = 2 * 3 * 128 * 2, 2 * 4 * 16 * 16
-
-
-def save(folder, config, architecture):
-    config.architectures = [architecture]
-    config.save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.mark.parametrize(

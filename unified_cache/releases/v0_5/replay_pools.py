@@ -7,6 +7,7 @@ from sglang.srt.environ import envs
 from sglang.srt.managers.scheduler_components.invariant_checker import SchedulerInvariantChecker
 from sglang.srt.managers.scheduler_components.pool_stats_observer import SchedulerPoolStatsObserver
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
+from sglang.srt.runtime_context import get_schedule
 
 from unified_cache.releases import interfaces
 from unified_cache.releases.layout import Layout
@@ -20,6 +21,12 @@ from unified_cache.releases.objects import (
 
 class ReplayPools(interfaces.ReplayPools):
     row_width_option = "max_context_len"
+
+    def choose_kernels(self, model_config: SglangObject) -> None:
+        """Sizing does not ask for them."""
+
+    def state_slots(self, configurator: SglangObject) -> int:
+        return get_schedule().max_mamba_cache_size
 
     def bind(self, layout: Layout, rows: Rows, allocator: Allocator) -> None:
         """Their constructors have done it."""

@@ -35,7 +35,9 @@ class ReplaySharedPools(interfaces.ReplaySharedPools):
             "lazy_compaction": True,
         }
         window = {
-            **{f"swa_{name}": value for name, value in heads.items()},
+            "swa_head_num": 1,
+            "swa_head_dim": layout.window_head_dim,
+            "swa_v_head_dim": layout.window_head_dim,
             "swa_attention_layer_ids": list(layout.windows),
             "full_max_total_num_tokens": layout.tokens,
             "swa_max_total_num_tokens": layout.window_tokens,

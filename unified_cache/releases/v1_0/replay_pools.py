@@ -2,10 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from sglang.srt.configs.model_execution import ModelRole, resolve_model_execution_configs
 from sglang.srt.managers.scheduler_components.invariant_checker import SchedulerInvariantChecker
 from sglang.srt.managers.scheduler_components.pool_stats_observer import SchedulerPoolStatsObserver
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
+from sglang.srt.runtime_context import get_schedule, install_model_execution_configs
 
 from unified_cache.releases import interfaces
 from unified_cache.releases.layout import Layout
@@ -19,6 +21,14 @@ from unified_cache.releases.objects import (
 
 class ReplayPools(interfaces.ReplayPools):
     row_width_option = "row_width"
+
+    def choose_kernels(self, model_config: SglangObject) -> None:
+        configs = resolve_model_execution_configs({ModelRole.TARGET: model_config})
+        install_model_execution_configs(configs)
+
+    def state_slots(self, configurator: SglangObject) -> int:
+        shared = configurator._unified_sized
+        return get_schedule().max_mamba_cache_size if shared is None else shared.state_units[0][1]
 
     def bind(self, layout: Layout, rows: Rows, allocator: Allocator) -> None:
         if layout.state is not None and not layout.shared:

@@ -20,16 +20,19 @@ class ReplaySharedPools(interfaces.ReplaySharedPools):
     extend_kernel = "sglang.srt.mem_cache.kv.alloc.chain.alloc_extend_kernel"
 
     def build(self, layout: Layout, plain_rows: Callable[[], Rows]) -> tuple[Rows, Allocator]:
-        size, state = layout.head_dim, layout.state
-        heads = decl.MHAGeometry(
-            head_num=1, head_dim=size, v_head_dim=size, kv_cache_dtype=torch.float16
+        state = layout.state
+        heads, window_heads = (
+            decl.MHAGeometry(
+                head_num=1, head_dim=size, v_head_dim=size, kv_cache_dtype=torch.float16
+            )
+            for size in (layout.head_dim, layout.window_head_dim)
         )
         storage = build.build_unified_pools(
             decls=decl.kv_layer_decls(
                 full_layer_ids=[layout.full_layer],
                 full_geometry=heads,
                 windows=[
-                    decl.WindowLayers(layer_ids=(layer,), geometry=heads, window=window)
+                    decl.WindowLayers(layer_ids=(layer,), geometry=window_heads, window=window)
                     for layer, window in layout.windows.items()
                 ],
                 state_layer_ids=list(state.layers) if state else [],

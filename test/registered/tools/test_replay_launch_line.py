@@ -1,0 +1,127 @@
+"""`unified-cache replay TRACE --memory SIZE -- FLAGS`."""
+
+import json
+import logging
+import os
+import sys
+
+import pytest
+from click.testing import CliRunner
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support import configs
+from support.traces import conversations, write_trace
+from unified_cache.tools.cli import main
+
+register_cpu_ci(est_time=20, suite="unit")
+
+
+@pytest.fixture
+def replay(tmp_path):
+    trace = write_trace(tmp_path, conversations(12, 2))
+    models = {
+        "window": configs.window_model(tmp_path / "window"),
+        "state": configs.state_model(tmp_path / "state"),
+    }
+
+    def replay(model, options, flags=""):
+        line = ["--model-path", models.get(model, model), "--page-size", "64", *flags.split()]
+        words = ["replay", str(trace), *options.split(), "--", *line]
+        return CliRunner().invoke(main, words, catch_exceptions=False)
+
+    return replay
+
+
+def caches(result):
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)["caches"].values()
+
+
+TIGHT = "--memory 200MiB --concurrency 2"
+SMALL_BATCH = "--chunked-prefill-size 512 --max-running-requests 2"
+
+
+def test_each_cache_gets_its_servers_pools(replay):
+    environment, handlers = dict(os.environ), logging.getLogger().handlers[:]
+    ours, stock = caches(replay("window", f"{TIGHT} --json", SMALL_BATCH))
+    # SGLang's ratio of 0.8, at 2 KiB per FULL token and 10 KiB per window token.
+    assert stock["pools"] == {"tokens": 20480, "window_tokens": 16384, "states": None}
+    assert ours["pools"]["tokens"] > 2 * 20480
+    assert 2 * ours["pools"]["tokens"] + 10 * ours["pools"]["window_tokens"] <= 200 << 10
+    assert ours["mean_running"] == stock["mean_running"] == 2
+    assert (dict(os.environ), logging.getLogger().handlers) == (environment, handlers)
+
+
+def test_the_table_shows_both_splits(replay):
+    table = replay("window", TIGHT, SMALL_BATCH).stdout
+    assert "stock: 20,480 FULL tokens, 16,384 SWA tokens" in table
+    assert "unified-cache: " in table
+    assert "Running" in table
+
+
+def test_requests_beyond_the_servers_limit_wait(replay):
+    options = "--memory 1GiB --concurrency 12 --json"
+    for cache in caches(replay("state", options, "--max-mamba-cache-size 15")):
+        assert (cache["pools"]["states"], cache["pools"]["window_tokens"]) == (15, None)
+        assert cache["mean_running"] == 3
+
+
+def test_shared_memory_holds_what_the_split_cannot(replay):
+    options = "--memory 320MiB --concurrency 1 --only unified-cache --json"
+    flags = "--chunked-prefill-size 2048 --swa-full-tokens-ratio 0.05"
+    (split,) = caches(replay("window", options, flags))
+    (shared,) = caches(replay("window", options, f"{flags} --enable-unified-memory"))
+    assert shared["hit_tokens"] > split["hit_tokens"] + 4 * 1280
+
+
+def test_a_policy_in_the_line_reaches_the_caches_that_have_it(replay):
+    def policies(options, flags):
+        result = replay("state", f"--memory 1GiB --requests 2 --json {options}", flags)
+        return [cache["policy"] for cache in caches(result)]
+
+    assert policies("", "") == ["adaptive", "lru"]
+    assert policies("", "--radix-eviction-policy lru") == ["lru", "lru"]
+    assert policies("", "--radix-eviction-policy frequency") == ["frequency", "lru"]
+    assert policies("--policy lfu", "--radix-eviction-policy slru") == ["lfu", "slru"]
+
+
+def test_a_host_tier_in_the_line_is_played(replay):
+    options = f"{TIGHT} --only unified-cache --json"
+    (device,) = caches(replay("window", options, SMALL_BATCH))
+    host = f"{SMALL_BATCH} --enable-hierarchical-cache --hicache-ratio 8"
+    (with_host,) = caches(replay("window", options, host))
+    assert with_host["hit_tokens"] == 12 * 1280 > device["hit_tokens"]
+
+
+def test_what_a_replay_leaves_out_is_said(replay):
+    result = replay("state", "--memory 1GiB --requests 2 --only stock", "--dp-size 2")
+    assert "one of the 2 replicas" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "flags", "cause"),
+    [
+        ("state", "", "", "give both --memory"),
+        ("state", "--memory 1GiB --tokens 9000", "", "settles --tokens"),
+        ("state", "--memory 1GiB", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("state", "--memory 1GiB", "--tp-size x\x1b[2J", "--tp-size"),
+        ("state", "--memory 1GiB", "--config /no/such.yaml", "such.yaml"),
+        ("state", "--memory 1GiB", "--pp-size 2", "Remove --pp-size"),
+        ("state", "--memory 1GiB", "--tp-size 3", "3"),
+        ("state", "--memory 1GiB", "--disaggregation-mode prefill", "--disaggregation-mode"),
+        ("state", "--memory 1MiB", "", "Not enough GPU memory"),
+        ("window", "--memory 20MiB", "", "does not fit"),
+        ("./nowhere", "--memory 1GiB", "", "a folder with a config.json"),
+    ],
+)
+def test_a_line_that_cannot_be_played_is_refused_with_the_cause(
+    replay, model, options, flags, cause
+):
+    result = replay(model, options, flags)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr.splitlines()[-1]
+    assert "\x1b" not in result.stderr
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

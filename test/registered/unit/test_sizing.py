@@ -1,0 +1,166 @@
+"""The sizes that SGLang's own code arrives at with our hooks in it, from real architectures."""
+
+import logging
+import sys
+
+import pytest
+from sglang.srt.arg_groups import model_override_base
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support import configs
+from unified_cache.adapter.sizing import choice, hooks, report
+from unified_cache.adapter.sizing.budget import flag_of, slot_bytes_of
+from unified_cache.adapter.sizing.choice import SIZING_VARIABLE
+from unified_cache.names import BACKEND
+from unified_cache.plan.launch_line import LaunchError, launched, size_pools
+
+register_cpu_ci(est_time=25, suite="unit")
+
+MEMORY = 16 << 30
+PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
+DRAFTS = """
+    --speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1
+    --speculative-num-draft-tokens 4
+"""
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    window, long, state = (tmp_path_factory.mktemp("model") for _ in range(3))
+    return {
+        "window": configs.window_model(window),
+        "long": configs.window_model(long, max_position_embeddings=1 << 20, rope_parameters=PLAIN),
+        "state": configs.state_model(state),
+    }
+
+
+@pytest.fixture
+def start(models):
+    def start(model, flags="", cache=BACKEND):
+        line = ["--model-path", models[model], "--page-size", "64", *flags.split()]
+        with launched(line, cache) as configurator:
+            pools = size_pools(configurator, MEMORY)
+            start.choice, start.cost = hooks.chosen(), slot_bytes_of(configurator)
+            start.log = start.choice and report.describe(start.choice)
+            start.recommends = report.allows_shared_memory()
+        return pools
+
+    return start
+
+
+@pytest.mark.parametrize("model", ["window", "state"])
+def test_the_flag_alone_moves_memory_to_kv(start, model):
+    stock = start(model, cache=None)
+    assert start.choice is None
+    ours = start(model)
+    assert ours.sizes.tokens > 1.3 * stock.sizes.tokens
+    assert 0.999 * MEMORY < ours.sizes.bytes_at(start.cost) <= MEMORY
+    assert (start.choice.ours.sizes, start.choice.stock.sizes) == (ours.sizes, stock.sizes)
+    assert 128 <= start.choice.ours.room < start.choice.stock.room
+    for fact in (ours.sizes, stock.sizes, f"room for {start.choice.ours.room} running"):
+        assert str(fact) in start.log
+
+
+@pytest.mark.parametrize("model", ["window", "state"])
+def test_the_flags_in_the_log_give_stock_the_same_pools(start, model):
+    ours = start(model).sizes
+    ((name, value),) = start.choice.ratios.items()
+    assert f"{flag_of(name)} {value}" in start.log
+    assert start(model, f"{flag_of(name)} {value}", cache=None).sizes == ours
+
+
+def test_the_table_of_rows_does_not_grow_with_kv(start):
+    """SGLang would add rows that its budget does not pay for."""
+    stock = start("long", cache=None).rows
+    assert start("long", "--swa-full-tokens-ratio 0.05", None).rows > stock
+    assert start("long").rows == stock
+
+
+@pytest.mark.parametrize("model", ["window", "state"])
+@pytest.mark.parametrize("limit", [1, 16, 200])
+def test_a_limit_is_sized_for(start, model, limit):
+    assert start(model, f"--max-running-requests {limit}").rows == limit
+    assert start.choice.ratios
+    assert start.choice.ours.room == limit
+
+
+def test_drafts_keep_their_memory_and_their_batch(start):
+    stock, ours = start("state", DRAFTS, None), start("state", DRAFTS)
+    assert ours.rows == stock.rows == 48
+    assert ours.sizes.tokens > stock.sizes.tokens
+    assert ours.sizes.bytes_at(start.cost) <= stock.sizes.bytes_at(start.cost) + start.cost.states
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "reason"),
+    [
+        ("window", "--swa-full-tokens-ratio 0.8", "--swa-full-tokens-ratio is given"),
+        ("window", "--max-total-tokens 100000", "--max-total-tokens is given"),
+        ("window", "--chunked-prefill-size -1", "whole prompts"),
+        ("state", "--mamba-full-memory-ratio 0.9", "--mamba-full-memory-ratio is given"),
+        ("state", "--max-mamba-cache-size 900", "--max-mamba-cache-size is given"),
+        (
+            "window",
+            "--disaggregation-mode decode --disaggregation-decode-enable-radix-cache",
+            "a decode server",
+        ),
+    ],
+)
+def test_where_sglang_keeps_its_sizes_the_log_says_why(start, model, flags, reason):
+    assert start(model, flags, cache=None) == start(model, flags)
+    assert "keep SGLang's sizes" in start.log
+    assert reason in start.log
+
+
+@pytest.mark.parametrize("flags", ["--disaggregation-mode prefill", "--enable-hierarchical-cache"])
+def test_prefill_servers_and_host_tiers_are_sized_too(start, flags):
+    assert start("window", flags).sizes == start("window").sizes
+
+
+def test_a_ratio_that_the_model_sets_wins(start, monkeypatch):
+    declared = model_override_base._MODEL_OVERRIDE_FNS
+    own = [*declared["GptOssForCausalLM"], lambda *_: {"swa_full_tokens_ratio": 0.5}]
+    monkeypatch.setitem(declared, "GptOssForCausalLM", own)
+    assert start("window", cache=None) == start("window")
+    assert "a ratio of its own" in start.log
+
+
+def test_the_variable_turns_sizing_off(start, monkeypatch):
+    monkeypatch.setenv(SIZING_VARIABLE, "0")
+    assert start("state", cache=None) == start("state")
+    assert SIZING_VARIABLE in start.log
+    monkeypatch.setenv(SIZING_VARIABLE, "maybe")
+    with pytest.raises(LaunchError, match=f"{SIZING_VARIABLE} is 'maybe'"):
+        start("state")
+
+
+def test_a_fault_in_sizing_leaves_sglangs_sizes(start, monkeypatch):
+    monkeypatch.setattr(choice, "wanted_sizes", lambda *_: 1 / 0)
+    assert start("state", cache=None) == start("state")
+    assert "sizing failed (division by zero)" in start.log
+
+
+def test_a_hook_that_did_not_run_is_reported_by_every_rank(caplog):
+    with caplog.at_level(logging.WARNING):
+        report.report(None, leads=False)
+    assert "THE POOLS WERE NOT SIZED" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "recommended"),
+    [
+        ("", True),
+        ("--enable-unified-memory", False),
+        ("--attention-backend torch_native", False),
+        ("--enable-priority-scheduling", False),
+        ("--enable-hierarchical-cache", False),
+        (DRAFTS.replace("topk 1", "topk 2") + " --page-size 1", False),
+    ],
+)
+def test_shared_memory_is_recommended_only_where_it_would_work(start, flags, recommended):
+    start("state", flags)
+    assert start.recommends is recommended
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

@@ -1,0 +1,115 @@
+"""The replay that stands for the server which a launch line starts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_parallel, get_schedule
+
+from unified_cache.adapter.sizing.budget import has_plain_pools, slot_bytes_of
+from unified_cache.core.sizing import Sizes
+from unified_cache.names import OWN_POLICIES
+from unified_cache.plan.launch_line import LaunchError, launched, size_pools
+from unified_cache.replay.host import host_tier
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings
+
+# Fields of `ServerArgs` that change hits, and that SGLang's code in a replay reads for itself.
+_CARRIED = (
+    "disable_overlap_schedule",
+    "disable_radix_cache",
+    "mamba_max_states_per_path",
+    "mamba_track_interval",
+    "max_prefill_tokens",
+)
+_NOT_PLAYED = {
+    "disaggregation_mode": "null",
+    "hicache_storage_backend": None,
+    "enable_lmcache": False,
+    "enable_hisparse": False,
+}
+
+
+class Serving(NamedTuple):
+    settings: Settings
+    notes: list[str]
+    """Where the replay differs from that server."""
+
+
+def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | None) -> Serving:
+    """`cache` is our name, or None for stock's. Raises LaunchError."""
+    with launched(flags, cache) as configurator:
+        _check_playable(configurator)
+        sizes, rows = size_pools(configurator, memory)
+        schedule, memory_flags, model = get_schedule(), get_memory(), configurator.model_config
+        slot_bytes, shared = slot_bytes_of(configurator), memory_flags.enable_unified_memory
+        if shared and not (sizes.window_tokens or configurator.mambaish_config):
+            raise LaunchError("--enable-unified-memory needs a model with windows or states.")
+        policy = _policy(configurator, cache)
+        chunk = schedule.chunked_prefill_size
+        settings = Settings(
+            backend=cache,
+            policy=policy,
+            policy_config=memory_flags.radix_eviction_policy_config if policy else None,
+            shape=_shape(configurator, sizes),
+            window=configurator.sliding_window_size or Settings.window,
+            strategy=get_exec().mamba.mamba_radix_cache_strategy if sizes.states else "no_buffer",
+            eagle=configurator.spec_algorithm.is_eagle(),
+            shared=shared,
+            slot_bytes=slot_bytes,
+            page=schedule.page_size,
+            tokens=sizes.tokens,
+            window_tokens=sizes.window_tokens,
+            states=sizes.states,
+            schedule=schedule.schedule_policy,
+            chunk=chunk if chunk and chunk > 0 else max(model.context_len, sizes.tokens),
+            max_running=min(concurrency, rows),
+            queued=max(concurrency - rows, 0),
+            states_per_request=0,  # SGLang has allowed for them in `rows`
+            server_args=_server_args(configurator, slot_bytes, sizes),
+        )
+        return Serving(settings, _notes(configurator))
+
+
+def _check_playable(configurator: KVCacheConfigurator) -> None:
+    for name, unset in _NOT_PLAYED.items():
+        if get_context().config_leaf(name) != unset:
+            raise LaunchError(f"a replay cannot play --{name.replace('_', '-')}. Remove it.")
+    if not has_plain_pools(configurator):
+        raise LaunchError("a replay cannot play this model's compressed KV pools.")
+
+
+def _shape(configurator: KVCacheConfigurator, sizes: Sizes) -> str:
+    if configurator.is_hybrid_swa and not configurator.layer_info.full_attention_layer_ids:
+        return PURE_SWA
+    return "+".join(["swa"] * bool(sizes.window_tokens) + ["mamba"] * bool(sizes.states)) or "full"
+
+
+def _policy(configurator: KVCacheConfigurator, cache: str | None) -> str | None:
+    """None leaves each cache its default. Stock has none of our own policies."""
+    name = get_memory().radix_eviction_policy
+    if name == "lru" and not configurator.server_args._radix_eviction_policy_explicitly_set:
+        return None
+    return name if cache or name not in OWN_POLICIES else None
+
+
+def _server_args(
+    configurator: KVCacheConfigurator, slot_bytes: Sizes, sizes: Sizes
+) -> dict[str, object]:
+    fields = {name: get_context().config_leaf(name) for name in _CARRIED}
+    if f"--{CHECKPOINT_LEVEL.replace('_', '-')}" in configurator.server_args.launch_command:
+        fields[CHECKPOINT_LEVEL] = get_context().config_leaf(CHECKPOINT_LEVEL)
+    memory = get_memory()
+    if memory.enable_hierarchical_cache:
+        device = sizes.bytes_at(slot_bytes)
+        ratio = memory.hicache_size * 1e9 / device if memory.hicache_size else memory.hicache_ratio
+        fields |= host_tier(memory.hicache_write_policy, ratio)
+    return fields
+
+
+def _notes(configurator: KVCacheConfigurator) -> list[str]:
+    notes = []
+    if (replicas := max(get_parallel().dp_size, configurator.attn_dp_size)) > 1:
+        notes.append(f"the whole trace is played on one of the {replicas} replicas.")
+    if not configurator.spec_algorithm.is_none():
+        notes.append("the pools allow for speculation, but no drafts are played.")
+    return notes
