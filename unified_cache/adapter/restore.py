@@ -30,7 +30,7 @@ class Restorer:
         is a miss, and this returns the root.
         """
         if point.end and not (kv.holds_mamba or has_slot_coming):
-            slot = self._pools.take_state()
+            slot = self._snapshots.unused_slot()
             if slot is None:
                 lock = self._device.lock(point)
                 slot = self._snapshots.new_slot()

@@ -27,13 +27,14 @@ class Snapshots:
         self._make_room = make_room
 
     def new_slot(self) -> Tensor | None:
-        slot = self._unused_slot()
+        slot = self.unused_slot()
         if slot is None:
             self._make_room()
-            slot = self._unused_slot()
+            slot = self.unused_slot()
         return slot
 
-    def _unused_slot(self) -> Tensor | None:
+    def unused_slot(self) -> Tensor | None:
+        """This evicts nothing."""
         slot = self._reclaimer.take_spare_state()
         return self._pools.take_state() if slot is None else slot
 
