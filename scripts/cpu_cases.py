@@ -44,9 +44,8 @@ class Case:
 
 
 def trace_case(name: str, workload: Workload, warmup: int, shape: str, shared: bool) -> Case:
-    longest = max(record.input_length + record.output_length for record in workload.records)
     settings = Settings(
-        shape=shape, tokens=2_000_000, window_tokens=400_000, states=488, context=longest
+        shape=shape, tokens=2_000_000, window_tokens=400_000, states=488, context=workload.longest
     )
     if shared:
         settings = replace(settings, shared=True, slot_bytes=_SLOT_BYTES)

@@ -36,3 +36,16 @@ def state_model(folder):
     )
     config.full_attention_interval = 4
     return save(folder, config, "Qwen3NextForCausalLM")
+
+
+def draft_model(folder, head_dim):
+    """For `window_model`, whose own heads have 64."""
+    config = transformers.LlamaConfig(
+        num_hidden_layers=1,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        head_dim=head_dim,
+        max_position_embeddings=1 << 17,
+        dtype="bfloat16",
+    )
+    return save(folder, config, "LlamaForCausalLMEagle")

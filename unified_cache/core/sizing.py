@@ -1,7 +1,7 @@
 """How much of a fixed memory the window and state pools should get."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import inf, sqrt
 from typing import NamedTuple
 
 BUSY = 128
@@ -49,6 +49,11 @@ class Needs:
         """How many can run that are longer than the window. One always can, chunk by chunk."""
         usual = (window_tokens - self.prefill_tokens) // self.usual_window_tokens
         return max(1, min(usual, window_tokens // self.most_window_tokens))
+
+    def requests_for(self, sizes: Sizes) -> float:
+        """How many can run, going by the window and state pools."""
+        by_windows = self.requests_in(sizes.window_tokens) if sizes.window_tokens else inf
+        return min(by_windows, sizes.states // self.states_per_request if sizes.states else inf)
 
 
 def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:

@@ -118,6 +118,11 @@ def _configurator(server_args: SglangObject) -> KVCacheConfigurator:
     if get_parallel().pp_size > 1:
         raise LaunchError("each pipeline stage has pools of its own. Remove --pp-size.")
     model = model_config_of(server_args)
+    if model.num_attention_heads % (ranks := get_parallel().attn_tp_size):
+        raise LaunchError(
+            f"{ranks} ranks cannot share {model.num_attention_heads} attention heads."
+            " Change --tp-size."
+        )
     speculation = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
     if not speculation.is_none():
         POOLS.choose_kernels(model)

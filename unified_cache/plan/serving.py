@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_parallel, get_schedule
+from sglang.srt.server_args import ServerArgs
 
-from unified_cache.adapter.sizing.budget import has_plain_pools, slot_bytes_of
+from unified_cache.adapter.sizing.budget import flag_of, has_plain_pools, slot_bytes_of
 from unified_cache.core.sizing import Sizes
 from unified_cache.names import OWN_POLICIES
 from unified_cache.plan.launch_line import LaunchError, launched, size_pools
@@ -20,6 +21,16 @@ _CARRIED = (
     "mamba_max_states_per_path",
     "mamba_track_interval",
     "max_prefill_tokens",
+)
+# Fields that steer a server's scheduler, but not a replay's.
+_IGNORED = (
+    "enable_dynamic_chunking",
+    "enable_mixed_chunk",
+    "enable_prefill_delayer",
+    "enable_priority_scheduling",
+    "max_queued_requests",
+    "prefill_max_requests",
+    "schedule_conservativeness",
 )
 _NOT_PLAYED = {
     "disaggregation_mode": "null",
@@ -35,8 +46,13 @@ class Serving(NamedTuple):
     """Where the replay differs from that server."""
 
 
-def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | None) -> Serving:
-    """`cache` is our name, or None for stock's. Raises LaunchError."""
+def serving(
+    flags: Sequence[str], memory: int, concurrency: int, cache: str | None, longest: int = 0
+) -> Serving:
+    """`cache` is our name, or None for stock's. `longest` is of the requests to be played.
+
+    Raises LaunchError.
+    """
     with launched(flags, cache) as configurator:
         _check_playable(configurator)
         sizes, rows = size_pools(configurator, memory)
@@ -46,13 +62,16 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
             raise LaunchError("--enable-unified-memory needs a model with windows or states.")
         policy = _policy(configurator, cache)
         chunk = schedule.chunked_prefill_size
+        caches_states = sizes.states and not memory_flags.disable_radix_cache
         settings = Settings(
             backend=cache,
             policy=policy,
             policy_config=memory_flags.radix_eviction_policy_config if policy else None,
             shape=_shape(configurator, sizes),
             window=configurator.sliding_window_size or Settings.window,
-            strategy=get_exec().mamba.mamba_radix_cache_strategy if sizes.states else "no_buffer",
+            strategy=get_exec().mamba.mamba_radix_cache_strategy
+            if caches_states
+            else Settings.strategy,
             eagle=configurator.spec_algorithm.is_eagle(),
             shared=shared,
             slot_bytes=slot_bytes,
@@ -67,13 +86,13 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
             states_per_request=0,  # SGLang has allowed for them in `rows`
             server_args=_server_args(configurator, slot_bytes, sizes),
         )
-        return Serving(settings, _notes(configurator))
+        return Serving(settings, _notes(configurator, longest))
 
 
 def _check_playable(configurator: KVCacheConfigurator) -> None:
     for name, unset in _NOT_PLAYED.items():
         if get_context().config_leaf(name) != unset:
-            raise LaunchError(f"a replay cannot play --{name.replace('_', '-')}. Remove it.")
+            raise LaunchError(f"a replay cannot play {flag_of(name)}. Remove it.")
     if not has_plain_pools(configurator):
         raise LaunchError("a replay cannot play this model's compressed KV pools.")
 
@@ -96,7 +115,7 @@ def _server_args(
     configurator: KVCacheConfigurator, slot_bytes: Sizes, sizes: Sizes
 ) -> dict[str, object]:
     fields = {name: get_context().config_leaf(name) for name in _CARRIED}
-    if f"--{CHECKPOINT_LEVEL.replace('_', '-')}" in configurator.server_args.launch_command:
+    if _is_changed(configurator, CHECKPOINT_LEVEL):
         fields[CHECKPOINT_LEVEL] = get_context().config_leaf(CHECKPOINT_LEVEL)
     memory = get_memory()
     if memory.enable_hierarchical_cache:
@@ -106,8 +125,17 @@ def _server_args(
     return fields
 
 
-def _notes(configurator: KVCacheConfigurator) -> list[str]:
-    notes = []
+def _is_changed(configurator: KVCacheConfigurator, name: str) -> bool:
+    """From SGLang's default, by the launch line. A release may lack the field."""
+    default = ServerArgs(model_path="")
+    return getattr(configurator.server_args, name, None) != getattr(default, name, None)
+
+
+def _notes(configurator: KVCacheConfigurator, longest: int) -> list[str]:
+    changed = (name for name in _IGNORED if _is_changed(configurator, name))
+    notes = [f"{flag_of(name)} is not played." for name in changed]
+    if longest > (context := configurator.model_config.context_len):
+        notes.append(f"requests over {context:,} tokens are played, though the server takes none.")
     if (replicas := max(get_parallel().dp_size, configurator.attn_dp_size)) > 1:
         notes.append(f"the whole trace is played on one of the {replicas} replicas.")
     if not configurator.spec_algorithm.is_none():

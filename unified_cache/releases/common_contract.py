@@ -10,7 +10,7 @@ USES: Uses = {
     "arg_groups.kv_shard_hook": "handle_kv_cache_sharding",
     "arg_groups.model_override_base": "ep_joiner_of(cfg) model_config_of resolving_view",
     "arg_groups.overrides": "collect_model_override_declarations declare_resolution",
-    "configs.model_config": "AttentionArch ModelImpl",
+    "configs.model_config": "AttentionArch ModelConfig ModelImpl",
     "constants": "HEALTH_CHECK_RID_PREFIX",
     "disaggregation.kv_events:StorageMedium": "CPU GPU",
     "distributed.communication_tags:P2PTag": "HICACHE_PP_SYNC",
@@ -79,7 +79,8 @@ USES: Uses = {
     """,
     "mem_cache.kv_cache_configurator:KVCacheConfigurator": """
         attn_dp_size is_hybrid_swa layer_info mambaish_config model_config page_size pp_size
-        post_capture_kv_active server_args sliding_window_size
+        kv_cache_dtype post_capture_kv_active server_args sliding_window_size spec_algorithm
+        spec_aux_config
         config_from_budget(budget_bytes)
         resolve_max_num_reqs(token_capacity)
         _calculate_mamba_ratio()
@@ -141,6 +142,7 @@ USES: Uses = {
         chunked_prefill_size enable_priority_scheduling mamba_full_memory_ratio max_mamba_cache_size
         max_running_requests mem_fraction_static radix_cache_backend swa_full_tokens_ratio
         radix_eviction_policy speculative_algorithm _radix_eviction_policy_explicitly_set
+        speculative_draft_kv_cache_dtype
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

@@ -1,5 +1,6 @@
 """What a replay yields, and what can be told without one. Importing this does not import SGLang."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -58,6 +59,14 @@ def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:
             f"SGLang needs {per_request} states for each running request, and"
             f" {settings.states} are too few for {settings.max_running}."
             " Give more states, or lower the concurrency."
+        )
+    # A replay holds no KV, but SGLang's pools keep books for every slot. These are the least.
+    needed = settings.most_tokens * (20 if settings.has_window or settings.shared else 4)
+    needed += 4 * settings.window_tokens * settings.has_window + 64 * settings.states
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ValueError(
+            f"a replay of {settings.describe_pools()} needs over {needed >> 30:,} GiB, which is"
+            " more than this machine has. Give the pools of one GPU."
         )
     longest = max(workload.records, key=lambda record: record.input_length + record.output_length)
     if longest.input_length + longest.output_length > settings.most_tokens:

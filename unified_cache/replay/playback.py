@@ -42,7 +42,6 @@ def play(
     Raises TraceError for a request that does not fit in the pools.
     """
     check_playable(workload, settings, warmup)
-    longest = max(record.input_length + record.output_length for record in workload.records)
     stopwatch = Stopwatch()
     hits: list[int] = []
     misses = [0] * len(REASONS)
@@ -51,7 +50,7 @@ def play(
         one_thread(),
         # A tenth quicker, but it would also flatter the cache's own calls to torch.
         nullcontext() if timed else torch.inference_mode(),
-        open_engine(replace(settings, context=longest, environment=environment)) as engine,
+        open_engine(replace(settings, context=workload.longest, environment=environment)) as engine,
     ):
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
         if (monitor := getattr(engine.cache, "monitor", None)) is not None:

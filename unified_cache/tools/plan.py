@@ -70,7 +70,7 @@ def _make(options: PlanOptions) -> Plan:
         trace=options["trace"],
         workload=played,
         warmup=options["warmup"],
-        longest=max(record.input_length + record.output_length for record in read.records),
+        longest=read.longest,
         launch=Launch(
             model=options["model"],
             tp=options["tp"],

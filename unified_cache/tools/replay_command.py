@@ -18,6 +18,7 @@ from unified_cache.tools.trace_options import (
     trace_options,
 )
 from unified_cache.traces.trace import printable
+from unified_cache.traces.workload import Workload
 
 _STOCK = "stock"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
@@ -115,7 +116,7 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
         pools = None if flags else _pools(options)
         workload = load_workload(options)
         caches = {
-            name: _with_policy(name, pools or _served(name, flags, options), options)
+            name: _with_policy(name, pools or _served(name, flags, workload, options), options)
             for name in names
         }
         report = compare(workload, caches, options["warmup"])
@@ -142,7 +143,7 @@ def _launch_line(options: _Options) -> list[str]:
     return flags
 
 
-def _served(name: str, flags: list[str], options: _Options) -> Settings:
+def _served(name: str, flags: list[str], workload: Workload, options: _Options) -> Settings:
     from unified_cache.tools.replay import sglang_kept_quiet
 
     assert options["memory"] is not None
@@ -150,7 +151,10 @@ def _served(name: str, flags: list[str], options: _Options) -> Settings:
         from unified_cache.plan.serving import serving
 
         cache = BACKEND if name == BACKEND else None
-        settings, notes = serving(flags, options["memory"], options["concurrency"], cache)
+        memory, concurrency = options["memory"], options["concurrency"]
+        settings, notes = serving(flags, memory, concurrency, cache, workload.longest)
+    if options["stock_checkpoint_level"] and not settings.has_state:
+        raise ValueError("--stock-checkpoint-level needs a model with mamba states.")
     for note in notes:
         print(f"warning: for {name}, {note}", file=sys.stderr)
     return settings

@@ -53,6 +53,11 @@ class Workload:
                 prompt += array("q", [piece]) * (end - start)
             yield prompt, array("q", [2 * number + 1]) * record.output_length
 
+    @property
+    def longest(self) -> int:
+        """The most tokens of any request, with its output."""
+        return max(record.input_length + record.output_length for record in self.records)
+
     def ceilings(self, page: int) -> list[int]:
         """Each request's hit if all earlier ones were kept, and could be resumed at any page."""
         computed = array("q", self._starts)  # the position that each piece has reached

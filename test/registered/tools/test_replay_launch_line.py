@@ -94,8 +94,18 @@ def test_a_host_tier_in_the_line_is_played(replay):
 
 
 def test_what_a_replay_leaves_out_is_said(replay):
-    result = replay("state", "--memory 1GiB --requests 2 --only stock", "--dp-size 2")
-    assert "one of the 2 replicas" in result.stderr
+    options = "--memory 1GiB --requests 2 --only stock"
+    assert "warning" not in replay("state", options).stderr
+    flags = "--dp-size 2 --context-length 1000 --prefill-max-requests 1"
+    warnings = replay("state", options, flags).stderr
+    for note in ("one of the 2 replicas", "over 1,000 tokens", "--prefill-max-requests is not"):
+        assert note in warnings
+
+
+@pytest.mark.parametrize("model", ["window", "state"])
+def test_without_the_radix_cache_nothing_hits(replay, model):
+    result = replay(model, "--memory 1GiB --concurrency 1 --json", "--disable-radix-cache")
+    assert [cache["hit_tokens"] for cache in caches(result)] == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +118,9 @@ def test_what_a_replay_leaves_out_is_said(replay):
         ("state", "--memory 1GiB", "--config /no/such.yaml", "such.yaml"),
         ("state", "--memory 1GiB", "--pp-size 2", "Remove --pp-size"),
         ("state", "--memory 1GiB", "--tp-size 3", "3"),
+        ("window", "--memory 1GiB", "--tp-size 3", "3 ranks cannot share 8 attention heads"),
+        ("window", "--memory 900TiB", "", "more than this machine has"),
+        ("window", "--memory 1GiB --stock-checkpoint-level 3", "", "with mamba states"),
         ("state", "--memory 1GiB", "--disaggregation-mode prefill", "--disaggregation-mode"),
         ("state", "--memory 1MiB", "", "Not enough GPU memory"),
         ("window", "--memory 20MiB", "", "does not fit"),

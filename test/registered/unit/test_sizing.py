@@ -1,15 +1,19 @@
 """The sizes that SGLang's own code arrives at with our hooks in it, from real architectures."""
 
 import logging
+import math
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 from sglang.srt.arg_groups import model_override_base
+from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
 from unified_cache.adapter.sizing import choice, hooks, report
-from unified_cache.adapter.sizing.budget import flag_of, slot_bytes_of
+from unified_cache.adapter.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
 from unified_cache.adapter.sizing.choice import SIZING_VARIABLE
 from unified_cache.names import BACKEND
 from unified_cache.plan.launch_line import LaunchError, launched, size_pools
@@ -89,6 +93,41 @@ def test_drafts_keep_their_memory_and_their_batch(start):
     assert ours.rows == stock.rows == 48
     assert ours.sizes.tokens > stock.sizes.tokens
     assert ours.sizes.bytes_at(start.cost) <= stock.sizes.bytes_at(start.cost) + start.cost.states
+
+
+def test_a_limit_that_is_out_of_reach_is_named(start):
+    flags = "--max-running-requests 4000"
+    assert start("state", flags) == start("state", flags, cache=None)
+    start("state", flags)
+    assert "--max-running-requests would take too much from FULL" in start.log
+
+
+@pytest.mark.parametrize(("head_dim", "sized"), [(64, True), (128, False)])
+def test_a_draft_that_sglang_undercharges_does_not_grow(start, tmp_path, head_dim, sized):
+    draft = configs.draft_model(tmp_path, head_dim)
+    flags = f"{DRAFTS.replace('NEXTN', 'EAGLE')} --speculative-draft-model-path {draft}"
+    assert (start("window", flags, cache=None) != start("window", flags)) is sized
+    assert ("the draft model's KV" not in start.log) is sized
+
+
+@pytest.mark.parametrize("model", ["window", "state"])
+def test_shared_memory_raises_no_alarm(start, model):
+    start(model, "--enable-unified-memory")
+    assert "they share one memory" in start.log
+
+
+def test_ranks_take_the_largest_ratios_and_the_fewest_rows(monkeypatch):
+    def all_reduce(values, *_):
+        values.copy_(values.maximum(torch.tensor([0.25, math.inf, -2470])))
+
+    ranks = SimpleNamespace(launch_world_size=2, world_group=SimpleNamespace(cpu_group=None))
+    for name, value in {"get_parallel": ranks, "ep_joiner_of": False}.items():
+        monkeypatch.setattr(choice, name, lambda *_, value=value: value)
+    monkeypatch.setattr(choice, "get_server_args", lambda: ServerArgs(model_path=""))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    own = {WINDOW_RATIO: 0.125, STATE_RATIO: 0.5}
+    assert choice._agree(own, 2536) == ({WINDOW_RATIO: 0.25}, 2470)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.pool_configurator import (
     DefaultPoolConfigurator,
@@ -12,7 +13,12 @@ from sglang.srt.model_executor.pool_configurator import (
     compute_swa_request_cap,
     create_memory_pool_configurator,
 )
-from sglang.srt.runtime_context import get_schedule, max_prefill_buffer_tokens
+from sglang.srt.runtime_context import (
+    get_parallel,
+    get_schedule,
+    get_spec,
+    max_prefill_buffer_tokens,
+)
 
 from unified_cache.core.sizing import Needs, Sizes
 
@@ -28,9 +34,7 @@ Ratios = Mapping[str, float]
 
 
 class Budget:
-    """Only SGLang's two ratios are ever changed. So it still charges drafts and scratch space
-    itself, and the pools cannot outgrow the memory.
-    """
+    """Only SGLang's two ratios are ever changed, so it still charges drafts and scratch space."""
 
     def __init__(self, configurator: KVCacheConfigurator, memory: float) -> None:
         self._configurator = configurator
@@ -84,6 +88,27 @@ def has_plain_pools(configurator: KVCacheConfigurator) -> bool:
     """False for compressed KV, as in DeepSeek V4, which has rules of its own."""
     pools = create_memory_pool_configurator(configurator)
     return isinstance(pools, DefaultPoolConfigurator | HybridSWAPoolConfigurator)
+
+
+def undercharges_draft(configurator: KVCacheConfigurator) -> bool:
+    """A draft model has a slot for each FULL token, and SGLang may price it as the target's."""
+    draft, speculation = (
+        configurator.spec_aux_config.draft_model_config,
+        configurator.spec_algorithm,
+    )
+    if draft is None or speculation.is_dflash_family():
+        return False
+    own_dtype = get_spec().speculative_draft_kv_cache_dtype is not None
+    if own_dtype and configurator.kv_cache_dtype.itemsize < draft.dtype.itemsize:
+        return True
+    return _kv_width(draft) > _kv_width(configurator.model_config)
+
+
+def _kv_width(model: ModelConfig) -> int:
+    """Numbers per token and layer, on one GPU."""
+    if model.attention_arch == AttentionArch.MLA:
+        return model.kv_lora_rank + model.qk_rope_head_dim
+    return model.get_num_kv_heads(get_parallel().attn_tp_size) * (model.head_dim + model.v_head_dim)
 
 
 def flag_of(ratio: str) -> str:

@@ -27,6 +27,7 @@ from unified_cache.adapter.sizing.budget import (
     flag_of,
     has_plain_pools,
     needs_of,
+    undercharges_draft,
 )
 from unified_cache.core.sizing import Needs, Sizes, wanted_sizes
 
@@ -73,13 +74,14 @@ def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
     except Exception as error:  # SGLang's sizes will do, or it will say why not
         logger.warning("unified-cache: could not size the pools.", exc_info=True)
         choice = Choice(left=(f"sizing failed ({error})",))
-    if (ratios := _agree(choice.ratios)) != choice.ratios:
+    ratios, rows = _agree(choice.ratios, choice.stock.rows if choice.stock else 0)
+    if ratios != choice.ratios:
         left = choice.left if ratios else ("another rank cannot size its pools",)
         choice = replace(choice, ratios=ratios, left=left)
     if choice.stock is None or choice.needs is None or not ratios:
         return replace(choice, ours=choice.stock)
     ours = _split(budget, choice.needs, ratios)
-    if get_schedule().max_running_requests is None and ours.rows > (rows := choice.stock.rows):
+    if get_schedule().max_running_requests is None and ours.rows > rows:
         # SGLang adds rows as FULL grows, each a context long, and their table is not budgeted.
         ours = Split(ours.sizes, rows, min(ours.room, rows))
     return replace(choice, ours=ours)
@@ -101,6 +103,8 @@ def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
             left.append(f"{_POOL_NAMES[name]} is left alone, since {reason}")
         elif had and (size != had or ratios):
             ratios[name] = budget.ratio_for(name, size, ratios)
+    if limit and not left and needs.requests_for(wanted) < limit:
+        left.append("room for all of --max-running-requests would take too much from FULL")
     if not (ratios or left):
         left.append("the running requests need pools of that size")
     return Choice(ratios, tuple(left), stock=stock, needs=needs)
@@ -112,18 +116,20 @@ def _split(budget: Budget, needs: Needs, ratios: Ratios) -> Split:
     return Split(sizes, rows, min(room, rows))
 
 
-def _agree(ratios: Ratios) -> Ratios:
+def _agree(ratios: Ratios, stock_rows: int) -> tuple[Ratios, int]:
     """Pipeline stages hold different layers. The largest ratio leaves each of them its room, and
-    SGLang's own stands unless all would change it.
+    SGLang's own stands unless all would change it. It would give all the fewest rows of any.
     """
     alone = get_parallel().launch_world_size == 1 or ep_joiner_of(resolving_view(get_server_args()))
     if alone or not torch.distributed.is_initialized():
-        return ratios
-    values = torch.tensor([ratios.get(name, inf) for name in _POOL_NAMES], dtype=torch.float64)
+        return ratios, stock_rows
+    own = [*(ratios.get(name, inf) for name in _POOL_NAMES), -stock_rows]
+    values = torch.tensor(own, dtype=torch.float64)
     group = get_parallel().world_group.cpu_group
     torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX, group)
-    agreed = zip(_POOL_NAMES, values.tolist(), strict=True)
-    return {name: value for name, value in agreed if value < inf}
+    *largest, negated_rows = values.tolist()
+    agreed = zip(_POOL_NAMES, largest, strict=True)
+    return {name: value for name, value in agreed if value < inf}, -int(negated_rows)
 
 
 def _reason_to_leave_all(configurator: KVCacheConfigurator) -> str | None:
@@ -140,6 +146,8 @@ def _reason_to_leave_all(configurator: KVCacheConfigurator) -> str | None:
         return "SGLang sizes them again after capturing its graphs"
     if not has_plain_pools(configurator):
         return "this model's pools follow rules of their own"
+    if undercharges_draft(configurator):
+        return "the draft model's KV takes more than SGLang budgets, and would grow with FULL"
     if configurator.is_hybrid_swa and configurator.sliding_window_size is None:
         return "the model states no window"
     if configurator.is_hybrid_swa and not configurator.layer_info.full_attention_layer_ids:

@@ -44,7 +44,11 @@ def _before_states(configurator: KVCacheConfigurator, total_rest_memory: float) 
 
 
 def _before_tokens(configurator: KVCacheConfigurator, budget_bytes: int, **_: object) -> None:
-    if configurator.mambaish_config is None and configurator.is_hybrid_swa:
+    if configurator.mambaish_config is None:
+        is_first = configurator.is_hybrid_swa
+    else:  # states are sized before this, except in the shared memory of 1.0.1
+        is_first = get_memory().enable_unified_memory
+    if is_first:
         _size(configurator, budget_bytes)
 
 
