@@ -29,6 +29,8 @@ class RequestWindows:
         self._holds_snapshots = holds_snapshots
         self._replays_window = replays_window
         self._rebuilds_window = is_unified_kv_triton() and not host_has_windows
+        is_plain = device.shape.needs_windows and not (replays_window or self._rebuilds_window)
+        self._pins_slide = is_plain and self.frees_early and not holds_snapshots
 
     # What a request must keep
 
@@ -86,6 +88,29 @@ class RequestWindows:
         length, anchor = req.kv.kv_committed_len, req.kv.cache_protected_len
         if all(length - window >= anchor for window in self._pools.windows):
             self.unpin((self._sessions.borrowed_slot(req) or req).lock)
+
+    def slide_pin(self, req: Req, number: int) -> bool:
+        """Unpin what a decoding request has passed, so that it holds one window and not two.
+
+        Return whether its window still begins in the tree. SGLang must then leave the cursor be:
+        it would move it to the tree's end, and not call again until a whole window later.
+        """
+        kv, pools = req.kv, self._pools
+        if not self._pins_slide or req.lock is None or req.session is not None:
+            return False  # a session's next turn may go back
+        lock = req.lock.receipt
+        if not lock.window_starts or lock.node.end != pools.window_floor(kv):
+            return False
+        depth = self.resent_hit(req, min(kv.kv_committed_len, req.seqlen - 1))
+        if pools.has_state and (tracked := kv.mamba_last_track_seqlen) is not None:
+            depth = min(depth, tracked - tracked % pools.page)
+        start = min(self._device.windows[number].start_for(depth), lock.node.end)
+        self._device.narrow(lock, number, start)
+        if start == lock.node.end:
+            return False
+        name = pools.window_names[number]
+        kv.set_evicted_seqlen(name, max(start, kv.get_evicted_seqlen(name)))
+        return True
 
     def unpin_passed(self, req: Req) -> None:
         """If the policy allows it, once the request's window lies wholly past the pinned one."""

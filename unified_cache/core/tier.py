@@ -191,14 +191,26 @@ class Tier:
             self.states.unlock(lock.node)
             self.queues[STATE].restore(lock.node)
 
+    def narrow(self, lock: Lock, number: int, start: int) -> None:
+        """Pin one window only from `start` on. Evicting its point then frees the part before."""
+        window, starts = self.windows[number], list(lock.window_starts)
+        before, starts[number] = starts[number], start
+        if start > before:
+            self.release_state(lock)
+            lock.window_starts = starts
+            window.pin(lock.node, start)
+            self._unpin(lock.node, number, before)
+
     def release_snapshot(self, lock: Lock) -> None:
         """Keep only the FULL KV locked. A state without its window would be of no use."""
         self.release_state(lock)
         window_starts, lock.window_starts = lock.window_starts, ()
         for number, start in enumerate(window_starts):
-            window = self.windows[number]
-            for node in window.unpin(lock.node, start):
-                self.queues[WINDOW + number].restore(node)
+            self._unpin(lock.node, number, start)
+
+    def _unpin(self, node: Node, number: int, start: int) -> None:
+        for point in self.windows[number].unpin(node, start):
+            self.queues[WINDOW + number].restore(point)
 
     def unlock(self, lock: Lock) -> None:
         if lock.node.end:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving, text
+from support.scheduler import follow_up, serving, text
 from unified_cache.core.sizing import BUSY, Needs, Sizes, wanted_sizes
 
 register_cpu_ci(est_time=15, suite="unit")
@@ -91,19 +91,35 @@ def test_dearer_snapshots_get_a_larger_share():
     assert share(8 << 20) == pytest.approx(1 / 5, rel=0.001)
 
 
-@pytest.mark.parametrize("page", [1, 16])
-def test_the_window_room_is_what_sglang_then_runs(page):
-    requests, needs = 24, needs_for(Sizes(1, 1), window=64, page=page, chunk=256)
-    pools = {"tokens": 16384, "window_tokens": needs.window_tokens_for(requests) + page - 1}
+@pytest.mark.parametrize(("page", "window"), [(1, 64), (16, 64), (16, 512)])
+def test_the_window_room_is_what_sglang_then_runs(page, window):
+    """Outputs outgrow the window, and all do so together."""
+    requests, needs = 12, needs_for(Sizes(1, 1), window=window, page=page, chunk=256)
+    pools = {"tokens": 24576, "window_tokens": needs.window_tokens_for(requests) + page - 1}
     with serving(
-        policy=None, shape="swa", window=64, page=page, max_running=requests, **pools
+        policy=None, shape="swa", window=window, page=page, max_running=requests, **pools
     ) as server:
-        batch = [server.submit(text(200 + 3 * number), 300) for number in range(requests)]
+        batch = [server.submit(text(window + 3 * n + 40), window + 250) for n in range(requests)]
         while server.prefill():
             pass
         assert len(server.running) == requests
         server.run(decode_steps=16)
     assert not any(request.req.retracted_stain for request in batch)
+
+
+@pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+def test_a_passed_window_can_be_evicted_and_the_turn_still_resumes(shape):
+    with serving(policy=None, shape=shape, window=512, page=16) as server:
+        turn = server.submit(text(1024), 321)
+        while server.prefill():
+            pass
+        for _ in range(300):
+            server.decode(1)
+        before = server.engine.used().window
+        server.evict(window=before)
+        assert before - server.engine.used().window >= 128
+        server.run()
+        assert server.serve(follow_up(turn)).hit >= 1024 + 256
 
 
 if __name__ == "__main__":

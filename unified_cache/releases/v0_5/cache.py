@@ -100,6 +100,8 @@ class UnifiedRadixCache(Cache):
 
     @then_free
     def evict_sliding_windows(self, req: Req, pre_len: int, *, eviction_interval: int = 1) -> None:
+        if self.contents.windows.slide_pin(req, 0):
+            return
         free_swa_out_of_window_slots(
             req,
             pre_len,

@@ -185,10 +185,12 @@ class UnifiedRadixCache(Cache):
     @then_free
     def window_retention(self, req: Req) -> tuple[tuple[str, int, int | None], ...]:
         # The scheduler frees windows itself, so this is our only sign that it does.
-        self.contents.windows.unpin_passed(req)
+        windows = self.contents.windows
+        windows.unpin_passed(req)
         return tuple(
             (name, window, self.swa_retain_floor(req, window=window))
-            for name, window in self.window_lengths()
+            for number, (name, window) in enumerate(self.window_lengths())
+            if not windows.slide_pin(req, number)
         )
 
     def window_checkpoint_interval(self) -> int:
