@@ -40,7 +40,7 @@ def test_it_takes_as_many_steps_as_asked(model_check):
 def test_it_can_play_every_episode_on_shared_pools(model_check, monkeypatch):
     played = []
     monkeypatch.setattr(walk, "steps_of", lambda world, _: played.append(world.settings) or [])
-    assert model_check(f"--steps {27 * 60} --shared").exit_code == 0
+    assert model_check(f"--steps {54 * 60} --shared").exit_code == 0
     assert all(settings.shared for settings in played)
     assert len({(settings.shape, settings.policy) for settings in played}) == 27
 

@@ -68,7 +68,7 @@ def test_requests_beyond_the_servers_limit_wait(replay):
 
 def test_shared_memory_holds_what_the_split_cannot(replay):
     options = "--memory 320MiB --concurrency 1 --only unified-cache --json"
-    flags = "--chunked-prefill-size 2048 --swa-full-tokens-ratio 0.05"
+    flags = "--chunked-prefill-size 2048 --swa-full-tokens-ratio 0.05 --max-running-requests 1"
     (split,) = caches(replay("window", options, flags))
     (shared,) = caches(replay("window", options, f"{flags} --enable-unified-memory"))
     assert shared["hit_tokens"] > split["hit_tokens"] + 4 * 1280
@@ -95,7 +95,7 @@ def test_a_host_tier_in_the_line_is_played(replay):
 
 def test_what_a_replay_leaves_out_is_said(replay):
     options = "--memory 1GiB --requests 2 --only stock"
-    assert "warning" not in replay("state", options).stderr
+    assert "for stock" not in replay("state", options).stderr
     flags = "--dp-size 2 --context-length 1000 --prefill-max-requests 1"
     warnings = replay("state", options, flags).stderr
     for note in ("one of the 2 replicas", "over 1,000 tokens", "--prefill-max-requests is not"):

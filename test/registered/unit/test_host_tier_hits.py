@@ -10,15 +10,15 @@ from support.scheduler import serving, text
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
-register_cpu_ci(est_time=20, suite="unit")
+register_cpu_ci(est_time=40, suite="unit")
 
 POOLS = {"page": 16, "tokens": 1024, "window_tokens": 768, "states": 12, "max_running": 2}
 USERS = 20
 
 
-def hit_tokens(policy="lru", **settings):
+def hit_tokens(policy="lru", seed=0, **settings):
     """Conversations that overflow the device many times, and the host as well."""
-    rng, hits = random.Random(0), 0
+    rng, hits = random.Random(seed), 0
     with serving(policy=policy, **POOLS | settings) as server:
         server.check = lambda: None  # it checks our cache's own books
         system_prompts, histories = [text(80), text(80)], {}
@@ -49,9 +49,13 @@ def test_write_back_hits_more_than_write_through_and_nearly_as_much_as_stock(sha
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
 def test_the_default_policy_uses_the_host_as_well_as_it_would_a_device_of_that_size(shape):
+    """Either side leads by up to 5% on a single seed, so this sums several."""
     larger = {pool: 4 * POOLS[pool] for pool in ("tokens", "window_tokens", "states")}
-    hits = hit_tokens(None, shape=shape, server_args=host_tier("write_through", 4))
-    assert hits >= 0.99 * hit_tokens(None, shape=shape, **larger)
+    with_host, without = (
+        sum(hit_tokens(None, seed, shape=shape, **settings) for seed in range(8))
+        for settings in ({"server_args": host_tier("write_through", 4)}, larger)
+    )
+    assert with_host >= 0.99 * without
 
 
 if __name__ == "__main__":

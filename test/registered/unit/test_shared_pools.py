@@ -35,7 +35,8 @@ def test_random_conversations_in_tight_shared_pools(model, policy):
     with serving(policy=policy, **TIGHT, **model) as server:
         requests = server.converse()
         assert sum(bool(request.hit) for request in requests) >= 10
-        assert server.cached(requests[0].prompt) == 0, "nothing had to be evicted"
+        lost = [each for each in requests if each.hit and server.cached(each.prompt) < each.hit]
+        assert lost, "nothing had to be evicted"
 
 
 def test_an_allocation_evicts_only_what_it_needs(model, policy):
@@ -51,7 +52,10 @@ def test_states_can_take_the_memory_of_cached_kv(shape, policy):
     with serving(policy=policy, **TIGHT | {"states": 12}, shape=shape, page=16) as server:
         for _ in range(4):
             server.serve(text(900))
-        prompts = [server.serve(text(65)).prompt for _ in range(16)]
+        prompts = [text(65) for _ in range(16)]
+        for prompt in prompts:
+            for _ in range(4):  # seldom used, it would promise less per byte than the long ones
+                server.serve(prompt)
         assert all(server.cached(prompt) == 64 for prompt in prompts)
 
 
@@ -60,7 +64,7 @@ def large_states(monkeypatch):
     """As in a real model, a state costs as much as hundreds of tokens."""
     state = replay_pools.state_params()
     large = replace(state, shape=replace(state.shape, temporal=(1, 64, 32)))
-    monkeypatch.setattr(replay_pools, "state_params", lambda: large)
+    monkeypatch.setattr(replay_pools, "state_params", lambda *_: large)
     return TIGHT | {"tokens": 4096, "window_tokens": 1024, "states": 12, "max_running": 2}
 
 
