@@ -9,6 +9,7 @@ BUSY = 128
 # Resume points lie anywhere from a snapshot's worth of KV to a whole context apart, and a server
 # cannot know where. The pools are sized for the geometric mean of the two.
 _LONG_CONTEXT = 1 << 17
+_TABLE_SHARE = 64
 
 
 class Sizes(NamedTuple):
@@ -75,6 +76,11 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
         max(floor.states, min(int(taken.states + points), stock.states)),
     )
     return snapshots._replace(tokens=(memory - snapshots.bytes_at(cost)) // cost.tokens)
+
+
+def affordable_rows(memory: int, row_bytes: int) -> int:
+    """For a table of requests that takes its bytes from the pools."""
+    return max(BUSY, memory // (_TABLE_SHARE * row_bytes))
 
 
 def _floor(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:

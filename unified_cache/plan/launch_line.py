@@ -31,14 +31,13 @@ from sglang.srt.runtime_context import (
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from unified_cache.adapter.sizing import hooks
 from unified_cache.adapter.sizing.budget import quietly
 from unified_cache.core.sizing import Sizes
 from unified_cache.cpu import memory as fixed_memory
 from unified_cache.cpu.exact_config import ExactConfig
 from unified_cache.plan import gpu
 from unified_cache.plan.model_files import check_model
-from unified_cache.releases import backend
+from unified_cache.releases import backend, module
 from unified_cache.releases.objects import SglangObject
 from unified_cache.replay import stand_ins
 from unified_cache.replay.release import POOLS
@@ -81,7 +80,7 @@ def launched(flags: Sequence[str], cache: str | None) -> Iterator[KVCacheConfigu
 
 def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
     """As a server does that has so many bytes for them on each GPU."""
-    hooks.install()
+    module("sizing").install()
     with (
         stand_ins.replaced(fixed_memory.replacements(memory)),
         get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),

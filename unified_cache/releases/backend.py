@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from unified_cache.names import BACKEND, OWN_POLICIES
-from unified_cache.releases import cache_class
+from unified_cache.releases import cache_class, module
 
 
 def register() -> None:
@@ -30,10 +30,7 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
     if role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
         with suppress(Exception):  # `build` refuses such an SGLang, or says that nothing was sized
             cache_class()
-
-            from unified_cache.adapter.sizing import hooks
-
-            hooks.install()
+            module("sizing").install()
 
 
 def _build(context: object) -> object:

@@ -12,6 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.crowding import HOST_TIER
 from support.kl import OUR_CACHE
 from support.oracles import assert_matches_exact_model
+from support.release import BEFORE_1_0
 from support.traces import row, write_trace
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
@@ -92,19 +93,35 @@ def test_the_flag_alone_hits_more_than_stock_and_as_replayed(trace, replay):
     assert rates["unified-cache"] > rates["stock"] + 0.2
 
 
+def send_a_crowd(server, size):
+    """In one call, so that all arrive together."""
+    crowd = {
+        "input_ids": [[1 + number % 500, 7, 1 + number // 500] for number in range(size)],
+        "sampling_params": {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True},
+    }
+    reply = httpx.post(f"{server.url}/generate", json=crowd, timeout=300, trust_env=False)
+    assert len(reply.json()) == size
+
+
 def test_a_crowd_is_told_how_to_run_more():
     model = ExactModel("MF", context_length=2048, mamba_chunk_size=64)
     with CpuServer(model, [*FLAGS, *OUR_CACHE], memory=2 << 20) as server:
         room = int(re.search(r"sized the pools to .*?room for (\d+) running", server.log())[1])
-        crowd = {  # one call, so that all arrive together
-            "input_ids": [[1 + number % 500, 7, 1 + number // 500] for number in range(3 * room)],
-            "sampling_params": {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True},
-        }
-        reply = httpx.post(f"{server.url}/generate", json=crowd, timeout=300, trust_env=False)
-        assert len(reply.json()) == 3 * room
+        send_a_crowd(server, 3 * room)
     assert room >= 128
     assert f"sized for {room} running requests" in server.log()
     assert f"--max-running-requests {2 * room}" in server.log()
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 does not charge the pools for the table")
+def test_shared_memory_gets_a_smaller_table_and_a_crowd_is_told():
+    model, flags = ExactModel("MF", mamba_chunk_size=64), [*FLAGS, "--enable-unified-memory"]
+    with CpuServer(model, [*flags, *OUR_CACHE], memory=128 << 20) as server:
+        assert_matches_exact_model(Client(server.url), model, turns=4)
+        send_a_crowd(server, 3 * 128)
+    assert "share one memory, with room for 128 running requests" in server.log()
+    assert "max_running_requests=128," in server.log()
+    assert "sized for 128 running requests" in server.log()
 
 
 TYPED = "--swa-full-tokens-ratio", "0.7", "--max-mamba-cache-size", "900"

@@ -12,6 +12,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
+from support.release import BEFORE_1_0
 from unified_cache.adapter.sizing import choice, hooks, report
 from unified_cache.adapter.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
 from unified_cache.adapter.sizing.choice import SIZING_VARIABLE
@@ -21,6 +22,7 @@ from unified_cache.plan.launch_line import LaunchError, launched, size_pools
 register_cpu_ci(est_time=25, suite="unit")
 
 MEMORY = 16 << 30
+SHARED = "--enable-unified-memory"
 PLAIN = {"rope_type": "default", "rope_theta": 10000.0}
 DRAFTS = """
     --speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1
@@ -112,8 +114,24 @@ def test_a_draft_that_sglang_undercharges_does_not_grow(start, tmp_path, head_di
 
 @pytest.mark.parametrize("model", ["window", "state"])
 def test_shared_memory_raises_no_alarm(start, model):
-    start(model, "--enable-unified-memory")
-    assert "they share one memory" in start.log
+    start(model, SHARED)
+    assert "share one memory" in start.log
+
+
+@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 does not charge the pools for the table")
+def test_a_table_of_long_rows_leaves_shared_memory_to_the_pools(start, monkeypatch):
+    stock, ours = start("long", SHARED, None), start("long", SHARED)
+    assert stock.rows > 2000
+    assert ours.rows == 128
+    assert stock.sizes.bytes_at(start.cost) < 0.51 * MEMORY
+    assert ours.sizes.bytes_at(start.cost) > 0.96 * MEMORY
+    assert "room for 128 running requests" in start.log
+    assert f"a table for {stock.rows:,}" in start.log
+    assert start("window", SHARED).sizes.bytes_at(start.cost) > 0.98 * MEMORY
+    for flags in ("--max-running-requests 1000", "--max-total-tokens 100000"):
+        assert start("long", f"{SHARED} {flags}") == start("long", f"{SHARED} {flags}", None)
+    monkeypatch.setenv(SIZING_VARIABLE, "0")
+    assert start("long", SHARED) == stock
 
 
 def test_ranks_take_the_largest_ratios_and_the_fewest_rows(monkeypatch):

@@ -28,11 +28,11 @@ class Crowding:
     def of(cls, pools: Pools, choice: Choice) -> Self | None:
         """None unless the limit is ours, and lower than SGLang's own."""
         ours, stock, needs = choice.ours, choice.stock, choice.needs
-        if ours is None or stock is None or needs is None or ours.room >= stock.room:
+        if ours is None or stock is None or ours.room >= stock.room:
             return None
         if get_schedule().max_running_requests is not None:
             return None
-        return cls(pools, ours, stock, needs.prefill_tokens)
+        return cls(pools, ours, stock, needs.prefill_tokens if needs else 0)
 
     def released(self) -> None:
         self._last_release = perf_counter()

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 SIZING_VARIABLE = "UNIFIED_CACHE_SIZE_POOLS"
 _POOL_NAMES = {WINDOW_RATIO: "the SWA pool", STATE_RATIO: "the state pool"}
+_SHARED = "they share one memory, and trade it as needed"
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Choice:
     ours: Split | None = None
     stock: Split | None = None
     needs: Needs | None = None
+    shared: bool = False
+    """There is no split to choose, but the number of rows may be ours."""
 
 
 def sizing_is_on() -> bool:
@@ -89,7 +92,7 @@ def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
 
 def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
     if reason := _reason_to_leave_all(configurator):
-        return Choice(left=(reason,))
+        return Choice(left=(reason,), shared=reason == _SHARED)
     needs = needs_of(configurator)
     stock, limit = _split(budget, needs, {}), get_schedule().max_running_requests
     limit = limit and max(1, limit // configurator.attn_dp_size)
@@ -136,14 +139,14 @@ def _reason_to_leave_all(configurator: KVCacheConfigurator) -> str | None:
     disaggregation = get_disagg()
     if not sizing_is_on():
         return f"{SIZING_VARIABLE} turns sizing off"
-    if get_memory().enable_unified_memory:
-        return "they share one memory, and trade it as needed"
     if get_schedule().max_total_tokens is not None:
         return "--max-total-tokens is given"
     if disaggregation.disaggregation_mode == "decode" or disaggregation.enable_pd_role_switch:
         return "a decode server sets slots aside for requests that are yet to arrive"
     if configurator.post_capture_kv_active:
         return "SGLang sizes them again after capturing its graphs"
+    if get_memory().enable_unified_memory:
+        return _SHARED
     if not has_plain_pools(configurator):
         return "this model's pools follow rules of their own"
     if undercharges_draft(configurator):

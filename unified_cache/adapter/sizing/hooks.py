@@ -35,6 +35,10 @@ def chosen() -> Choice | None:
     return _outcome().choice
 
 
+def revise(choice: Choice) -> None:
+    _outcome().choice = choice
+
+
 def _outcome() -> _Outcome:
     return get_context().get_buffer(__name__, _Outcome)
 

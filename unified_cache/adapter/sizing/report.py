@@ -34,6 +34,12 @@ def describe(choice: Choice) -> str:
     left = "; ".join(choice.left)
     if choice.ours is None or choice.stock is None:
         return f"the pools keep SGLang's sizes: {left}."
+    if choice.shared:
+        return (
+            f"the pools share one memory, with room for {choice.ours.room:,} running requests."
+            f" SGLang would have spent some of it on a table for {choice.stock.room:,};"
+            f" {SIZING_VARIABLE}=0 restores that."
+        )
     if not choice.ratios:
         return f"the pools keep SGLang's sizes, {_outline(choice.ours)}: {left}."
     flags = " ".join(f"{flag_of(name)} {value:g}" for name, value in choice.ratios.items())

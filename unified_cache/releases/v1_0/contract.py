@@ -50,6 +50,11 @@ USES: Uses = {
         free_kv_row_segments(allocator, segments, window_evicted_seqlen=, window_dead_lo=)
     """,
     "mem_cache.kv.advance": "coalesce_ranges(ranges)",
+    "mem_cache.kv.sizing": "size_plan(plan, inp, frozen=)",
+    "mem_cache.kv.sizing:KVSizingInputs": "budget_bytes max_running_requests running_cap",
+    "mem_cache.kv.sizing:SizedKVStorage": """
+        fixed_bytes full_tokens max_running_requests request_rows window_tokens
+    """,
     "mem_cache.kv.alloc.chain:ChainAllocator": """
         bands request_allocators window_allocators
         admits(demand, evictable=)

@@ -1,0 +1,5 @@
+"""Sizes the pools of SGLang 0.5, which needs only the hooks that all releases share."""
+
+from unified_cache.adapter.sizing.hooks import install
+
+__all__ = ["install"]

@@ -1,0 +1,47 @@
+"""Sizes the pools of SGLang 1.0, which pays for its table of requests out of shared memory.
+
+Left alone, the table has up to 4,096 rows, each a context long: often a tenth of the memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from msgspec import structs
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+from unified_cache.adapter.sizing import hooks
+from unified_cache.adapter.sizing.choice import Split
+from unified_cache.core.sizing import Sizes, affordable_rows
+from unified_cache.releases.objects import SglangObject
+
+
+@cache
+def install() -> None:
+    HookRegistry.register("sglang.srt.mem_cache.kv.sizing.size_plan", _cap_rows, HookType.AROUND)
+    hooks.install()
+    HookRegistry.apply_hooks()
+
+
+def _cap_rows(
+    size_plan: Callable[..., SglangObject],
+    plan: SglangObject,
+    inp: SglangObject,
+    frozen: SglangObject = None,
+) -> SglangObject:
+    stock, choice = size_plan(plan, inp, frozen=frozen), hooks.chosen()
+    # SGLang solves again once its pipeline stages have agreed on the rows.
+    is_settled = frozen or inp.running_cap or inp.max_running_requests or not inp.budget_bytes
+    if is_settled or choice is None or not choice.shared:
+        return stock
+    rows = affordable_rows(inp.budget_bytes, stock.fixed_bytes // stock.request_rows)
+    if rows >= stock.max_running_requests:
+        return stock
+    ours = size_plan(plan, structs.replace(inp, running_cap=rows))
+    hooks.revise(replace(choice, ours=_split(ours), stock=_split(stock)))
+    return ours
+
+
+def _split(sized: SglangObject) -> Split:
+    rows = sized.max_running_requests
+    return Split(Sizes(sized.full_tokens, sized.window_tokens), rows, rows)
