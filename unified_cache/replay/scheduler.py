@@ -129,6 +129,11 @@ class Scheduler:
             for req in queue[: self.engine.rows.available_size()]:
                 if self._admission.is_closed(adder) or not self._offer(adder, req, chunked):
                     break
+        if chunked and adder.new_chunked_req:
+            raise ValueError(
+                "short of memory, SGLang has admitted two chunked prefills at once, which would"
+                " stop a server. Give more memory, or fewer requests at a time."
+            )
         self.chunked = self._unfinished.get(adder.new_chunked_req or chunked)
         self.waiting = [self._unfinished[req] for req in queue if req not in adder.can_run_list]
         return [self._unfinished[req] for req in adder.can_run_list]

@@ -103,6 +103,27 @@ def test_a_window_moves_onto_slots_that_another_request_has_locked(shape, policy
         assert server.serve(shared + text(5)).hit == 128
 
 
+STOCK_STOPS = pytest.mark.xfail(BEFORE_1_0, reason="it admits both", strict=True, raises=ValueError)
+
+
+@pytest.mark.parametrize(
+    "cache", [{}, pytest.param({"backend": None}, marks=STOCK_STOPS)], ids=["ours", "stock"]
+)
+def test_a_last_chunk_that_is_cut_short_lets_no_other_prefill_be_chunked(cache):
+    with serving(policy=None, **TIGHT, **cache, shape="swa", page=16) as server:
+        running = server.submit(text(16), 1300)
+        running.req.sampling_params.max_new_tokens = 2  # a server counts on short outputs
+        long = server.submit(text(440), 1000)
+        assert server.prefill() == [running, long]
+        running.req.sampling_params.max_new_tokens = 1300  # until it has had to retract
+        newcomer = server.submit(text(100))
+        assert server.prefill() == [long]
+        assert server.chunked is (long if BEFORE_1_0 else None)  # 1.0.1 does not cut it
+        server.abort(running)
+        server.run()
+        assert long.remaining == newcomer.remaining == 0
+
+
 @from_1_0
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 @pytest.mark.parametrize("page", [1, 16])

@@ -25,6 +25,7 @@ from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.refusals import Refusal, c128_sidecar
 from unified_cache.adapter.setup import Traits
 from unified_cache.core.slots import FULL, STATE, WINDOW
+from unified_cache.releases.v0_5 import chunks
 from unified_cache.releases.v0_5.pools import AllocatorPools
 from unified_cache.releases.v0_5.shared_admission import SharedAdmission
 
@@ -53,6 +54,8 @@ class UnifiedRadixCache(Cache):
         self._shared_admission = SharedAdmission(self, params.chunked_prefill_size)
         self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
         self.tree_core.build_hicache_transfers = self._describe_load
+        if pools.shares_memory():
+            chunks.admit_one_at_a_time()
 
     @classmethod
     def from_context(cls, context: TreeCacheBuildContext) -> Self:

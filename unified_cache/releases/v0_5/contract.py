@@ -19,7 +19,7 @@ USES: Uses = {
         set_evicted_seqlen(component_type, length)
         swa_dead_lo(page_size)
     """,
-    "managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
+    "managers.schedule_policy": "AddReqResult CLIP_MAX_NEW_TOKENS PrefillAdder",
     "mem_cache.allocator.unified_mamba:UnifiedMambaTokenToKVPoolAllocator": """
         create_prefill_budget(tree_cache)
         flush_deferred_full_frees()
