@@ -62,6 +62,9 @@ def settings_for(
         lengths["tokens"] = lengths["tokens"] // 2 + 40
         if not (BEFORE_1_0 and shape == "swa+mamba"):  # that still admits by each pool's share
             lengths["window_tokens"] //= 2
+        if not BEFORE_1_0 and shape == "swa+mamba" and lengths["window"] == max(CHOICES["window"]):
+            # It rounds the memory down to 4 KiB, which could not hold the longest request alone.
+            lengths["tokens"] = max(CHOICES["tokens"]) // 2 + 40
         if BEFORE_1_0 and "mamba" in shape:
             # It admits a prefill on room that needs compaction, which a load then forbids.
             host = None
