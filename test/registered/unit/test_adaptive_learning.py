@@ -99,6 +99,26 @@ def test_a_stages_worth_is_its_best_ratio_of_uses_to_time_held():
         assert worth[start, curve] == pytest.approx(best, rel=1e-9)
 
 
+def test_a_point_from_before_a_shift_gains_nothing_from_the_traits_of_the_new_traffic():
+    model, clock = hazards.Hazards([0.05], [2]), watches.Watches()
+
+    def one_of_each():
+        pair = [watches.Watch(model, model.group(0, trait)) for trait in (0, 1)]
+        for watch in pair:
+            clock.start(watch)
+        clock.tick()
+        return pair
+
+    old = one_of_each()
+    model.forget(clock.now)
+    for _ in range(64):
+        one_of_each()[1].close(used=True)
+    model.fit()
+    unused, used = one_of_each()
+    assert used.worth() > 4 * unused.worth()
+    assert old[0].worth() == old[1].worth() > 0
+
+
 def test_no_node_record_or_watch_is_kept_for_ever(monkeypatch):
     def alive():
         gc.collect()

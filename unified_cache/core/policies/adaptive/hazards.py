@@ -52,6 +52,7 @@ class Hazards:
         # Old stages see few points, and need longer to fill, so they remember for longer.
         self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
         self._scales = _FACTORS if traits else np.ones(1)
+        self._plain_scale = int(np.abs(self._scales - 1).argmin())
         self.since = 0
         """Points born before this admission are no evidence."""
         self.fit()
@@ -104,6 +105,10 @@ class Hazards:
         They take as long as the fit, so they wait for the call that first needs them.
         """
         return self._curves_from(0)
+
+    def plain_curve(self, group: int) -> list[float]:
+        """The curve of a group's role, whatever its traits."""
+        return self._table[self._kinds[0, group] * len(self._scales) + self._plain_scale]
 
     @cached_property
     def _table(self) -> list[list[float]]:

@@ -24,7 +24,11 @@ class Watch:
         """How many cached points it values."""
 
     def worth(self) -> float:
-        return self.hazards.curves[self.group][self.stage]
+        hazards = self.hazards
+        if self.born < hazards.since and self.born:
+            # What its traits mean in the new traffic says nothing about it.
+            return hazards.plain_curve(self.group)[self.stage]
+        return hazards.curves[self.group][self.stage]
 
     def chance(self) -> float:
         return self.hazards.curves[self.group][-1]
