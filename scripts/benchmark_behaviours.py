@@ -138,7 +138,6 @@ BEHAVIOURS = (
     Behaviour("tokens-saved", "adaptive", _returning(Adaptive, "saved_per_slot", 1)),
     Behaviour("skipped-chunk-ends", "adaptive", _returning(Adaptive, "wants_chunk_end", True)),
     Behaviour("fork-or-prompt-end", "adaptive", _returning(Adaptive, "prefers_fork", True)),
-    Behaviour("thinned-turns", "adaptive", _returning(Adaptive, "redundant_point", None)),
     Behaviour("early-unlock", "adaptive", partial(patch.object, Adaptive, "holds_snapshots", True)),
     Behaviour("queue-protection", "adaptive", _returning(Waiting, "protect", None)),
 )

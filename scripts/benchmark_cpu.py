@@ -14,7 +14,9 @@ from cpu_cases import (
     BUILT_IN,
     HYBRID,
     Case,
+    busy_case,
     in_fork,
+    longest_pause,
     time_among_leaves,
     time_in_turns,
     trace_case,
@@ -28,6 +30,8 @@ from unified_cache.traces.workload import Workload
 
 Row = Sequence[str]
 
+_PROMPTS = 60_000
+
 
 @dataclass
 class Benchmark:
@@ -38,7 +42,14 @@ class Benchmark:
 
     def ratios(self) -> Iterable[Row]:
         built_in = () if self.options["shared"] else BUILT_IN
-        cases = self._chosen([*built_in[:1], *self.traces, *built_in[1:]])
+        return self._ratios(self._chosen([*built_in[:1], *self.traces, *built_in[1:]]))
+
+    def busy(self) -> Iterable[Row]:
+        return self._ratios(
+            self._chosen([busy_case(case) for case in (*BUILT_IN[:1], *self.traces)])
+        )
+
+    def _ratios(self, cases: list[Case]) -> Iterable[Row]:
         yield "Case", f"{BACKEND}, µs per request", "stock, µs per request", "Ratio"
         for case in cases:
             counted = case.requests - case.warmup
@@ -53,6 +64,15 @@ class Benchmark:
                 tail = median(sorted(calls)[len(calls) * 999 // 1000] for calls in rounds)
                 longest = median(map(max, rounds))
                 yield case.name, name, f"{len(rounds[0]):,}", _micros(tail), _micros(longest)
+
+    def pauses(self) -> Iterable[Row]:
+        prompts = self.options["requests"] or _PROMPTS
+        yield "Shape", f"{BACKEND}, ms", "stock, ms", "Ratio"
+        for shape in "full", "mamba":
+            settings = Settings(shape=shape)
+            sides = self._ours(settings), replace(settings, backend=None)
+            ours, stock = (in_fork(longest_pause, prompts, side) for side in sides)
+            yield shape, f"{ours / 1e6:.1f}", f"{stock / 1e6:.1f}", f"{ours / stock:.2f}"
 
     def growth(self) -> Iterable[Row]:
         counts, settings = self.options["leaves"], self._ours(Settings(shape=HYBRID))
@@ -116,7 +136,9 @@ _POSITIVE = click.IntRange(min=1)
 
 
 @click.command(context_settings={"max_content_width": 100, "show_default": True})
-@click.argument("experiment", type=click.Choice(["ratios", "stalls", "growth", "memory"]))
+@click.argument(
+    "experiment", type=click.Choice(["ratios", "busy", "stalls", "pauses", "growth", "memory"])
+)
 @trace_option(required=False)
 @click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
 @click.option("--case", multiple=True, help="Measure only the cases with these names.")
@@ -134,7 +156,9 @@ def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: An
     \b
     ratios  CPU time per request, against stock's: short prompts, each trace, a 128k prompt,
             and a conversation's thousandth turn.
+    busy    The same for short prompts and each trace, with 256 requests running and 256 waiting.
     stalls  The slowest single calls on each trace, against stock's.
+    pauses  The longest garbage collection, with 60,000 short prompts (or --requests) cached.
     growth  One match, and one eviction for each pool, in a small tree and a large one.
     memory  What the cache holds while each trace is played again and again under new salts.
     """

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import sub
 from statistics import median
 from threading import BrokenBarrierError
+from time import process_time_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turns import Turns
@@ -28,6 +30,7 @@ _SLOT_BYTES = Sizes(1, 5, 3072)  # as in the grid of hit rates
 _OUTPUT = 64
 _GROWTH_SAMPLES = 200
 _TURNS = 64
+_BUSY, _BUSY_POOLS = 256, 4
 _FORK = multiprocessing.get_context("fork")
 
 _Text = tuple["array[int]", "array[int]"]
@@ -51,6 +54,13 @@ def trace_case(name: str, workload: Workload, warmup: int, shape: str, shared: b
         settings = replace(settings, shared=True, slot_bytes=_SLOT_BYTES)
     check_playable(workload, settings, warmup)
     return Case(f"{name} {shape}", settings, workload.__iter__, len(workload), warmup)
+
+
+def busy_case(case: Case) -> Case:
+    """The same trace with hundreds of requests running and as many waiting, in pools to match."""
+    pools = {name: _BUSY_POOLS * getattr(case.settings, name) for name in Sizes._fields}
+    settings = replace(case.settings, max_running=_BUSY, queued=_BUSY, **pools)
+    return replace(case, name=f"{case.name}, busy", settings=settings)
 
 
 def _unrelated(length: int, count: int) -> Iterator[_Text]:
@@ -102,8 +112,9 @@ def time_in_turns(case: Case, sides: Sequence[Settings], metrics: bool) -> "list
 
 def _feed(scheduler: "Scheduler", texts: "Iterable[Text]", **fields: object) -> None:
     from unified_cache.replay.pacing import Pacing
-    from unified_cache.replay.playback import admit_all
+    from unified_cache.replay.playback import admit_all, without_advice
 
+    without_advice(scheduler.engine)
     for _ in admit_all(scheduler, texts, Pacing(scheduler), **fields):
         pass
 
@@ -147,6 +158,25 @@ def time_among_leaves(count: int, settings: Settings) -> dict[str, float]:
                 times.setdefault(f"evict {pool}", []).append(stopwatch.calls[-1])
                 leaves.refill()
     return {name: median(samples) for name, samples in times.items()}
+
+
+def longest_pause(prompts: int, settings: Settings) -> int:
+    """The nanoseconds of the longest garbage collection, while so many short prompts are cached."""
+    from unified_cache.replay.engine import open_engine
+    from unified_cache.replay.playback import one_thread
+    from unified_cache.replay.scheduler import Scheduler
+
+    stamps = array("q")  # at each collection's start and end
+    tokens, states = 128 * prompts + 65_536, prompts + 512
+    settings = replace(settings, tokens=tokens, states=states, max_running=64, context=256)
+    with one_thread(), open_engine(settings) as engine:
+        scheduler = Scheduler(engine)
+        gc.freeze()  # as a server does once it has started
+        gc.callbacks.append(lambda *_: stamps.append(process_time_ns()))
+        _feed(scheduler, ((prompt, output[:2]) for prompt, output in _unrelated(100, prompts)))
+        gc.collect()  # a server that runs for long cannot avoid a full one
+        gc.callbacks.pop()
+    return max(map(sub, stamps[1::2], stamps[::2]), default=0)
 
 
 def weigh_passes(case: Case, settings: Settings, passes: int) -> list[tuple[int, int, int]]:

@@ -5,6 +5,7 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from msgspec import Struct, structs
 from torch import Tensor
 
 from unified_cache.replay.engine import Engine
@@ -34,6 +35,8 @@ def footprint(engine: Engine) -> Footprint:
             storages[storage.data_ptr()] = storage.nbytes()
         elif isinstance(item, FunctionType):
             stack += item.__closure__ or ()
+        elif isinstance(item, Struct):  # the collector may not know it
+            stack += structs.astuple(item)
         else:
             stack += gc.get_referents(item)
     storages.pop(engine.rows.req_to_token.untyped_storage().data_ptr(), None)

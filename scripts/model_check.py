@@ -29,14 +29,17 @@ def load_walk() -> Any:
     return walk
 
 
-def play(seed: int, shared: bool, episode: tuple[int, int]) -> Counter[str] | str:
+def play(seed: int, shared: bool, storage: bool, episode: tuple[int, int]) -> Counter[str] | str:
     """What an episode of some number and length has seen, or else why it failed."""
     walk = import_module("support.walk")
+    fixed = walk.with_storage(episode[0]) if storage else {}
     try:
-        return walk.walk(seed, *episode, **walk.on_shared_pools(episode[0]) if shared else {})
+        return walk.walk(
+            seed, *episode, **fixed | (walk.on_shared_pools(episode[0]) if shared else {})
+        )
     except Exception:
         again = f"python scripts/model_check.py --seed {seed} --episode {episode[0]}"
-        again += " --shared" * shared
+        again += " --shared" * shared + " --storage" * storage
         return f"{traceback.format_exc()}\nTo reproduce: {again} --steps {episode[1]}"
 
 
@@ -46,7 +49,8 @@ def play(seed: int, shared: bool, episode: tuple[int, int]) -> Counter[str] | st
 @click.option("--jobs", type=click.IntRange(1), default=1, help="Processes to share the steps.")
 @click.option("--episode", type=click.IntRange(0), default=0, help="The episode to begin with.")
 @click.option("--shared", is_flag=True, help="Play every episode on shared pools.")
-def main(steps: int, seed: int, jobs: int, episode: int, shared: bool) -> None:
+@click.option("--storage", is_flag=True, help="Give every episode a host tier and a store.")
+def main(steps: int, seed: int, jobs: int, episode: int, shared: bool, storage: bool) -> None:
     if not __debug__:
         raise click.UsageError("the checks are assertions. Run without -O and PYTHONOPTIMIZE.")
     length = load_walk().EPISODE_STEPS
@@ -60,7 +64,7 @@ def main(steps: int, seed: int, jobs: int, episode: int, shared: bool) -> None:
             pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
             stack.callback(pool.shutdown, cancel_futures=True)
             run = pool.map
-        outcomes = run(partial(play, seed, shared), enumerate(lengths, episode))
+        outcomes = run(partial(play, seed, shared, storage), enumerate(lengths, episode))
         for taken, outcome in zip(lengths, outcomes, strict=True):
             if isinstance(outcome, str):
                 sys.exit(outcome)

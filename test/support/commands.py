@@ -4,12 +4,20 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 UNIFIED_CACHE = (sys.executable, "-m", "unified_cache")
+
+
+def script(name):
+    """Import a module from `scripts/`, where each finds the others by their bare names."""
+    if (folder := str(ROOT / "scripts")) not in sys.path:
+        sys.path.insert(0, folder)
+    return import_module(name)
 
 
 def run(*command, **options):

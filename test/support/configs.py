@@ -1,5 +1,7 @@
 """Configs of real architectures at made-up sizes, with no weights."""
 
+import json
+
 import transformers
 
 
@@ -36,6 +38,38 @@ def state_model(folder):
     )
     config.full_attention_interval = 4
     return save(folder, config, "Qwen3NextForCausalLM")
+
+
+def compressed_model(folder):
+    """DeepSeek V4's layers, two of each ratio."""
+    config = {
+        "model_type": "deepseek_v4",
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "num_hidden_layers": 6,
+        "compress_ratios": [0, 0, 4, 128, 4, 128, 0],
+        "num_key_value_heads": 1,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "index_head_dim": 128,
+        "sliding_window": 128,
+        "max_position_embeddings": 1 << 16,
+        "dtype": "bfloat16",
+    }
+    return write(folder, config)
+
+
+def grouped_index_model(folder):
+    """Its indexer compresses keys in groups."""
+    config = transformers.DeepseekV3Config(num_hidden_layers=4, dtype="bfloat16").to_dict()
+    index = {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
+    groups = {"index_kpool": 4, "index_kpool_compress": True}
+    return write(folder, config | index | groups | {"architectures": ["DeepseekV32ForCausalLM"]})
+
+
+def write(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 def draft_model(folder, head_dim):

@@ -41,7 +41,8 @@ class ListTier(Tier):
             for holder, start, _ in window.gaps(node, first):
                 window.fill(holder, start)
         node.used = next(self._clock)
-        self.mark(node, starts, [f"state {node.end}"] if self.shape.has_state else None)
+        needs_state = self.shape.has_state and node.state is None
+        self.mark(node, starts, [f"state {node.end}"] if needs_state else None)
         check_integrity(self)
         return node
 

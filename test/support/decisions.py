@@ -30,10 +30,11 @@ def replace_clocks():
 def outcome(world):
     """The hits, what each tier holds in which slots, and so the victims and the slots freed."""
     from support.scheduler_oracle import window_slots
+    from unified_cache.core.slots import Borrowed
 
     cache = world.engine.cache
     held = [
-        (node.id, node.end, node.resumable, node.kv.tolist())
+        (node.id, node.end, node.resumable, isinstance(node.kv, Borrowed) or node.kv.tolist())
         for tier in [
             cache.contents.device,
             *([cache.contents.host.tier] if cache.contents.host else []),

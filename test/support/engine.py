@@ -8,6 +8,7 @@ from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from support.release import BEFORE_1_0
 from unified_cache.replay import engine, scheduler
 from unified_cache.replay.engine import LeakError, Slots
+from unified_cache.replay.playback import one_thread
 from unified_cache.replay.release import POOLS
 
 if BEFORE_1_0:
@@ -40,7 +41,7 @@ class Engine(engine.Engine):
 
 @contextmanager
 def open_engine(settings):
-    with engine.configured(settings) as server_args:
+    with one_thread(), engine.configured(settings) as server_args:
         yield Engine(settings, server_args)
 
 
@@ -67,11 +68,11 @@ class Scheduler(scheduler.Scheduler):
         else:
             self.waiting.remove(request)
 
-    def flush(self):
+    def flush(self, waits_for_store=True):
         """Empty the cache and the pools, unless a request holds slots. Return whether it did."""
         if self.running or self.chunked:
             return False
-        self.engine.link.finish()
+        self.engine.link.finish(waits_for_store)
         self.cache.reset()
         self.engine.rows.clear()
         self.engine.allocator.clear()

@@ -14,6 +14,8 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from support.scheduler import serving
+from unified_cache.core.node import key_of
+from unified_cache.core.slots import Borrowed
 from unified_cache.replay.host import host_tier
 
 
@@ -60,13 +62,17 @@ class HostOracle:
         """Each run of slots that the tier owns: its pool, the slots, and what they must hold."""
         for node in tier.tree.nodes():
             hashes = self.model.expected(_Path(node, self.engine.cache.tree_core.is_eagle))
-            yield PoolName.KV, node.kv, hashes[node.start : node.end]
+            if isinstance(node.kv, Borrowed):
+                device = self.engine.cache.contents.device.tree
+                assert device.descend(device.root, key_of(node), node.end)[1] == node.end
+            else:
+                yield PoolName.KV, node.kv, hashes[node.start : node.end]
             for window in tier.windows:
                 if node in window.spans and (start := window.spans[node].start) < node.end:
                     (slots,) = window.pieces(node, start, node.end)
                     yield PoolName.SWA, slots, hashes[start : node.end]
-            if node in tier.states.slots:
-                yield PoolName.MAMBA, tier.states.slots[node], hashes[node.end - 1 : node.end]
+            if node.state is not None:
+                yield PoolName.MAMBA, node.state, hashes[node.end - 1 : node.end]
 
     def _check_device(self, contents):
         buffers = {PoolName.KV: "full", PoolName.SWA: "window", PoolName.MAMBA: "states"}
@@ -82,7 +88,7 @@ class HostOracle:
             found = buffer.view(pool.size, -1).view(torch.int64)[:, 0]
             arrived = torch.ones(pool.size, dtype=torch.bool)
             for copy in self.link.writes:
-                for transfer in copy.transfers:
+                for transfer in () if copy.moved else copy.transfers:
                     if transfer.host_pool is pool:
                         arrived[transfer.host_indices] = False
             owners = torch.zeros(pool.size, dtype=torch.int64)

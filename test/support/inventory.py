@@ -10,6 +10,8 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from unified_cache.core.slots import Borrowed
+
 _NO_SLOTS = torch.empty(0, dtype=torch.int64)
 _NOTHING = _NO_SLOTS.numpy()
 
@@ -49,8 +51,12 @@ class Inventory:
         self.page, self.has_state = settings.page, settings.has_state
         self.window_pages = -(-settings.window // self.page) if needs_windows else 0
         self.nodes, self.paths = list(tier.tree.nodes()), paths
-        slots = torch.cat([_NO_SLOTS, *[node.kv for node in self.nodes]])
-        hashes = _join([paths[node][node.start :] for node in self.nodes])
+        own = [node for node in self.nodes if not isinstance(node.kv, Borrowed)]
+        slots = torch.cat([_NO_SLOTS, *[node.kv for node in own]])
+        hashes = _join([paths[node][node.start :] for node in own])
+        self.borrowed = _join(
+            [paths[n][n.start :] for n in self.nodes if isinstance(n.kv, Borrowed)]
+        )
         self.kv = slots.numpy(), hashes
         self.window = self.state = _NOTHING, _NOTHING
         if tier.windows and partners:
@@ -64,10 +70,10 @@ class Inventory:
                 torch.cat([_NO_SLOTS, *[span.slots for _, span in spans]]).numpy(),
                 _join([paths[node][span.start :] for node, span in spans]),
             )
-        self.stateful = list(tier.states.slots)
+        self.stateful = [node for node in self.nodes if node.state is not None]
         if self.stateful:
             self.state = (
-                torch.cat(list(tier.states.slots.values())).numpy(),
+                torch.cat([node.state for node in self.stateful]).numpy(),
                 np.array([paths[node][-1] for node in self.stateful]),
             )
 
@@ -77,7 +83,7 @@ class Inventory:
 
     @cached_property
     def kv_pages(self):
-        return set(self.pages(self.kv[1]))
+        return {*self.pages(self.kv[1]), *self.pages(self.borrowed)}
 
     @cached_property
     def window_pages_held(self):

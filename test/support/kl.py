@@ -8,10 +8,12 @@ import random
 
 import pytest
 
+from support.release import BEFORE_1_0
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import compare
 from unified_cache.tools.conversations import Turn, write_turns
 
+MARGIN = 16
 OUR_CACHE = ["--radix-cache-backend", "unified-cache"]
 
 
@@ -110,7 +112,12 @@ class KlChecks:
             for other in turns
             if other.parent == turn.parent and other is not turn
         )
-        return self.aligned(computed), self.aligned(max(with_siblings, default=computed))
+        least = self.aligned(computed)
+        if turn.parent is not None and BEFORE_1_0:
+            # A prefill leaves one state there, which may keep a margin, and this reply left none.
+            asked = history - turns[turn.parent].reply_length
+            least = self.aligned(asked - MARGIN) if least <= asked else least
+        return least, self.aligned(max(with_siblings, default=computed))
 
     def aligned(self, length):
         return length - length % self.grid

@@ -80,7 +80,7 @@ class Subscriber:
     def catch_up(self, client):
         """Store a marker, and read as far as that."""
         salt = f"marker {self._number}"
-        client.generate(range(1, 35), 1, cache_salt=salt)
+        client.generate(range(1, 19), 1, cache_salt=salt)  # one page, too short for a margin
         self._read_until(lambda event: event.get("cache_salt") == salt)
 
     def _read_until(self, is_last, skip=False):

@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_disagg
 from support import shared_pools
 from support.inventory import Inventory, Paths, Text
 from support.scheduler_oracle import check_ownership, full_slots, window_slots
+from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.core.tier import TierObserver
 
 
@@ -49,7 +50,7 @@ class Reference:
         text = Text(key.token_ids[: key.limit], key.extra_key, key.cache_salt)
         hashes, unready = self.hashes(text), ()
         if host and self.settings.has_state:  # a state cannot be copied before it has arrived
-            arriving = host.loading.keys() & self.cache.contents.device.states.slots.keys()
+            arriving = host.loading.keys() & set(self.device().stateful)
             unready = {int(self._paths[node][-1]) for node in arriving}
         deepest = self.device().deepest(hashes, unready)
         match = self._match(params)
@@ -93,6 +94,7 @@ class Reference:
             host = self.host()
             self._check_host_slots(host)
             self._check_use(host, ())
+            assert device.kv_pages.issuperset(host.pages(host.borrowed)), "a lender has gone"
         if not self.cache.contents.device.shape.resumes_anywhere:
             self._check_snapshot_clocks(device)
         self.cache.sanity_check()
@@ -169,7 +171,8 @@ class Reference:
 
     def _check_use(self, tier, anchors):
         """Nothing is kept that no request could use."""
-        assert len(tier.kv_pages) * tier.page == len(tier.kv[0]), "a prefix is stored twice"
+        tokens = len(tier.kv[0]) + len(tier.borrowed)
+        assert len(tier.kv_pages) * tier.page == tokens, "a prefix is stored twice"
         for node in tier.nodes:
             if not node.children:
                 pages = tier.pages(self._paths[node])
@@ -186,8 +189,9 @@ class Reference:
         needed = len(set().union(*anchors)) * page
         assert kv == needed, f"{kv} FULL slots are locked, but requests need {needed}"
         if device.window_pages:
-            # KV that is handed over for sending also keeps the window of a repeated prompt.
-            length = device.window_pages + (get_disagg().disaggregation_mode == "prefill")
+            # KV that is handed over for sending also keeps the window before the prompt's margin.
+            margin = -(-16 // page) if get_disagg().disaggregation_mode == "prefill" else 0
+            length = device.window_pages + margin
             windows = set().union(*(pages[-length:] for pages in anchors))
             assert protected.window - sent_windows <= len(windows) * page, (
                 "window slots are locked for nobody"
@@ -197,14 +201,16 @@ class Reference:
     def _check_host_slots(self, host):
         runs = {PoolName.KV: host.kv, PoolName.MAMBA: host.state}
         runs |= dict.fromkeys(self.cache.pools.window_host_pools, host.window)
-        transfers = [part for copy in self.engine.link.writes for part in copy.transfers]
+        writes = [copy for copy in self.engine.link.writes if not copy.moved]
+        transfers = [part for copy in writes for part in copy.transfers]
         for entry in self.cache.host_pool_group.entries:
             name, pool, (slots, hashes) = entry.name, entry.host_pool, runs[entry.name]
+            landing = self._landing_slots(name)
             if pool.shared_allocation_domain is not None:
-                shared_pools.check_host_pool(name, pool, slots, hashes, not transfers)
+                shared_pools.check_host_pool(name, pool, slots, hashes, not transfers, landing)
                 continue
             free = torch.cat([pool.free_slots, *getattr(pool, "release_slots", ())]).numpy()
-            owners = np.bincount(np.concatenate([slots, free]), minlength=pool.size)
+            owners = np.bincount(np.concatenate([slots, free, landing]), minlength=pool.size)
             assert (owners == 1).all(), f"host {name} is lost, or owned twice"
             buffer = pool.temporal_buffer if name == PoolName.MAMBA else pool.k_buffer
             found = buffer.view(pool.size, -1).view(torch.int64).numpy()[slots, 0]
@@ -214,6 +220,16 @@ class Reference:
                     settled[part.host_indices.numpy()] = False
             assert settled[free].all(), f"a copy is writing to free host {name}"
             assert (found == hashes)[settled[slots]].all(), f"the host holds wrong {name}"
+
+    def _landing_slots(self, name):
+        """Those of a host pool that reads from the store are filling."""
+        storage = self.cache.contents.storage
+        payloads = (
+            [f.landing.payload for f in storage.fetches.active if f.landing] if storage else []
+        )
+        pool = {PoolName.KV: FULL, PoolName.MAMBA: STATE}.get(name, WINDOW)
+        slots = [payload.by_pool()[pool] for payload in payloads if pool in payload.by_pool()]
+        return torch.cat([torch.empty(0, dtype=torch.int64), *slots]).numpy()
 
     def _check_snapshot_clocks(self, device):
         tier, clocks = self.cache.contents.device, self._clocks

@@ -64,11 +64,12 @@ def check_owners(name, pool, held):
         assert np.array_equal(ids, np.arange(pool.min_page_index, len(where) - 1)), complaint
 
 
-def check_host_pool(name, pool, slots, hashes, is_settled):
+def check_host_pool(name, pool, slots, hashes, is_settled, landing=()):
     """Behind shared pools, those of the host may share a buffer and have virtual ids too."""
     backing = pool.shared_allocation_domain
     taken = backing.sides[pool.pool_label].live_page_count * pool.page_size
-    assert len(set(slots.tolist())) == len(slots) == taken, f"host {name} is lost, or owned twice"
+    owned = [*slots, *landing]
+    assert len(set(owned)) == len(owned) == taken, f"host {name} is lost, or owned twice"
     if is_settled and len(slots):
         rows = backing.page_buffer(pool.pool_label).view(-1, pool.size_per_token)
         found = rows[backing.translate_indices(pool.pool_label, torch.from_numpy(slots))]

@@ -1,9 +1,13 @@
 """Enough requests for a policy to learn from. Slots are checked only at the end, for speed."""
 
+from array import array
 from contextlib import contextmanager
 
+from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
 from support.engine import Scheduler, open_engine
-from support.scheduler import SMALL, TRACK_INTERVAL, text
+from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, text
 from unified_cache.replay.settings import Settings
 
 
@@ -31,6 +35,30 @@ class Traffic(Scheduler):
                 history = [*first.prompt, *(first.output if sends_output else ())]
                 resumed += self.serve(history + text(10)).hit == (192 if sends_output else 128)
         return resumed / count
+
+
+def make_lru_miss(server, times=1):
+    """The default policy keeps to LRU's order until that has cost a hit. This loses one to a flood
+    of prompts, each sent so many `times`, and leaves the device empty.
+    """
+
+    def send():
+        first = server.serve(text(129))
+        for _ in range(times - 1):
+            server.serve(first.prompt)
+        return first
+
+    lost, flood = send(), 0
+    key = MatchPrefixParams(key=RadixKey(array("q", lost.prompt)))
+    while (hit := server.engine.cache.match_prefix(key)).device_prefix_len + hit.host_hit_length:
+        send()
+        flood += 1
+    for _ in range(flood):  # so that it is no near miss
+        send()
+    assert server.serve(follow_up(lost)).hit == 0
+    for _ in range(flood // 16):  # the order changes a little at each admission
+        send()
+    server.engine.drain()
 
 
 @contextmanager

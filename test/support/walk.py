@@ -5,6 +5,8 @@ from collections import deque
 
 from support.world import CHOICES, HYBRID_SHAPES, RULES, open_world
 from unified_cache.adapter.settings import DEFAULT_POLICY
+from unified_cache.replay.host import WRITE_POLICIES
+from unified_cache.replay.settings import SHAPES
 
 EPISODE_STEPS = 500
 
@@ -26,6 +28,15 @@ def on_shared_pools(episode):
     turn = episode + episode // len(CHOICES["policy"])
     fixed = {"shared": True, "shape": HYBRID_SHAPES[turn % len(HYBRID_SHAPES)]}
     return fixed | {"policy": DEFAULT_POLICY} if episode % 2 else fixed
+
+
+def with_storage(episode):
+    """Overrides for a run in which every episode has a store, under each pair of policies."""
+    return {
+        "shape": SHAPES[episode % len(SHAPES)],
+        "host": ("write_through", *WRITE_POLICIES, "write_through")[episode % 5],
+        "storage": ("timeout", "wait_complete", "timeout", "best_effort")[episode // 2 % 7 % 4],
+    }
 
 
 def steps_of(world, rng):

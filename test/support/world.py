@@ -1,6 +1,7 @@
 """The steps of the model check: all that can happen to a scheduler with tiny pools."""
 
 import math
+import random
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import contextmanager, nullcontext
@@ -20,6 +21,7 @@ from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
 from support.release import BEFORE_1_0
 from support.scheduler_oracle import HEAD_DIM, Oracle
+from support.storage import HARMS, harmed, puppet_store, storage_tier
 from unified_cache.adapter import reclaim
 from unified_cache.core.policies import POLICIES
 from unified_cache.replay.engine import Slots
@@ -44,6 +46,8 @@ CHOICES = {
     # Whether it starts as a prefill server, and whether that sends a last chunk before storing it.
     "sends": (None, None, None, None, "late", "early"),
     "shared": (False, False, True),
+    # With a host tier: the prefetch policy of a store behind it.
+    "storage": (None, None, None, "wait_complete", "timeout", "timeout", "best_effort"),
 }
 HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
@@ -53,7 +57,19 @@ _COMPACT_EVERY = 13
 
 
 def settings_for(
-    *, shape, page, strategy, host, policy, eagle, schedule, states, sends, shared, **lengths
+    *,
+    shape,
+    page,
+    strategy,
+    host,
+    policy,
+    eagle,
+    schedule,
+    states,
+    sends,
+    shared,
+    storage,
+    **lengths,
 ):
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
     if shape == PURE_SWA:
@@ -74,6 +90,9 @@ def settings_for(
     server_args = {"_mamba_cache_chunk_size": grid, "mamba_track_interval": grid}
     if sends:  # SGLang lets no server that speculates change its role; `receive` needs fixed pools
         server_args |= {"disaggregation_mode": "prefill"} | ({} if eagle or shared else SWITCHABLE)
+    if host and storage:
+        config = '{"prefetch_threshold": 1}'
+        server_args |= storage_tier(storage, hicache_storage_backend_extra_config=config)
     return Settings(
         shape=shape,
         shared=shared,
@@ -109,6 +128,7 @@ def _rule(weight, applies=lambda _: True, **arguments):
     return register
 
 
+_STORE_ERRORS = "damaged", "failed", "timeout", "skipped"
 _ANY = tuple(range(12))
 _PART = (8, 8, 8, 7, 6, 4, 2, 0)
 
@@ -116,8 +136,10 @@ _PART = (8, 8, 8, 7, 6, 4, 2, 0)
 class World:
     """Backing up and loading back happen within `prefill`, `decode` and `evict`."""
 
-    def __init__(self, engine, checked, sends_early):
+    def __init__(self, engine, checked, sends_early, puppet):
+        self.puppet = puppet
         self.engine, self.settings, self.link = engine, engine.settings, engine.link
+        self.link.wait_for_store = puppet.advance
         self.server = Scheduler(engine, Oracle(engine))
         self.reference = Reference(self.server) if checked else None
         self.role = self.settings.server_args.get("disaggregation_mode")
@@ -184,6 +206,8 @@ class World:
         output = self._words(len(prompt), length, wording)
         self._texts.append((prompt + output, fields))
         self.requests.append(self.server.submit(prompt, output, priority=priority, **fields))
+        if self.engine.has_storage and priority:  # often the store is quick
+            self.work_store(calls=999, rounds=2)
 
     @_rule(14, lambda world: world.computes and (world.server.waiting or world.server.chunked))
     def prefill(self):
@@ -192,6 +216,7 @@ class World:
         self._check_stored(self.server.prefill())
         self.seen["hits"] += sum(bool(request.hit) for request in fresh)
         self.seen["loads"] += sum(bool(request.req.host_loaded_length) for request in fresh)
+        self.seen["fetches"] += sum(bool(request.req.storage_hit_length) for request in fresh)
         self.seen["chunks"] += self.server.chunked is not None
 
     @_rule(14, lambda world: not world.computes and world.server.waiting)
@@ -300,9 +325,47 @@ class World:
         self.seen["backups"] += len(self.link.writes)
         self.link.poll()
 
+    @_rule(16, lambda world: world.engine.has_storage, calls=(1, 3, 10, 999, 999), rounds=(1, 1, 3))
+    def work_store(self, calls, rounds):
+        """Each worker makes some calls, and the scheduler hears of it."""
+        for _ in range(rounds):
+            self.puppet.advance(calls)
+            self.link.poll()
+
+    @_rule(
+        3,
+        lambda world: world.engine.has_storage,
+        fault=(None,) * 9 + ("fail", "refuse", "garbage"),
+        seconds=(0, 0, 0, 1.5, 40, 100),
+    )
+    def trouble_store(self, fault, seconds):
+        """Time passes while the workers are stuck, and their next calls may go wrong."""
+        self.puppet.fault = fault
+        self.puppet.now += seconds
+
+    @_rule(2, lambda world: world.puppet.objects, kind=HARMS, which=tuple(range(64)))
+    def harm_object(self, kind, which):
+        objects, rng = self.puppet.objects, random.Random(which)
+        key, other = (rng.choice(list(objects)) for _ in range(2))
+        if (data := harmed(kind, objects[key] or b"\0", objects[other], rng)) is None:
+            del objects[key]
+        else:
+            objects[key] = data
+
+    @_rule(8, lambda world: world.engine.has_storage and any(world.engine.evictable()))
+    def evict_both(self):
+        """So that only the store can serve what was cached."""
+        self.engine.evict(*self.engine.evictable())
+        self.link.poll()
+        self.engine.cache.evict_host(self.engine.cache.full_kv_pool_host.size)
+
+    @_rule(1, lambda world: world.engine.has_storage, really=(True, False, False, False))
+    def clear_store(self, really):
+        assert not really or self.engine.cache.clear_storage_backend()
+
     @_rule(1, lambda world: len(world.requests) > 8 * (1 + world.seen["flush"]) and world.at_rest)
     def flush(self):
-        assert self.server.flush()
+        assert self.server.flush(waits_for_store=False)
         assert not any(self.engine.used()), "a flush left slots in use"
 
     @property
@@ -336,6 +399,10 @@ class World:
         self.link.finish()
         self.engine.check_idle()
         self.engine.drain()
+        self.link.finish()
+        if self.engine.has_storage:
+            totals = self.engine.cache.attachment.store.metrics.totals
+            self.seen.update({f"store {kind}": totals[kind] for kind in _STORE_ERRORS})
         cache = self.engine.cache
         if cache.contents.host:
             cache.evict_host(cache.full_kv_pool_host.size)
@@ -353,5 +420,11 @@ def open_world(choices, checked=True):
     settings = settings_for(**choices)
     copies = shared_pools.copies_on_cpu() if settings.shared else nullcontext()
     spares = patch.object(reclaim, "_CACHED_PER_SPARE_STATE", 2)  # or such pools would have none
-    with torch.inference_mode(), copies, spares, open_engine(settings) as engine:
-        yield World(engine, checked, choices["sends"] == "early")
+    with (
+        torch.inference_mode(),
+        copies,
+        spares,
+        puppet_store() as puppet,
+        open_engine(settings) as engine,
+    ):
+        yield World(engine, checked, choices["sends"] == "early", puppet)

@@ -6,3 +6,4 @@ class StartupError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(f"unified-cache: {message}")
+        self.reason = message

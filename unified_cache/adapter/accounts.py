@@ -33,8 +33,8 @@ class Accounts:
         return torch.cat([self._pools.no_slots, *cached, *self._device.freed, *held])
 
     def state_slots(self) -> Tensor:
-        states = self._device.states
-        return torch.cat([self._pools.no_slots, *states.slots.values(), *states.freed])
+        cached = [node.state for node in self._device.tree.nodes() if node.state is not None]
+        return torch.cat([self._pools.no_slots, *cached, *self._device.states.freed])
 
     def check(self) -> None:
         for tier in self._tiers:

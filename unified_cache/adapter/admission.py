@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from unified_cache.adapter.host.tier import HostHit, HostTier
+from unified_cache.adapter.margins import Margins
 from unified_cache.adapter.matching import Hit, Matcher
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.request import attempt_of, record_of
 from unified_cache.adapter.restore import Restorer
+from unified_cache.adapter.storage.tier import StorageTier
 from unified_cache.core.attempt import Attempt
 from unified_cache.core.key import Key
 from unified_cache.core.misses import Misses
@@ -29,11 +31,13 @@ class Admission:
     _restorer: Restorer
     _usage: Usage
     _policy: Policy
+    _margins: Margins | None
     _misses: Misses
     _monitor: Monitor
     _one_state_within: float
 
     def __post_init__(self) -> None:
+        self.storage: StorageTier | None = None
         self._waiting = Waiting(self._device)
 
     def protect(self, match: Match) -> Node:
@@ -47,8 +51,11 @@ class Admission:
 
         With `restores` it also gets its state: into a slot from here, unless it `has_slot_coming`.
         """
-        match = self._matcher.on_device(key)
+        match, attempt = self._matcher.on_device(key), attempt_of(req)
         point, kv_depth = self.protect(match), match.kv_depth
+        if attempt.awaited is not point:
+            self._waiting.leave(attempt.awaited)
+            attempt.awaited = point
         restores = restores and self._pools.has_state
         if restores:
             point = self._restorer.stage_state(req.kv, point, has_slot_coming)
@@ -59,23 +66,32 @@ class Admission:
             if deeper.depth > depth:
                 depth = deeper.depth
                 on_host = HostHit(self._host.tier.point_at(deeper), depth, point.end)
+        if self.storage is not None:
+            kv_depth = max(kv_depth, min(self.storage.matched(req, depth), key.length))
 
-        attempt = attempt_of(req)
         attempt.limit, attempt.offered, attempt.kv_depth = key.length, point.end, kv_depth
         if restores and not attempt.admitted:
             # The scheduler must know now where to track; other forks can wait for admission.
             self._usage.look_up(attempt, key, point, depth)
             state_fork = self._choose_state_fork(attempt)
+            if self._margins is not None:
+                attempt.margin = None
+                self._margins.place(req, attempt, depth)
+            if state_fork <= depth:
+                state_fork = attempt.kept_margin
         else:
             state_fork = self._matcher.on_state_grid(kv_depth)
         return Hit(point, point.end, on_host, kv_depth, state_fork)
 
     def _choose_state_fork(self, attempt: Attempt) -> int:
         """Where to track a state for other requests, or 0."""
-        fork, attempt.passed_fork = self._matcher.on_state_grid(attempt.fork), 0
-        rivals = fork > attempt.hit and attempt.length - fork < self._one_state_within
-        if rivals and not self._policy.prefers_fork(attempt, fork):
-            fork, attempt.passed_fork = 0, fork
+        fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
+        attempt.passed_fork = attempt.passed_end = 0
+        if fork > attempt.hit and attempt.length - fork < self._one_state_within:
+            if not self._policy.prefers_fork(attempt, fork):
+                fork, attempt.passed_fork = 0, fork
+            elif end > fork:
+                attempt.passed_end = end
         return fork
 
     def allocated(self, req: Req) -> None:
@@ -102,10 +118,12 @@ class Admission:
             # A decode server matches a prompt to its very end; the others leave one token.
             matched = max(point.end, attempt.kv_depth) + pools.bigram
             key = pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
-            self._waiting.admitted(point)
+            self._waiting.admitted(attempt.awaited or point)
             if not point.resumable:  # a lock that kept only the KV: nothing is restored from there
                 point = self._device.tree.root
+            if self._margins is not None and not pools.has_state:
+                self._margins.place(req, attempt, point.end)
             self._usage.admit(attempt, key, point)
             if self._host is not None:
-                self._host.offer(point, restored=True)
+                self._host.restored(attempt, point)
         return attempt

@@ -17,6 +17,7 @@ from torch import Tensor
 from unified_cache.adapter.pools import concatenate, own_copy
 from unified_cache.core.key import Key
 from unified_cache.core.node import Node
+from unified_cache.core.shortcuts import undo_shortcut
 from unified_cache.core.tier import Tier
 
 
@@ -46,9 +47,9 @@ class Adoption:
             duplicates = self._share(anchor.end, node, row, window_starts)
         if shared < end:
             node = tree.append(node, key, end, own_copy(row[shared:end]))
-            for window, start in zip(self._tier.windows, window_starts, strict=True):
+            for number, start in enumerate(window_starts):
                 if start < end:
-                    window.fill(node, max(start, shared))
+                    self._tier.windows[number].fill(node, max(start, shared))
         return node, duplicates
 
     def _share(
@@ -73,6 +74,7 @@ class Adoption:
 
     def _fill_gap(self, window: int, holder: Node, start: int, ours: Tensor) -> None:
         """Give a node the window slots of `ours`, which then names FULL slots without any."""
+        undo_shortcut(holder)
         head = start - holder.start
         tail = head + ours.numel()
         theirs = holder.kv[head:tail]

@@ -4,14 +4,15 @@ A node handle is a core `Node`, and a lock's receipt a core `Lock`.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from sglang.srt.mem_cache.base_prefix_cache import (
     BasePrefixCache,
+    CacheRequestOutcome,
     DecLockRefResult,
     InitLoadBackParams,
     InsertParams,
@@ -44,11 +45,11 @@ from unified_cache.adapter.protocols import Req, RequestLock, Row
 from unified_cache.adapter.role import Role, current_role
 from unified_cache.adapter.settings import choose_policy
 from unified_cache.adapter.setup import Setup, Traits
+from unified_cache.adapter.storage.attachment import Attachment
+from unified_cache.adapter.storage.metrics import StorageMetrics
 from unified_cache.core.node import Node
 from unified_cache.core.slots import FULL, STATE
 from unified_cache.core.tier import Lock, Match
-
-_NO_STORAGE = "unified-cache has no storage back end. Remove --radix-cache-backend to use one."
 
 C = TypeVar("C", bound="Cache")
 P = ParamSpec("P")
@@ -80,7 +81,9 @@ class Cache(BasePrefixCache):
     contents: Contents
     retraction: Retraction
     # SGLang reads these from any cache that passes for its own.
-    enable_storage = False
+    hicache_storage_pass_prefix_keys = False
+    # Nothing that involves the store keeps the scheduler from being idle, or from a flush.
+    ongoing_prefetch = ongoing_backup = ()
     storage_metrics_collector = None
     linker = None
     linker_attachment = None
@@ -119,6 +122,7 @@ class Cache(BasePrefixCache):
             make_room_for_load=self.make_room_for_load,
         )
         self._host_pools: HostPools | None = None
+        self.attachment: Attachment | None = None
         self.reset()
         if params.enable_metrics:
             self.init_metrics_collector()
@@ -130,9 +134,12 @@ class Cache(BasePrefixCache):
     def reset(self) -> None:
         """Forget everything. The caller clears the device pools."""
         if self._host_pools is not None:
+            self.wait_fenced_writes()
+            self.contents.use_storage(None)
             self._host_pools.clear()
         self.session.slots.clear()
         self.contents = Contents(self._setup, current_role(), self._host_pools)
+        self.contents.use_storage(self.attachment.store if self.attachment else None)
         self.root_node = self.contents.device.tree.root
         self.kv_events.record_all_cleared()
 
@@ -199,7 +206,11 @@ class Cache(BasePrefixCache):
         """The fields of a `MatchResult` that say how much of each window a load takes."""
 
     def touch_prefix(self, key: RadixKey) -> None:
-        self.contents.admission.protect(self.contents.device.match(self.pools.key(key)))
+        """SGLang names a queued request's tokens, of which it will compute the last in any case."""
+        usable = self.pools.key(key)
+        if key.limit is None and usable.length:
+            usable.length -= 1
+        self.contents.admission.protect(self.contents.device.match(usable))
 
     def path_device_indices(self, node: Handle) -> Tensor:
         return self.contents.matcher.slots(node)
@@ -358,6 +369,10 @@ class Cache(BasePrefixCache):
         ranks = Ranks(params, self._setup.traits.pipeline_lag, self._setup.traits.isend)
         self._host_pools = host_pools = build_host_pools(self, server_args, params, ranks)
         self.retraction = Retraction(host_pools, self.pools, self.supports_mamba(), self.evict_host)
+        collector = self.metrics_collector if params.enable_metrics else None
+        metrics = partial(StorageMetrics, collector, self.monitor.leads)
+        self.attachment = Attachment(host_pools, self.pools, metrics)
+        self.attachment.start()
         self.reset()
         self.take_events()  # nobody has heard of this cache yet
 
@@ -365,9 +380,13 @@ class Cache(BasePrefixCache):
         if entry is not None:
             self.cache_controller.register_host_pool_entry(entry)
         self.sidecar_pool_specs.append(spec)
+        if self.attachment is not None:
+            self.attachment.check_new_pool()
 
     def release_host_resources(self) -> None:
         if self._host_pools is not None:
+            self.wait_fenced_writes()
+            self.detach_storage_backend()
             self._host_pools.destroy()
 
     def evict_host(
@@ -405,6 +424,8 @@ class Cache(BasePrefixCache):
     def check_hicache_events(self) -> None:
         if self.contents.host is not None:
             self.contents.host.transfers.poll()
+            if self.contents.storage is not None:
+                self.contents.storage.poll()
 
     @property
     def ongoing_write_through(self) -> dict[int, ExitStack]:
@@ -418,7 +439,8 @@ class Cache(BasePrefixCache):
         return bool(self.ongoing_write_through or self.ongoing_load_back)
 
     def wait_fenced_writes(self) -> None:
-        """No write of ours leaves `ongoing_write_through` before it has ended."""
+        if self.contents.host is not None:
+            self.contents.host.transfers.finish_fenced()
 
     def is_load_back_event_done(self, consumer_index: int) -> bool:
         host = self.contents.host
@@ -433,8 +455,13 @@ class Cache(BasePrefixCache):
     def validate_retraction_host_capacity(self) -> None:
         self.retraction.validate()
 
+    @then_free
     def backup_kv_cache(self, req: Req) -> RetractionBackup | None:
-        return self.retraction.back_up(req)
+        backup = self.retraction.back_up(req)
+        if backup is None and self.contents.storage is not None:
+            self.contents.storage.backups.drop_all()  # a slow store must not cost the request
+            backup = self.retraction.back_up(req)
+        return backup
 
     def restore_kv_cache(self, req: Req, backup: RetractionBackup) -> None:
         self.retraction.restore(req, backup)
@@ -442,12 +469,85 @@ class Cache(BasePrefixCache):
     def discard_kv_cache_backup(self, backup: RetractionBackup) -> None:
         self.retraction.discard(backup)
 
-    # An operator can ask a running server for storage.
+    # The storage tier. A `request` is SGLang's handle of one attempt.
 
-    def attach_storage_backend(self, *_: object, **__: object) -> tuple[bool, str]:
-        return False, _NO_STORAGE
+    @property
+    def enable_storage(self) -> bool:
+        return self.contents.storage is not None
 
-    detach_storage_backend = attach_storage_backend
+    @then_free
+    def attach_storage_backend(
+        self,
+        storage_backend: str,
+        storage_backend_extra_config_json: str | None = None,
+        served_model_name: str | None = None,
+        hicache_storage_prefetch_policy: str | None = None,
+        hicache_write_policy: str | None = None,
+    ) -> tuple[bool, str]:
+        if self.attachment is None or self.contents.host is None:
+            return False, "unified-cache: storage needs --enable-hierarchical-cache."
+        policies = hicache_storage_prefetch_policy, hicache_write_policy
+        problem = self.attachment.attach(
+            storage_backend, storage_backend_extra_config_json, *policies
+        )
+        if problem is not None:
+            return False, f"unified-cache: {storage_backend} was not attached: {problem}."
+        self.contents.use_storage(self.attachment.store)
+        return True, f"unified-cache: {storage_backend} is attached."
 
+    @then_free
+    def detach_storage_backend(self) -> tuple[bool, str]:
+        self.contents.use_storage(None)
+        if self.attachment is not None:
+            self.attachment.detach()
+        return True, "unified-cache: no storage is attached now."
+
+    @then_free
     def clear_storage_backend(self) -> bool:
-        return False
+        if self.attachment is None or self.attachment.store is None:
+            return False
+        if self.contents.storage is not None:
+            self.contents.storage.backups.drop_all()
+        self.attachment.store.clear()
+        return True
+
+    def is_root(self, handle: object) -> bool:
+        return handle is self.root_node
+
+    def is_backuped(self, handle: object) -> bool:
+        """SGLang prefetches only below such a node. The store may have more below any."""
+        return True
+
+    def get_last_hash_value(self, handle: object) -> None:
+        """Objects have names of our own."""
+
+    @then_free
+    def prefetch_from_storage(self, request: Hashable, /, *_: object, **__: object) -> None:
+        if self.contents.storage is not None:
+            self.contents.storage.prefetch(request)
+
+    def query_storage_hit_length(self, *_: object, **__: object) -> int:
+        """A decode server would wait for the answer, so it leaves fetching to the prefill side."""
+        return 0
+
+    @then_free
+    def check_prefetch_progress(self, request: Hashable, /) -> bool:
+        return self.contents.storage is None or self.contents.storage.fetches.is_ready(request)
+
+    def waiting_storage_span(self, request: Hashable) -> tuple[int, int] | None:
+        return None if self.contents.storage is None else self.contents.storage.span(request)
+
+    def pop_prefetch_loaded_span(self, handle: Hashable) -> tuple[int, int | None]:
+        start, end = self.waiting_storage_span(handle) or (0, 0)
+        return end - start, start if end else None
+
+    def finish_storage_prefetch_admission(
+        self, handle: Hashable, fulfilled_tokens: int, reason: str | None
+    ) -> None:
+        if self.contents.storage is not None:
+            self.contents.storage.admitted(handle, fulfilled_tokens)
+
+    def finish(self, handle: Hashable, outcome: CacheRequestOutcome) -> None:
+        if self.contents.storage is not None:
+            self.contents.storage.fetches.end(handle)
+            self.contents.reclaimer.free_due()

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
+from unified_cache.adapter.eviction import Evictor
 from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.margins import Margins
 from unified_cache.adapter.placement import Checkpoint, Placement
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
@@ -29,16 +31,16 @@ class Checkpoints:
     _host: HostTier | None
     _pools: Pools
     _placement: Placement
+    _margins: Margins | None
     _store: Store
     _windows: RequestWindows
     _snapshots: Snapshots
+    _evictor: Evictor
     _policy: Policy
     _counters: Counters
     _role: Role
-    _frees_can_wait: bool
 
     def __post_init__(self) -> None:
-        self._thin = self._device.thin if self._frees_can_wait else self._device.drop
         self._states_per_path = self._pools.states_per_path() if self._pools.has_state else -1
 
     def take(self, req: Req, attempt: Attempt, up_to: int) -> None:
@@ -59,6 +61,10 @@ class Checkpoints:
                 self._policy.completed(attempt, req.last_node, prompt - prompt % pools.page)
         if not finished:
             self._windows.retire_passed(req, key.length)
+            if (left := len(req.origin_input_ids) - up_to) > 0:
+                self._evictor.expect(left - (up_to - req.prefix_len))
+                if pools.has_state:
+                    self._track_margin(req, attempt, up_to)
             if not self._policy.holds_snapshots:
                 self._unlock_state(req)
                 self._windows.unpin_passed(req)
@@ -83,17 +89,20 @@ class Checkpoints:
         if before is not None:
             self._device.unlock(before.receipt)
         if checkpoint.kind is not None:
-            self._after_point(lock.node)
+            self._after_point(attempt, lock.node)
 
-    def _after_point(self, point: Node) -> None:
-        device = self._device
+    def _after_point(self, attempt: Attempt, point: Node) -> None:
         if self._host is not None:
-            self._host.offer(point, restored=False)
-        redundant = self._policy.redundant_point(point)
-        if redundant is not None and device.can_drop(redundant):
-            self._thin(redundant)
+            self._host.stored(attempt, point)
         if self._states_per_path > 0:
-            device.cap_path(point, self._states_per_path)
+            self._device.cap_path(point, self._states_per_path)
+
+    def _track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
+        """The scheduler tracks one position for us at a time, and a fork comes first."""
+        tracked = req.mamba_branching_seqlen or 0
+        if self._margins is not None and (tracked <= start or tracked == attempt.kept_margin):
+            self._margins.place(req, attempt, start)
+            req.mamba_branching_seqlen = attempt.kept_margin or None
 
     def _unlock_state(self, req: Req) -> None:
         """By its first checkpoint, a request's copy of the state has been issued."""

@@ -14,6 +14,7 @@ from unified_cache.adapter.eviction import Evictor
 from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.host.transfers import Transfers
+from unified_cache.adapter.margins import Margins
 from unified_cache.adapter.matching import Matcher
 from unified_cache.adapter.placement import Placement
 from unified_cache.adapter.reclaim import Reclaimer
@@ -23,6 +24,9 @@ from unified_cache.adapter.role import Role
 from unified_cache.adapter.sessions import RadixSessions
 from unified_cache.adapter.setup import Setup
 from unified_cache.adapter.snapshots import Snapshots
+from unified_cache.adapter.storage.store import Store as AttachedStore
+from unified_cache.adapter.storage.tier import StorageTier
+from unified_cache.adapter.storage.weights import Provenance
 from unified_cache.adapter.store import Store
 from unified_cache.adapter.streaming import StreamingTurns
 from unified_cache.adapter.windows import RequestWindows
@@ -36,6 +40,9 @@ from unified_cache.core.usage import Usage
 class Contents:
     def __init__(self, setup: Setup, role: Role, host_pools: HostPools | None) -> None:
         self.role = role
+        self.storage: StorageTier | None = None
+        self._provenance = Provenance()
+        self._pools, self._host_pools = setup.pools, host_pools
         pools, traits, monitor = setup.pools, setup.traits, setup.monitor
         counters = monitor.counters
 
@@ -67,6 +74,9 @@ class Contents:
         self.matcher = matcher = Matcher(device, host, setup.state_grid, pools.no_slots)
         self.restorer = restorer = Restorer(device, host, pools, snapshots, reclaimer, role)
         misses = Misses(shape, history, setup.state_grid or pools.page, pools.bigram)
+        can_choose = setup.tracks_states if shape.has_state else not shape.resumes_anywhere
+        leaves_margins = policy.leaves_margins and can_choose
+        margins = Margins(pools, policy, setup.state_grid) if leaves_margins else None
         self.admission = Admission(
             device,
             host,
@@ -75,6 +85,7 @@ class Contents:
             restorer,
             usage,
             policy,
+            margins,
             misses,
             monitor,
             traits.one_state_within,
@@ -90,7 +101,10 @@ class Contents:
             replays_window=setup.replays_window,
             host_has_windows=host is not None and bool(host.tier.windows),
         )
-        placement = Placement(device, pools, windows, snapshots, usage, policy, counters, role)
+        grid = setup.state_grid if setup.tracks_states else 0
+        placement = Placement(
+            device, pools, windows, snapshots, usage, policy, counters, role, grid
+        )
         locks_states = policy.holds_snapshots and not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
         self.store = store = Store(device, usage, reclaimer, locks_states)
         self.checkpoints = Checkpoints(
@@ -98,18 +112,19 @@ class Contents:
             host,
             pools,
             placement,
+            margins,
             store,
             windows,
             snapshots,
+            self.evictor,
             policy,
             counters,
             role,
-            reclaimer.can_wait,
         )
 
         # Its way out.
         turns = StreamingTurns(setup.sessions, pools, traits.sessions_resume_from_checkpoints)
-        self.release = Release(device, usage, policy, turns, reclaimer, monitor)
+        self.release = Release(device, host, usage, policy, turns, reclaimer, monitor)
 
         # Those who watch.
         monitor.watch(device, usage)
@@ -120,14 +135,32 @@ class Contents:
             if setup.kv_events.enabled
         ]
 
+    def use_storage(self, store: AttachedStore | None) -> None:
+        """Or stop using it."""
+        if self.storage is not None:
+            self.storage.close()
+        self.storage, host, pools = None, self.host, self._pools
+        # What a decode server keeps without its windows would be of no use to the others.
+        is_partial = self.role is Role.DECODE and pools.windows and host and not host.tier.windows
+        if store and host and self._host_pools and not is_partial:
+            self.storage = StorageTier(
+                store, host, self._host_pools, pools, self.usage, self._provenance
+            )
+        self.admission.storage = self.storage
+
     def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
         device, pools, policy = self.device, setup.pools, self.policy
         windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
         shape = replace(device.shape, windows=pools.windows if windows else (), slot_bytes=())
         tier = Tier(shape, policy.rank, torch.cat, Counters())  # the metrics are the device's
         tier.observe(policy)
-        policy.attach_host(tier)
-        transfers = Transfers(host_pools, pools, windows, setup.make_room_for_load, setup.monitor)
+        # A decode server's slots are written from the network, and shared memory moves its pages.
+        is_plain = self.role in (Role.STANDALONE, Role.PREFILL) and not device.shape.slot_bytes
+        streams = setup.traits.streams_to_fence if is_plain else list
+        transfers = Transfers(
+            host_pools, pools, windows, setup.make_room_for_load, setup.monitor, streams
+        )
+        policy.attach_host(tier, is_exclusive=transfers.write_policy == "write_back")
         reclaimer = Reclaimer(device, pools, self.role, (tier, transfers))
         host = HostTier(device, tier, pools, transfers, reclaimer, self.usage)
         host.on_lost = setup.monitor.loss_counter(transfers.write_policy)

@@ -16,6 +16,8 @@ from unified_cache.core.tier import Tier
 # Freeing window slots costs the same for one victim as for several, and more than all the rest.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
+# A prefill that is under way gets room for this much more of its prompt in one go.
+_MOST_UPCOMING = 1 << 15
 # In shared memory every free is costly, and so is asking whether an allocation fits.
 _BYTES_SHARE = 256
 
@@ -32,8 +34,14 @@ class Evictor:
     _monitor: Monitor
 
     def __post_init__(self) -> None:
+        self._upcoming = 0
         self._in_batches = bool(self._device.windows) and self._policy.frees_in_batches
         self._slot_bytes = self._device.shape.slot_bytes if self._policy.ranks_per_byte else ()
+
+    def expect(self, tokens: int) -> None:
+        """After its next chunk, a prefill will need that many more FULL slots."""
+        if self._policy.frees_in_batches:
+            self._upcoming = min(tokens, _MOST_UPCOMING)
 
     def evict(
         self,
@@ -57,7 +65,7 @@ class Evictor:
             if amount > waiting[pool]
         ]
         if satisfied is None:
-            self._shrink(sizes, cached, allocating and self._in_batches)
+            self._shrink(sizes, cached, allocating)
         elif not (self._slot_bytes and self._take_bytes(amounts, satisfied)):
             self._reclaimer.free_all()
             while not satisfied() and (next_pool := self._next_pool(sizes)) is not None:
@@ -70,12 +78,15 @@ class Evictor:
             for pool, part in enumerate(parts)
         ]
 
-    def _shrink(self, sizes: Amounts, before: list[int], in_batches: bool) -> None:
-        device = self._device
+    def _shrink(self, sizes: Amounts, before: list[int], allocating: bool) -> None:
+        device, in_batches = self._device, allocating and self._in_batches
         for pool, size in sizes:
             part = device.components[pool]
             device.evict(pool, part.size - size)
-            if in_batches:
+            if allocating and pool == FULL and self._upcoming > 0:
+                ahead, self._upcoming = self._upcoming - (size - part.size), 0
+                device.evict_ahead(pool, ahead, 2 * _BATCH_VICTIMS)
+            elif in_batches:
                 ahead = (part.size - part.locked) // _BATCH_SHARE - (before[pool] - part.size)
                 device.evict_ahead(pool, ahead, _BATCH_VICTIMS)
         self._reclaimer.free_all()

@@ -1,30 +1,49 @@
 """Builds the cache for one scheduler, or says why it cannot."""
 
+import logging
+from collections.abc import Hashable
 from typing import Protocol
 
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, default_radix_cache_factory
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as StockCache
 from sglang.srt.runtime_context import get_disagg, publish_role
 
+from unified_cache.adapter import StartupError
 from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.refusals import Refusal, check_launch
+from unified_cache.adapter.monitoring import server_info
+from unified_cache.adapter.refusals import (
+    Model,
+    Refusal,
+    idle_switches,
+    reasons_to_refuse,
+    reasons_without_a_cache,
+)
 from unified_cache.adapter.sizing.hooks import chosen
 from unified_cache.adapter.sizing.report import report
 
+logger = logging.getLogger(__name__)
 
-class CacheClass(Protocol):
+
+class CacheClass(Hashable, Protocol):
     """One release's `UnifiedRadixCache`."""
 
-    def refusals(self, context: TreeCacheBuildContext, /) -> list[Refusal]: ...
+    def refusals(self, model: Model, /) -> list[Refusal]: ...
 
     def from_context(self, context: TreeCacheBuildContext, /) -> Cache: ...
 
 
 def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefixCache:
+    model = _describe_model(context)
     if context.disable_radix_cache:
+        if reasons := reasons_without_a_cache(model):
+            raise StartupError(" ".join(reasons))
         return default_radix_cache_factory(context)
-    check_launch(context, cache_class.refusals(context))
+    if reasons := reasons_to_refuse(model, cache_class.refusals(model)):
+        raise StartupError(" ".join(reasons))
+    for warning in idle_switches():
+        logger.warning("unified-cache: %s", warning)
     # SGLang reserves host pins, streaming sessions and tlru for instances of its own class.
     StockCache.register(cache_class)
     cache = cache_class.from_context(context)
@@ -35,4 +54,19 @@ def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefix
         context.tp_worker.register_hicache_layer_transfer_counter(counter)
     if (context.is_hybrid_swa or context.is_hybrid_ssm) and publish_role() == "scheduler":
         report(chosen(), cache.monitor.leads)
+    if publish_role() == "scheduler":
+        server_info.publish(context)
     return cache
+
+
+def _describe_model(context: TreeCacheBuildContext) -> Model:
+    kv_pool = context.params.token_to_kv_pool_allocator.get_kvcache()
+    attention = getattr(kv_pool, "full_kv_pool", kv_pool)
+    return Model(
+        has_state=context.is_hybrid_ssm,
+        all_window=context.is_hybrid_swa and context.full_tokens_per_layer == 0,
+        keeps_keys_by_row=isinstance(kv_pool, QSATokenToKVPool)
+        or getattr(attention, "kpool_use_compress", False),
+        has_c128_table=hasattr(context.params.req_to_token_pool, "req_to_c128_sidecar"),
+        compress_ratios=tuple(getattr(context.model_config, "compress_ratios", None) or ()),
+    )

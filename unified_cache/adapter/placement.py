@@ -39,6 +39,8 @@ class Placement:
     _policy: Policy
     _counters: Counters
     _role: Role
+    _tracking_grid: int
+    """A shorter chunk tracks no state. 0 where none is tracked."""
 
     def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterable[Checkpoint]:
         """Shallowest first. Store each before asking for the next, which builds on it."""
@@ -57,7 +59,7 @@ class Placement:
         """SGLang sends the chunk next, so its duplicates must go now, resume point or not."""
         end = self._floor(key.length)
         if end > req.kv.cache_protected_len:
-            earliest = min(self._windows.resent_hit(req, key.length), end)
+            earliest = min(self._windows.earliest_hit(req, key.length), end)
             if (starts := self._window_starts(req, end, earliest)) is not None:
                 yield Checkpoint(end, None, starts)
 
@@ -69,12 +71,16 @@ class Placement:
         if snapshot is None or snapshot.depth <= req.kv.cache_protected_len:
             return None
         depth, prompt = snapshot.depth, len(req.origin_input_ids)
-        if depth == req.mamba_branching_seqlen:
+        if depth == attempt.kept_margin and depth > attempt.fork:
+            kind = Kind.PROMPT_END
+        elif depth == req.mamba_branching_seqlen:
             kind = Kind.FORK
         elif depth > prompt:
             kind = Kind.OUTPUT_END if finished else Kind.CHUNK_END
+        elif key.length >= prompt or prompt - key.length < self._tracking_grid:
+            kind = Kind.PROMPT_END
         else:
-            kind = Kind.PROMPT_END if key.length >= prompt else Kind.CHUNK_END
+            kind = Kind.CHUNK_END
         if not self._is_wanted(req, attempt, key, depth, kind):
             return None
         if (starts := self._window_starts(req, depth, depth)) is None:
@@ -88,21 +94,17 @@ class Placement:
     ) -> Iterator[Checkpoint]:
         """Any position is possible, as long as the request still has the window before it."""
         prompt, end = len(req.origin_input_ids) - self._pools.bigram, self._floor(key.length)
-        stops = {
-            end: Kind.OUTPUT_END if finished else Kind.CHUNK_END,
-            self._floor(attempt.fork): Kind.FORK,
-        }
-        if key.length >= prompt:
+        stops = {end: Kind.OUTPUT_END if finished else Kind.CHUNK_END}
+        if attempt.fork > req.kv.cache_protected_len:
+            stops[self._floor(attempt.fork)] = Kind.FORK
+        if end >= self._floor(prompt):
             stops[self._floor(prompt)] = Kind.PROMPT_END
         for depth, kind in sorted(stops.items()):
             due = req.kv.cache_protected_len < depth <= end
-            at_anchor = depth == req.kv.cache_protected_len
-            if at_anchor and kind == Kind.PROMPT_END and self._role is Role.PREFILL:
-                due = not (finished or req.last_node.resumable)  # only its KV was handed over
             if due and self._is_wanted(req, attempt, key, depth, kind):
                 earliest = depth
                 if depth <= prompt and self._device.windows:
-                    earliest = min(self._windows.resent_hit(req, prompt), depth)
+                    earliest = min(self._windows.earliest_hit(req, prompt), depth)
                 # A client may send back only part of the output.
                 starts = self._window_starts(req, depth, earliest, kind == Kind.OUTPUT_END)
                 if starts is not None:

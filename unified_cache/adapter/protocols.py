@@ -65,6 +65,8 @@ class TimeStats(Protocol):
 
 class Req(Protocol):
     rid: str
+    cache_request_handle: Hashable
+    """SGLang's name for the present attempt."""
     priority: int | None
     extra_key: str | None
     cache_salt: str | None

@@ -1,7 +1,7 @@
 """The one place that frees the slots of trees and rows, and so asks who may still read them:
 
 - A forward pass. It runs before anything that could be given the slot, so it needs no waiting for.
-- A copy to the host. Under write-through it holds a lock. Under write-back it is waited for here.
+- A copy to the host. Under write-through it holds a lock. Under write-back it is guarded here.
 - A transfer to a decode server. It reads what its request has locked, and the request's
   duplicates, which are held here until the release.
 """
@@ -44,7 +44,7 @@ class Reclaimer:
         # lack the room.
         counts_windows = bool(device.windows) and device.shape.needs_windows
         self._evicts = role in (Role.STANDALONE, Role.PREFILL)
-        self.can_wait = counts_windows and self._evicts and not pools.shares_memory()
+        self._can_wait = counts_windows and self._evicts and not pools.shares_memory()
 
     # Into the backlogs
 
@@ -117,7 +117,7 @@ class Reclaimer:
     def let_frees_wait(self) -> None:
         """The pools are full, so other frees can go with the next eviction."""
         device = self._device
-        if self.can_wait and not device.freed.slack:
+        if self._can_wait and not device.freed.slack:
             device.freed.slack = _MOST_WAITING
             for window in device.windows:
                 window.freed.slack = _MOST_WAITING
@@ -137,7 +137,7 @@ class Reclaimer:
         if not (spares and spares.slack):
             return None
         if self._host is not None:
-            self._host[1].finish_write_backs()
+            self._host[1].guard_write_backs()
         return spares.take_one()
 
     def free_due(self) -> None:
@@ -156,7 +156,7 @@ class Reclaimer:
         """One call for each pool."""
         device, pools = self._device, self._pools
         if self._host is not None:
-            self._host[1].finish_write_backs()
+            self._host[1].guard_write_backs()
             self.free_host()
         # Windows first: they are named by their FULL partners.
         for number, window in enumerate(device.windows):

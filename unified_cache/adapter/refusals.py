@@ -1,75 +1,139 @@
-"""What a launch may ask for that this cache cannot do. None of it passes in silence."""
+"""What a launch may ask for that this cache cannot do. None of it passes in silence.
 
-import logging
+Only the settings and a `Model` are read, so `unified-cache check` gets a server's answers.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from sglang.srt.environ import envs
 from sglang.srt.hardware_backend.mlx.runtime import use_mlx
-from sglang.srt.mem_cache.registry import TreeCacheBuildContext
-from sglang.srt.runtime_context import get_disagg, get_memory, get_observability
+from sglang.srt.runtime_context import (
+    get_disagg,
+    get_exec,
+    get_memory,
+    get_observability,
+    get_parallel,
+    get_schedule,
+)
 
-from unified_cache.adapter import StartupError
-
-logger = logging.getLogger(__name__)
+from unified_cache.adapter.host.retraction import BACKUP_FLAG
+from unified_cache.adapter.settings import faults_in_settings
+from unified_cache.adapter.storage.options import Options, obstacles, refusal_of
 
 Refusal = tuple[object, str, str]
 """Whether the launch asks for it, its name, and why it cannot be had."""
 
 _OWN_CACHE = "it is a prefix cache of its own"
-_NO_STORAGE = "this cache has no tier behind the host"
+_NO_HOST_POOL = "SGLang has no host pool for a model without full attention"
 _INSIDE_STOCK = (
     envs.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND,
     envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM,
 )
 
 
-def check_launch(context: TreeCacheBuildContext, of_this_version: list[Refusal]) -> None:
-    for asked, feature, reason in (*_of_every_version(context), *of_this_version):
-        if asked:
-            raise StartupError(
-                f"{feature} is not supported: {reason}. Remove it, or --radix-cache-backend."
-            )
-    for switch in _INSIDE_STOCK:
-        if switch.is_set():
-            logger.warning(
-                "unified-cache: %s has no effect. It tunes SGLang's own tree.", switch.name
-            )
+class Model(NamedTuple):
+    has_state: bool
+    all_window: bool
+    keeps_keys_by_row: bool
+    """An indexer that compresses keys in groups keeps the open group by request, not by slot."""
+    has_c128_table: bool
+    compress_ratios: tuple[int, ...]
 
 
-def _of_every_version(context: TreeCacheBuildContext) -> list[Refusal]:
+def reasons_to_refuse(model: Model, of_this_release: list[Refusal]) -> list[str]:
+    refused = (each for each in (*_of_every_release(model), *of_this_release) if each[0])
+    return [
+        *(
+            f"{feature} is not supported: {reason}. Remove it, or --radix-cache-backend."
+            for _, feature, reason in refused
+        ),
+        *_against_the_store(),
+        *(f"{BACKUP_FLAG} cannot be used {obstacle}." for obstacle in _against_backups(model)),
+        *faults_in_settings(),
+    ]
+
+
+def reasons_without_a_cache(model: Model) -> list[str]:
+    """SGLang's own stand-in then runs. It would refuse these without naming the flag."""
+    if not _backs_up() or not (model.has_state or model.all_window):
+        return []
+    if model.all_window:
+        return [f"{BACKUP_FLAG} is not supported: {_NO_HOST_POOL}. Remove it."]
+    return [
+        f"{BACKUP_FLAG} cannot be used on a mamba model without a prefix cache. Add"
+        " --disaggregation-decode-enable-radix-cache and --disable-overlap-schedule."
+    ]
+
+
+def idle_switches() -> list[str]:
+    given = (switch.name for switch in _INSIDE_STOCK if switch.is_set())
+    return [f"{name} has no effect. It tunes SGLang's own tree." for name in given]
+
+
+def _of_every_release(model: Model) -> list[Refusal]:
     memory, checks = get_memory(), get_observability()
-    host = context.enable_hierarchical_cache
-    backup = get_disagg().disaggregation_decode_retraction_backup == "host_pool"
-    all_window = context.is_hybrid_swa and context.full_tokens_per_layer == 0
+    host = memory.enable_hierarchical_cache
     return [
         (memory.enable_lmcache, "--enable-lmcache", _OWN_CACHE),
         (memory.enable_flexkv, "--enable-flexkv", _OWN_CACHE),
-        (memory.hicache_storage_backend, "--hicache-storage-backend", _NO_STORAGE),
+        (
+            memory.hicache_storage_backend and not host,
+            "--hicache-storage-backend without --enable-hierarchical-cache",
+            "storage lies behind the host tier",
+        ),
         (
             host and memory.hicache_host_memory_mode == "buffer_only",
             "--hicache-host-memory-mode buffer_only",
-            _NO_STORAGE,
+            "this cache keeps resume points on the host",
         ),
         (
-            host and all_window,
+            host and model.all_window,
             "--enable-hierarchical-cache",
             "SGLang has no host tier for a model without full attention",
         ),
-        (
-            backup and all_window,
-            "--disaggregation-decode-retraction-backup host_pool",
-            "SGLang has no host pool for a model without full attention",
-        ),
+        (_backs_up() and model.all_window, BACKUP_FLAG, _NO_HOST_POOL),
         (
             checks.kv_canary != "none" and checks.kv_canary_sweep_interval,
             "--kv-canary-sweep-interval",
             "SGLang's sweep walks only its own tree",
         ),
         (
-            context.is_hybrid_ssm and use_mlx(),
+            model.has_state and use_mlx(),
             "SGLANG_USE_MLX",
             "MLX keeps recurrent states in a component of SGLang's own tree",
         ),
     ]
+
+
+def _against_the_store() -> Iterator[str]:
+    memory = get_memory()
+    if (name := memory.hicache_storage_backend) is None:
+        return
+    yield from (refusal_of(name, obstacle) for obstacle in obstacles(name))
+    config = memory.hicache_storage_backend_extra_config
+    try:
+        Options.parse(name, config, memory.hicache_storage_prefetch_policy)
+    except ValueError as error:
+        yield refusal_of(name, str(error))
+
+
+def _backs_up() -> bool:
+    return bool(get_disagg().disaggregation_decode_retraction_backup == "host_pool")
+
+
+def _against_backups(model: Model) -> Iterator[str]:
+    if not _backs_up():
+        return
+    if model.keeps_keys_by_row:
+        yield "with this model, since no host pool holds its indexer's newest keys"
+    if model.has_state:
+        # In both cases the slot does not hold the state after the request's last token.
+        if not get_schedule().disable_overlap_schedule and get_parallel().pp_size == 1:
+            yield "on a mamba model without --disable-overlap-schedule"
+        mamba = get_exec().mamba
+        if mamba.enable_linear_replayssm or mamba.enable_linear_replayssm_spec:
+            yield "with ReplaySSM"
 
 
 def c128_sidecar(asked: bool) -> Refusal:

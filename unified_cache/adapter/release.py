@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.reclaim import Reclaimer
@@ -17,6 +18,7 @@ class Release:
     """Between `begin` and `end`, SGLang takes the last checkpoint, frees the row and unlocks."""
 
     _device: Tier
+    _host: HostTier | None
     _usage: Usage
     _policy: Policy
     _turns: StreamingTurns
@@ -41,6 +43,8 @@ class Release:
         record = record_of(req)
         if record.attempt is not None:
             self._policy.released(record.attempt)
+            if self._host is not None:
+                self._host.released(record.attempt)
             record.attempt = None
         self._reclaimer.transfer_ended(req)
         self._monitor.released(req, record, idle=not self._device.tree.locked)

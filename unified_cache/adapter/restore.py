@@ -40,7 +40,7 @@ class Restorer:
             else:
                 kv.mamba_pool_idx = slot[0]
         if point.end:
-            kv.mamba_cow_src_index, kv.mamba_needs_clear = self._device.states.slots[point], False
+            kv.mamba_cow_src_index, kv.mamba_needs_clear = point.state, False
         else:
             self.cancel_state(kv)
         return point

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,37 +24,64 @@ DEFAULT_POLICY = "adaptive"
 RECORD_VARIABLE = "UNIFIED_CACHE_RECORD"
 RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD_MAX_MIB"
 DEFAULT_RECORD_CAP = "1024"
+_FLAG = "--radix-eviction-policy"
+
+
+def faults_in_settings() -> list[str]:
+    """What `choose_policy` and `open_recorder` would raise, but for the recording's path."""
+    memory, faults = get_memory(), []
+    options = memory.radix_eviction_policy_config
+    for check in (partial(_policy_maker, memory.radix_eviction_policy, options), _recording_cap):
+        try:
+            check()
+        except StartupError as error:
+            faults.append(error.reason)
+    return faults
+
+
+def policy_name(flag: str) -> str:
+    """`flag` is what --radix-eviction-policy reads."""
+    return _requested_policy(flag)[0]
 
 
 def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
-    """The flag wins over the environment, and both over our default."""
-    name, source = params.eviction_policy, "--radix-eviction-policy"
-    command = get_server_args().launch_command
-    if _engine_was_given_lru(command or ""):
+    flag = params.eviction_policy
+    new_policy = _policy_maker(flag, params.eviction_policy_config)
+    name, source = _requested_policy(flag)
+    if flag == "lru" != name and source == _FLAG and get_server_args().launch_command is None:
+        logger.info(
+            "unified-cache: the policy is %s. A ServerArgs object does not show whether its"
+            " radix_eviction_policy='lru' was chosen. For lru, set %s=lru.",
+            name,
+            POLICY_VARIABLE,
+        )
+    if name in (*OWN_POLICIES, "lru") and get_memory().radix_eviction_policy != "lru":
+        # Only under that name does the scheduler say what its queue is waiting for.
+        get_context().override(BACKEND, radix_eviction_policy="lru")
+    return new_policy
+
+
+def _policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:
+    name, source = _requested_policy(flag)
+    new_policy = partial(make_policy, name, options or {})
+    try:
+        new_policy()
+    except ValueError as error:
+        more = " and --radix-eviction-policy-config" if options else ""
+        raise StartupError(f"{error} Check {source}{more}.") from None
+    return new_policy
+
+
+def _requested_policy(name: str) -> tuple[str, str]:
+    """Its name, and where that is set. The flag wins over the environment, and both over ours."""
+    source = _FLAG
+    if _engine_was_given_lru(get_server_args().launch_command or ""):
         name = "lru"  # SGLang takes it for unset, and may have put a model's default in its place
     elif name == "lru" and not get_memory()._radix_eviction_policy_explicitly_set:
         # The flag reads "lru" when nobody has set it.
         name = os.environ.get(POLICY_VARIABLE, "").strip()
         name, source = (name, POLICY_VARIABLE) if name else (DEFAULT_POLICY, source)
-        if command is None and source != POLICY_VARIABLE:
-            logger.info(
-                "unified-cache: the policy is %s. A ServerArgs object does not show whether its"
-                " radix_eviction_policy='lru' was chosen. For lru, set %s=lru.",
-                name,
-                POLICY_VARIABLE,
-            )
-    if params.eviction_policy_config:
-        source += " and --radix-eviction-policy-config"
-    name = "".join(name.split()).lower()
-    new_policy = partial(make_policy, name, params.eviction_policy_config or {})
-    try:
-        new_policy()
-    except ValueError as error:
-        raise StartupError(f"{error} Check {source}.") from None
-    if name in (*OWN_POLICIES, "lru") and get_memory().radix_eviction_policy != "lru":
-        # Only under that name does the scheduler say what its queue is waiting for.
-        get_context().override(BACKEND, radix_eviction_policy="lru")
-    return new_policy
+    return "".join(name.split()).lower(), source
 
 
 def _engine_was_given_lru(command: str) -> bool:
@@ -68,12 +95,19 @@ def names_every_field(command: str) -> bool:
     return "_radix_eviction_policy_explicitly_set=" in command
 
 
+def _recording_cap() -> int:
+    """In bytes."""
+    cap = os.environ.get(RECORD_CAP_VARIABLE, "").strip() or DEFAULT_RECORD_CAP
+    if not os.environ.get(RECORD_VARIABLE, "").strip():
+        return 0
+    if not (cap.isdecimal() and int(cap)):
+        raise StartupError(f"{RECORD_CAP_VARIABLE} is {cap!r}. Give a whole number, at least 1.")
+    return int(cap) << 20
+
+
 def open_recorder(page: int) -> Recorder | None:
     if not (name := os.environ.get(RECORD_VARIABLE, "").strip()):
         return None
-    cap = os.environ.get(RECORD_CAP_VARIABLE, "").strip() or DEFAULT_RECORD_CAP
-    if not (cap.isdecimal() and int(cap)):
-        raise StartupError(f"{RECORD_CAP_VARIABLE} is {cap!r}. Give a whole number, at least 1.")
     path = Path(os.path.expanduser(name))
     if name.endswith("/") or os.path.isdir(path):
         raise StartupError(f"{RECORD_VARIABLE} names the folder {name}. Give a file's path.")
@@ -82,7 +116,7 @@ def open_recorder(page: int) -> Recorder | None:
         if (replica := get_parallel().dp_rank) is not None:
             path = path.with_stem(f"{path.stem}.dp{replica}")
     try:
-        return Recorder(path, int(cap) << 20, page)
+        return Recorder(path, _recording_cap(), page)
     except OSError as error:
         raise StartupError(
             f"cannot record to {path}: {error.strerror}. Check {RECORD_VARIABLE}."

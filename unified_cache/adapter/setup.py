@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
-from torch import distributed
+from torch import Stream, distributed
 
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
@@ -20,6 +20,9 @@ class Traits:
     """A fork's state takes the place of the prompt end's, if they are closer than this."""
     sessions_resume_from_checkpoints: bool
     """Whether a streaming session can resume from a state other than its working one."""
+    streams_to_fence: Callable[[], list[Stream]]
+    """Those that could write to an evicted slot, if they may wait for its write-back in place of
+    the scheduler."""
     pipeline_lag: int
     """How many rounds the next pipeline stage may run behind."""
     isend: Callable[..., distributed.Work]

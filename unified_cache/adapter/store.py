@@ -47,7 +47,7 @@ class Store:
             return device.lock(node, False, window_starts)
         self._usage.checkpoint(attempt, key, node, kind)
         if state is not None:
-            device.states.slots[node] = state
+            device.states.put(node, state)
         lock = device.lock(node, self._locks_states)  # first, so that the point is not queued
         device.mark(node, window_starts)
         return lock
@@ -61,7 +61,7 @@ class Store:
         if not end:
             return InsertResult(prefix_len=0, last_device_node=tree.root)
         node, shared = tree.descend(tree.root, key, end)
-        had_state = node.end == shared == end and node in device.states.slots
+        had_state = node.end == shared == end and node.state is not None
         anchor = tree.cut(*tree.descend(tree.root, key, params.prev_prefix_len))
         starts = [window.start_for(end) for window in device.windows]
         for window, start in zip(device.windows, starts, strict=True):

@@ -6,6 +6,7 @@ from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_trito
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req, RequestLock, Row, Sessions
 from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.adapter.request import record_of
 from unified_cache.core.tier import Tier
 
 
@@ -44,6 +45,13 @@ class RequestWindows:
         depth = key_length - max(self.reprefill_tail(req), 1)
         return depth - depth % self._pools.page
 
+    def earliest_hit(self, req: Req, key_length: int) -> int:
+        """The shallowest position that a prompt's window must serve."""
+        depth, attempt = self.resent_hit(req, key_length), record_of(req).attempt
+        if attempt is None or self._pools.has_state:
+            return depth
+        return min(depth, attempt.kept_margin or depth)
+
     def retain_floor(self, kv: Row, window: int | None) -> int | None:
         """A tracked state is only worth storing with the window before it."""
         pools, tracked = self._pools, kv.mamba_last_track_seqlen
@@ -66,7 +74,7 @@ class RequestWindows:
     def retire_passed(self, req: Req, key_length: int) -> None:
         """Give up the window slots that a prefill has left behind."""
         if self.frees_early and self._device.windows:
-            depth = self.resent_hit(req, key_length)
+            depth = self.earliest_hit(req, key_length)
             for number, window in enumerate(self._device.windows):
                 self.retire(req.kv, number, window.start_for(depth))
 

@@ -1,10 +1,20 @@
 """One admission of a request, from its match to its release. A retraction begins another."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from unified_cache.core.history import Chain
 from unified_cache.core.node import Node
 from unified_cache.core.record import Record
+
+
+class Margin(NamedTuple):
+    """The last position at which a prompt can leave a point is `late`, close to its end."""
+
+    early: int
+    late: int
+    is_kept: bool
+    """Whether the point must serve a request that resumes at `early`."""
 
 
 @dataclass(slots=True)
@@ -13,23 +23,36 @@ class Attempt:
 
     priority: int = 0
     admitted: bool = False
+    mark: int = 0
+    """Stands for it in the history, once it is admitted."""
 
     hit: int = 0
     """Where it resumes."""
+    resumes_output: bool = False
+    """Whether that is the end of an output, which its client has thus sent back."""
     limit: int = 0
     """How deep the scheduler let it match."""
     offered: int = 0
     """Where the device could resume it."""
+    awaited: Node | None = None
+    """The point that its last match found."""
     kv_depth: int = 0
     """How deep cached FULL KV matches."""
     seen: int = 0
     """How deep any remembered request matches."""
+    follows: int = 0
+    """The mark of the last request that passed the deepest whole block of that."""
+    once_cached: int = 0
+    """How much of that has ever been cached as KV. The rest is being computed, or never was."""
     origin: Record | None = None
     """Where it would resume if nothing were ever evicted."""
     fork: int = 0
     """Where it parts from other requests. Past the hit, that deserves a checkpoint."""
     passed_fork: int = 0
     """A fork that gets no checkpoint this time."""
+    passed_end: int = 0
+    """The prompt's end, if a fork takes its checkpoint."""
+    margin: Margin | None = None
 
     length: int = 0
     """Of the prompt."""
@@ -45,3 +68,8 @@ class Attempt:
     chain: Chain | None = None
     point: Node | None = None
     """Where it resumed, or has stored its latest checkpoint."""
+
+    @property
+    def kept_margin(self) -> int:
+        """Where its prompt must be resumable at the latest, or 0."""
+        return self.margin.early if self.margin is not None and self.margin.is_kept else 0

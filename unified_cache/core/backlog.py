@@ -27,10 +27,6 @@ class Backlog(list[Slots]):
         self.size -= 1
         return self.pop()
 
-    def postpone(self) -> None:
-        """Let what is here wait for the next piece, whatever the slack."""
-        self.is_due = len(self) >= _MOST_PIECES
-
     def clear(self) -> None:
         super().clear()
         self.size, self.is_due = 0, False

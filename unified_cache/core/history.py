@@ -3,6 +3,8 @@
 It keeps hashes only, and they only steer eviction: tokens decide a hit.
 """
 
+from itertools import repeat
+
 from xxhash import xxh3_64_intdigest
 
 from unified_cache.core.key import TOKEN_BYTES, Key
@@ -31,7 +33,8 @@ class Chain:
 
 class _Generation:
     def __init__(self) -> None:
-        self.blocks: set[int] = set()
+        # A block's hash -> the mark of the last request that noted it.
+        self.blocks: dict[int, int] = {}
         self.records: dict[int, Record] = {}
         # A block's hash -> how far past that block's end the records lie, newest first.
         self.offsets: dict[int, tuple[int, ...]] = {}
@@ -60,13 +63,13 @@ class History:
         self._extend(chain, key, key.length)
         return chain
 
-    def note(self, chain: Chain, key: Key, depth: int) -> None:
-        """Remember the whole chain, and the key at least as far as `depth`."""
+    def note(self, chain: Chain, key: Key, depth: int, mark: int = 0) -> None:
+        """Remember the whole chain, and the key at least as far as `depth`, under a mark."""
         self._extend(chain, key, depth)
         if chain.noted < len(chain.hashes):
             if len(self._young.blocks) >= self.capacity:
                 self._young, self._old = _Generation(), self._young
-            self._young.blocks.update(chain.hashes[chain.noted :])
+            self._young.blocks.update(zip(chain.hashes[chain.noted :], repeat(mark)))
             chain.noted = len(chain.hashes)
 
     def recall(self, chain: Chain, key: Key) -> tuple[int, Record | None]:
@@ -90,6 +93,11 @@ class History:
                         return seen, record
             start -= self.block
         return seen, None
+
+    def mark(self, chain: Chain, depth: int) -> int:
+        """Of the last request that noted the chain's whole blocks down to `depth`, or 0."""
+        block_hash = chain.hashes[min(depth // self.block - chain.first, len(chain.hashes) - 1)]
+        return self._young.blocks.get(block_hash) or self._old.blocks.get(block_hash, 0)
 
     def record(
         self, chain: Chain, key: Key, depth: int, kind: Kind, known: Record | None = None

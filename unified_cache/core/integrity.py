@@ -2,6 +2,8 @@
 
 from unified_cache.core.key import TOKEN_BYTES
 from unified_cache.core.node import Node
+from unified_cache.core.shortcuts import is_locked
+from unified_cache.core.slots import Borrowed
 from unified_cache.core.tier import Tier
 from unified_cache.core.window import Window
 
@@ -17,12 +19,16 @@ def check_integrity(tier: Tier) -> None:
     for node in nodes:
         _check_node(tier, node)
     _expect(tree.size == sum(node.end - node.start for node in nodes), "FULL size is wrong")
-    locked = sum(node.end - node.start for node in nodes if node.locks)
+    borrowed = sum(len(node.kv) for node in nodes if isinstance(node.kv, Borrowed))
+    _expect(tree.borrowed == borrowed, "borrowed FULL size is wrong")
+    locked = sum(node.end - node.start for node in nodes if is_locked(node))
     _expect(tree.locked == locked, "locked FULL size is wrong")
 
     points = {node for node in nodes if node.resumable}
     with_state = points if tier.shape.has_state else set()
-    _expect(tier.states.slots.keys() == with_state, "states and resume points differ")
+    stateful = {node for node in nodes if node.state is not None}
+    _expect(stateful == with_state, "states and resume points differ")
+    _expect(tier.states.size == len(stateful), "the count of states is wrong")
     _expect(tier.states.locks.keys() <= with_state, "a locked state is gone")
     for window in tier.windows:
         _check_window(window, nodes, points if tier.shape.needs_windows else set())
@@ -43,8 +49,19 @@ def _check_node(tier: Tier, node: Node) -> None:
     _expect(length > 0 and node.end % tier.shape.page == 0, "is not whole pages", node)
     _expect(parent.end == node.start and parent.children[edge] is node, "is mislinked", node)
     _expect(len(node.kv) == length == len(node.tokens) // TOKEN_BYTES, "has a wrong length", node)
-    locked_children = sum(child.locks > 0 for child in node.children.values())
-    _expect(node.locks >= locked_children, "is unlocked above a lock", node)
+    locked_children = sum(map(is_locked, node.children.values()))
+    shortcut = node.shortcut
+    if shortcut is None or node is shortcut.last:
+        _expect(node.locks >= locked_children, "is unlocked above a lock", node)
+    else:
+        _expect((node.locks, locked_children) == (0, is_locked(node)), "hides a lock", node)
+    if shortcut is not None:
+        is_linked = node is shortcut.first or parent.shortcut is shortcut
+        is_copied = shortcut.tokens.startswith(
+            node.tokens, (node.start - shortcut.first.start) * TOKEN_BYTES
+        )
+        is_whole = len(shortcut.kv) == shortcut.last.end - shortcut.first.start
+        _expect(is_linked and is_copied and is_whole, "has a stale shortcut", node)
     _expect(bool(node.resumable or node.children or node.locks), "is a dead tail", node)
 
 
@@ -63,7 +80,7 @@ def _check_window(window: Window, nodes: list[Node], points: set[Node]) -> None:
         _expect(span.claims == claims.get(node), "has wrong window claims", node)
         needed = min([*span.claims, *span.pins], default=node.end)
         _expect(max(needed, node.start) <= span.start and needed < node.end, "wastes SWA", node)
-        _expect(not span.pins or node.locks > 0, "is pinned but not locked", node)
+        _expect(not span.pins or is_locked(node), "is pinned but not locked", node)
         size += node.end - span.start
         locked += node.end - max(span.start, min(span.pins, default=node.end))
     _expect((window.size, window.locked) == (size, locked), "SWA sizes are wrong")

@@ -26,7 +26,8 @@ class Key:
     ) -> None:
         if not isinstance(tokens, array) or tokens.typecode != "q":
             tokens = array("q", tokens)
-        self.length = len(tokens) if limit is None else min(limit, len(tokens))
+        length = len(tokens)
+        self.length = length if limit is None or limit > length else limit
         self.data = memoryview(tokens).cast("B")
         self.namespace = namespace
         self.start = 0

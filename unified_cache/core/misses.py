@@ -1,6 +1,5 @@
 """Why the tokens of a prompt were not hits. Nothing here steers the cache."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 
 from unified_cache.core.attempt import Attempt
@@ -21,7 +20,6 @@ REASONS = (
     "never_seen",
 )
 
-_RECENT_ATTEMPTS = 32
 _POINTS_TRIED = 3
 # Below this share of the prompts, a pool's misses are not worth an operator's attention.
 _NOTABLE_SHARE = 0.05
@@ -37,7 +35,6 @@ class Misses:
         self._history = history
         self._step = step
         self._bigram = bigram
-        self._recent: deque[Attempt] = deque(maxlen=_RECENT_ATTEMPTS)
 
     def explain(
         self, attempt: Attempt, prompt: int, hit: int, key_of: Callable[[int], Key]
@@ -52,8 +49,6 @@ class Misses:
         if (new := last - (seen if seen > at else at)) > 0:
             tokens[NEVER_SEEN] = new
         tokens[ALIGNMENT] = prompt - at - tokens[NEVER_SEEN]
-        if self._anywhere:
-            self._recent.append(attempt)
         return tokens
 
     def _explain_known(
@@ -81,7 +76,7 @@ class Misses:
     ) -> tuple[int, int]:
         """The pool that has cost the prompt a hit past `start`, and how deep that hit was."""
         if self._anywhere:
-            return KV_EVICTED, self._computed_before(attempt)
+            return KV_EVICTED, attempt.once_cached
         history, point = self._history, attempt.origin
         if not self._has_state and attempt.length - attempt.seen < history.block:
             # The same prompt again resumes just short of the point at its own end.
@@ -92,7 +87,7 @@ class Misses:
                 break
             if point.lost_to is not None:
                 return point.lost_to, point.depth
-            point = self._point_before(attempt, point, key_of)  # it was declined or thinned
+            point = self._point_before(attempt, point, key_of)  # it was declined
         return KV_EVICTED, 0
 
     def _point_before(
@@ -100,20 +95,6 @@ class Misses:
     ) -> Record | None:
         assert attempt.chain is not None
         return self._history.recall(attempt.chain, key_of(point.depth - 1 + self._bigram))[1]
-
-    def _computed_before(self, attempt: Attempt) -> int:
-        """The history also knows prompts that are still being computed for the first time."""
-        depth, chain, number = attempt.seen, attempt.chain, attempt.seen // self._history.block
-        assert chain is not None
-        ours = chain.hashes[number - chain.first :][:1]
-        for other in self._recent:
-            theirs, stored = other.chain, other.point
-            if theirs is None or stored is None or stored.end >= attempt.seen:
-                continue
-            at = number - theirs.first
-            if at >= 0 and theirs.hashes[at : at + 1] == ours:
-                depth = min(depth, max(other.seen, stored.end))
-        return depth
 
 
 def short_pool(misses: Sequence[int], prompt_tokens: int) -> int | None:

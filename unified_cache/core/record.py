@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from unified_cache.core.untracked import Untracked
+
 
 class Kind(IntEnum):
     """Why a resume point is where it is."""
@@ -12,19 +14,18 @@ class Kind(IntEnum):
     FORK = 3
 
 
-class Record:
+class Record(Untracked):
     """It belongs to the content, so it outlives the slots, as a ghost entry does in ARC."""
 
-    __slots__ = ("block_hash", "depth", "kind", "lost_to", "policy_data", "reuses", "turn")
-
-    def __init__(self, depth: int, kind: Kind, block_hash: int) -> None:
-        self.depth = depth
-        self.kind = kind
-        # Of the whole blocks before the point, which a request that resumes here need not hash.
-        self.block_hash = block_hash
-        self.reuses = 0
-        # The pool that was short when the point was last evicted.
-        self.lost_to: int | None = None
-        self.turn = 0
-        # Here and not in a table of the policy's, so that it is forgotten with the record.
-        self.policy_data: object = None
+    depth: int
+    kind: Kind
+    block_hash: int
+    """Of the whole blocks before the point, which a request that resumes here need not hash."""
+    reuses: int = 0
+    lost_to: int | None = None
+    """The pool that was short when the point was last evicted."""
+    turn: int = 0
+    margin_gain: int = 0
+    """The tokens that a margin saves a request with this origin. Negative if it costs them."""
+    policy_data: object = None
+    """Here and not in a table of the policy's, so that it is forgotten with the record."""

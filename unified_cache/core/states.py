@@ -3,17 +3,14 @@
 from unified_cache.core.backlog import Backlog
 from unified_cache.core.node import Node
 from unified_cache.core.slots import Slots
+from unified_cache.core.untracked import untracked
 
 
 class States:
     def __init__(self) -> None:
-        self.slots: dict[Node, Slots] = {}
+        self.size = 0
         self.locks: dict[Node, int] = {}
         self.freed = Backlog()
-
-    @property
-    def size(self) -> int:
-        return len(self.slots)
 
     @property
     def locked(self) -> int:
@@ -28,8 +25,15 @@ class States:
         else:
             self.locks[node] -= 1
 
+    def put(self, node: Node, state: Slots) -> None:
+        node.state = untracked(state, self.size)
+        self.size += 1
+
     def can_free(self, node: Node) -> bool:
-        return node in self.slots and node not in self.locks
+        return node.state is not None and node not in self.locks
 
     def free(self, node: Node) -> None:
-        self.freed.add(self.slots.pop(node), 1)
+        assert node.state is not None
+        self.freed.add(node.state, 1)
+        node.state = None
+        self.size -= 1

@@ -11,7 +11,8 @@ from unified_cache.core.node import Node
 from unified_cache.core.protection import UNPROTECTED, Protections
 from unified_cache.core.queue import EvictionQueue, Rank
 from unified_cache.core.record import Kind
-from unified_cache.core.slots import FULL, STATE, WINDOW, Join, Slots
+from unified_cache.core.shortcuts import undo_shortcut
+from unified_cache.core.slots import FULL, STATE, WINDOW, Borrowed, Join, Slots
 from unified_cache.core.states import States
 from unified_cache.core.tree import Tree, TreeObserver
 from unified_cache.core.window import Window
@@ -142,7 +143,7 @@ class Tier:
             if start < window.claimed_from.get(node, node.end):
                 window.claim(node, start)
         if state is not None:
-            self.states.slots[node] = state
+            self.states.put(node, state)
         below = [] if node.resumable else list(node.children.values())
         node.resumable = True
         self.reorder(node)
@@ -171,14 +172,15 @@ class Tier:
         self, node: Node, with_state: bool = True, window_starts: Sequence[int] | None = None
     ) -> Lock:
         self.tree.lock(node)
-        if window_starts is None:
-            window_starts = [window.start_for(node.end) for window in self.windows]
-        for window, start in zip(self.windows, window_starts, strict=False):
-            window.pin(node, start)
-        with_state = with_state and node in self.states.slots
+        if self.windows:
+            if window_starts is None:
+                window_starts = [window.start_for(node.end) for window in self.windows]
+            for window, start in zip(self.windows, window_starts, strict=False):
+                window.pin(node, start)
+        with_state = with_state and node.state is not None
         if with_state:
             self.states.lock(node)
-        return Lock(node, window_starts, with_state)
+        return Lock(node, window_starts or (), with_state)
 
     def whole_lock(self, node: Node) -> Lock:
         """Stands for a lock on the node of which nothing has been released."""
@@ -214,7 +216,8 @@ class Tier:
 
     def unlock(self, lock: Lock) -> None:
         if lock.node.end:
-            self.release_snapshot(lock)
+            if lock.holds_state or lock.window_starts:
+                self.release_snapshot(lock)
             self.tree.unlock(lock.node)
             self._prune(lock.node)
 
@@ -263,12 +266,14 @@ class Tier:
             self._counters.pruned -= point.end - point.start
         self._prune(point)
 
-    def thin(self, point: Node) -> None:
-        """Drop a point whose slots nobody is short of, so that its windows may wait for others."""
-        can_wait = [window.freed for window in self.windows if not window.freed.is_due]
-        self.drop(point)
-        for backlog in can_wait:
-            backlog.postpone()
+    def drop_from(self, top: Node) -> None:
+        """Drop the points at and below a node, as far as nobody is using them."""
+        nodes = [top]
+        for node in nodes:
+            nodes += node.children.values()
+        for node in reversed(nodes):
+            if node.resumable and node.tokens and self.can_drop(node):
+                self.drop(node)
 
     def cap_path(self, tail: Node, most: int) -> None:
         """Drop the shallowest points above `tail` until `most` remain, but no fork's."""
@@ -285,8 +290,8 @@ class Tier:
         """Prune the tail that ends at `node`, and merge what remains if it is a bare chain."""
         while not (node.resumable or node.children or node.locks):
             self._counters.pruned += node.end - node.start
-            self.tree.remove(node)
-            node = node.parent
+            leaf, node = node, node.parent
+            self.tree.remove(leaf)
             if self._anywhere:
                 node.resumable = True
         if not node.children:
@@ -294,10 +299,13 @@ class Tier:
                 self.queues[FULL].push(node)
         elif not node.resumable and len(node.children) == 1:
             (child,) = node.children.values()
-            if (
-                child.end - node.start <= _LONGEST_MERGE
-                and node.locks == min(child.locks, 1)
-                and all(window.can_merge(node, child) for window in self.windows)
+            borrows = isinstance(node.kv, Borrowed) or isinstance(child.kv, Borrowed)
+            if borrows or child.end - node.start > _LONGEST_MERGE:
+                return
+            undo_shortcut(node)
+            undo_shortcut(child)
+            if node.locks == min(child.locks, 1) and all(
+                window.can_merge(node, child) for window in self.windows
             ):
                 self.tree.merge(node, child)
 

@@ -6,7 +6,9 @@ from itertools import count
 from unified_cache.core.backlog import Backlog
 from unified_cache.core.key import TOKEN_BYTES, Key
 from unified_cache.core.node import Node
-from unified_cache.core.slots import NO_SLOTS, Join, Slots
+from unified_cache.core.shortcuts import build_shortcut, undo_shortcut
+from unified_cache.core.slots import NO_SLOTS, Borrowed, Join, Slots
+from unified_cache.core.untracked import untracked
 
 
 class TreeObserver:
@@ -37,10 +39,19 @@ class Tree:
         self.observers: list[TreeObserver] = []
         self.size = 0
         self.locked = 0
+        self._count = 0
+        self.borrowed = 0
+        """How much of `size` has no slots here."""
         self.freed = Backlog()
         self._numbers = count()
-        self.root = Node(next(self._numbers), None, (), 0, 0, b"", NO_SLOTS)
+        self.root = Node(next(self._numbers), None, (), 0, 0, b"", NO_SLOTS)  # type: ignore[arg-type]
         self.root.resumable = True
+
+    def __del__(self) -> None:
+        """Nodes are untracked, so the cycles between them must be broken."""
+        for node in list(self.nodes()):
+            self._unlink(node)
+        self.root.children.clear()
 
     def descend(self, node: Node, key: Key, limit: int) -> tuple[Node, int]:
         """Follow the key from `node`. Return the last node entered and the depth matched."""
@@ -56,6 +67,11 @@ class Tree:
                 if edge not in children:
                     break
                 child = children[edge]
+            if (shortcut := child.shortcut) is not None and child is shortcut.first:
+                end = at + len(shortcut.tokens)
+                if shortcut.last.end <= limit and shortcut.tokens.startswith(data[at:end]):
+                    node, at = shortcut.last, end
+                    continue
             start, at = at, at + len(child.tokens)
             if child.end > limit or not child.tokens.startswith(data[start:at]):
                 if not child.tokens.startswith(data[start : start + page_bytes]):
@@ -76,10 +92,14 @@ class Tree:
         return equal
 
     def append(self, parent: Node, key: Key, end: int, kv: Slots) -> Node:
-        tokens = key.span(parent.end, end).tobytes()
+        tokens, kv = key.span(parent.end, end).tobytes(), untracked(kv, self._count)
         leaf = Node(next(self._numbers), parent, key.namespace, parent.end, end, tokens, kv)
         self._link(leaf)
+        self._count += 1
         self.size += end - leaf.start
+        if isinstance(kv, Borrowed):
+            self.borrowed += end - leaf.start
+        build_shortcut(leaf, self.join)
         for observer in self.observers:
             observer.appended(leaf)
         return leaf
@@ -88,59 +108,87 @@ class Tree:
         """Return the node that ends at `depth`, splitting `node` if it reaches further."""
         if depth == node.end:
             return node
+        undo_shortcut(node)
         at = depth - node.start
         head, tail = node.tokens[: at * TOKEN_BYTES], node.tokens[at * TOKEN_BYTES :]
         # The head outlives the tail, so as a view it would keep the tail's memory.
-        kv = self.join([node.kv[:at]])
+        kv = node.kv[:at] if isinstance(node.kv, Borrowed) else self.join([node.kv[:at]])
+        kv, rest = untracked(kv, self._count), untracked(node.kv[at:], self._count)
+        self._count += 1
         upper = Node(next(self._numbers), node.parent, node.namespace, node.start, depth, head, kv)
         upper.locks = min(node.locks, 1)
-        upper.accessed, upper.used = node.accessed, node.used
+        upper.accessed, upper.used, upper.unspanned = node.accessed, node.used, node.unspanned
         self._link(upper)
-        node.parent, node.start, node.tokens, node.kv = upper, depth, tail, node.kv[at:]
+        node.parent, node.start, node.tokens, node.kv = upper, depth, tail, rest
         self._link(node)
         for observer in self.observers:
             observer.split(upper, node)
         return upper
 
     def merge(self, upper: Node, lower: Node) -> None:
-        """Fold a node that holds no lock of its own into its only child."""
+        """Fold a node that holds no lock of its own into its only child. Neither has a shortcut."""
         for observer in self.observers:
             observer.merging(upper, lower)
         lower.parent, lower.start = upper.parent, upper.start
-        lower.tokens, lower.kv = upper.tokens + lower.tokens, self.join([upper.kv, lower.kv])
+        lower.tokens = upper.tokens + lower.tokens
+        lower.kv = untracked(self.join([upper.kv, lower.kv]), self._count)
         self._link(lower)
         self._retire(upper)
 
     def remove(self, leaf: Node) -> None:
         """Unlink an unlocked leaf, and give up its KV."""
+        undo_shortcut(leaf)
         for observer in self.observers:
             observer.removing(leaf)
-        self.freed.add(leaf.kv, leaf.end - leaf.start)
+        if isinstance(leaf.kv, Borrowed):
+            self.borrowed -= leaf.end - leaf.start
+        else:
+            self.freed.add(leaf.kv, leaf.end - leaf.start)
         del leaf.parent.children[self.edge(leaf)]
         self.size -= leaf.end - leaf.start
         self._retire(leaf)
 
+    def give_up_kv(self, node: Node) -> None:
+        """The node stays, and borrows its KV."""
+        length = node.end - node.start
+        self.freed.add(node.kv, length)
+        node.kv = Borrowed(length)
+        self.borrowed += length
+
+    def take_kv(self, node: Node, kv: Slots) -> None:
+        node.kv = untracked(kv, self._count)
+        self.borrowed -= node.end - node.start
+
     def lock(self, node: Node) -> None:
         while node.end:
+            if node.shortcut is not None and node is not node.shortcut.last:
+                undo_shortcut(node)
             node.locks += 1
             if node.locks > 1:
                 return
-            self.locked += node.end - node.start
-            node = node.parent
+            top = node if node.shortcut is None else node.shortcut.first
+            self.locked += node.end - top.start
+            node = top.parent
 
     def unlock(self, node: Node) -> None:
         while node.end:
             node.locks -= 1
             if node.locks:
                 return
-            self.locked -= node.end - node.start
-            node = node.parent
+            top = node if node.shortcut is None else node.shortcut.first
+            self.locked -= node.end - top.start
+            node = top.parent
 
     def pieces(self, node: Node, start: int = 0) -> list[Slots]:
         """The KV from `start` to the node's end, in order."""
         pieces = []
         while node.end > start:
-            pieces.append(node.kv if node.start >= start else node.kv[start - node.start :])
+            shortcut = node.shortcut
+            if shortcut is not None and node is shortcut.last and shortcut.first.start >= start:
+                pieces.append(shortcut.kv)
+                node = shortcut.first
+            else:
+                pieces.append(node.kv if node.start >= start else node.kv[start - node.start :])
             node = node.parent
         pieces.reverse()
         return pieces
@@ -162,10 +210,14 @@ class Tree:
         node.parent.children[self.edge(node)] = node
 
     def _retire(self, node: Node) -> None:
+        self._count -= 1
         if node.accessed > node.parent.accessed:
             node.parent.accessed = node.accessed
         for observer in self.observers:
             observer.retiring(node)
-        # Stale heap entries and finished requests may hold on to the node for a while.
-        node.kv, node.tokens = NO_SLOTS, b""
+        self._unlink(node)
+
+    def _unlink(self, node: Node) -> None:
+        """Stale heap entries and finished requests may hold on to the node for a while."""
+        node.parent, node.shortcut, node.kv, node.tokens = self.root, None, NO_SLOTS, b""
         node.children.clear()

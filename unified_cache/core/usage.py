@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from unified_cache.core.attempt import Attempt
+from unified_cache.core.attempt import Attempt, Margin
 from unified_cache.core.counters import Counters
 from unified_cache.core.history import History
 from unified_cache.core.key import Key
@@ -10,6 +10,8 @@ from unified_cache.core.node import Node
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.record import Kind, Record
 from unified_cache.core.tier import Tier
+
+_MOST_SHORTFALLS = 1 << 14
 
 
 class Usage:
@@ -20,6 +22,8 @@ class Usage:
         self._history = history
         self._policy = policy
         self._counters = counters
+        # By mark: how deep a prompt has ever been cached, if that is not all that was noted of it.
+        self._shortfalls: dict[int, int] = {}
         device.on_drop += [_note_loss, policy.dropping]
 
     def look_up(self, attempt: Attempt, key: Key, node: Node, hit: int) -> None:
@@ -45,6 +49,8 @@ class Usage:
             and seen - origin.depth < 2 * block
         )
         attempt.fork = kv_depth if next_turn else attempt.seen
+        if origin is not None and next_turn and 0 < origin.depth - hit <= -origin.margin_gain:
+            attempt.fork = hit  # it has missed only the margin
 
     def admit(self, attempt: Attempt, key: Key, node: Node) -> None:
         """The request really resumes from `node`."""
@@ -52,10 +58,18 @@ class Usage:
             self.look_up(attempt, key, node, node.end)
         assert attempt.chain is not None
         self.clock += 1
-        attempt.admitted = True
-        self._history.note(attempt.chain, key, 0)
+        attempt.admitted, attempt.mark = True, self.clock
+        attempt.follows = self._history.mark(attempt.chain, attempt.seen)
+        cached = min(self._shortfalls.get(attempt.follows, attempt.seen), attempt.seen)
+        attempt.once_cached = self._shortfalls[attempt.mark] = max(cached, attempt.kv_depth)
+        if len(self._shortfalls) > _MOST_SHORTFALLS:
+            self._shortfalls = dict(list(self._shortfalls.items())[_MOST_SHORTFALLS // 2 :])
+        self._history.note(attempt.chain, key, 0, attempt.mark)
         if attempt.passed_fork:
             self._decline(attempt, key, attempt.passed_fork, Kind.FORK)
+        if attempt.passed_end and self._policy.may_follow_prompt(attempt):
+            # Or the next turn would take that place for a fork too, and so would every later one.
+            self._record(attempt, key, attempt.passed_end, Kind.PROMPT_END)
         if node.end:
             node.accessed = node.used = self.clock
             known = node.record
@@ -70,25 +84,27 @@ class Usage:
 
     def wants(self, attempt: Attempt, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
         """Ask the policy about a checkpoint. The request's last one is `anchor`."""
-        if kind == Kind.CHUNK_END:
-            wanted = self._policy.wants_chunk_end(attempt, anchor, depth)
-        elif kind == Kind.OUTPUT_END:
+        if kind == Kind.OUTPUT_END:
             attempt.output = max(depth - attempt.length, 1)
-            wanted = self._policy.wants_output_end(attempt)
-        else:
+        if kind != Kind.CHUNK_END or self._policy.wants_chunk_end(attempt, anchor, depth):
             return True
-        if not wanted:
-            self._decline(attempt, key, depth, kind)
-        return wanted
+        self._decline(attempt, key, depth, kind)
+        return False
 
     def checkpoint(self, attempt: Attempt, key: Key, node: Node, kind: Kind) -> None:
         """The request has stored its prefix down to `node`. Call before marking it."""
         self.touch(node)
         node.record = self._record(attempt, key, node.end, kind)
         node.record.lost_to = None
+        if node.end >= attempt.length - attempt.length % self._history.block:
+            self._shortfalls.pop(attempt.mark, None)
+        elif node.end > attempt.once_cached:
+            self._shortfalls[attempt.mark] = node.end
         if not node.resumable:
             node.used, node.kind = self.clock, kind
             self._policy.stored(attempt, node)
+        if kind == Kind.PROMPT_END and attempt.margin is not None:
+            self._note_margin(attempt, key, attempt.margin, node.record)
         self._reach(attempt, node)
 
     def touch(self, node: Node) -> None:
@@ -98,13 +114,23 @@ class Usage:
 
     def _decline(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> None:
         self._counters.declined += 1
-        if kind != Kind.CHUNK_END:  # remembered, so that the policy learns if it was wrong
-            self._policy.passed_over(attempt, self._record(attempt, key, depth, kind))
+        # It is remembered, so that the policy learns if it was wrong.
+        self._policy.passed_over(attempt, self._record(attempt, key, depth, kind))
+
+    def _note_margin(self, attempt: Attempt, key: Key, margin: Margin, point: Record) -> None:
+        """Remember both ends of the margin, so that the next turn shows which one it needs."""
+        early, late, is_kept = margin
+        for depth, gain in (early, early - attempt.hit), (late, early - late):
+            if depth <= key.length:
+                record = self._record(attempt, key, depth, Kind.PROMPT_END)
+                record.margin_gain = 0 if record.reuses else gain
+                if is_kept and depth < point.depth and record.policy_data is None:
+                    record.policy_data = point.policy_data  # its window serves both
 
     def _record(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> Record:
         if attempt.chain is None:
             attempt.chain = self._history.chain(key)
-        self._history.note(attempt.chain, key, depth)
+        self._history.note(attempt.chain, key, depth, attempt.mark)
         record = self._history.record(attempt.chain, key, depth, kind)
         if record.turn < attempt.turn:
             record.turn = attempt.turn

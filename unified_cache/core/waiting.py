@@ -28,11 +28,15 @@ class Waiting:
         if len(self._renewed) > _MOST_POINTS:
             self._lapse(next(iter(self._renewed)))
 
-    def admitted(self, point: Node) -> None:
-        """A request has left the queue, and resumes from the point."""
-        self._admissions += 1
-        if point in self._renewed:
+    def leave(self, point: Node | None) -> None:
+        """A request no longer waits for the point. Any other that does will say so again."""
+        if point is not None and point in self._renewed:
             self._lapse(point)
+
+    def admitted(self, point: Node) -> None:
+        """A request that waited for the point has left the queue."""
+        self._admissions += 1
+        self.leave(point)
         while self._renewed:
             oldest = next(iter(self._renewed))
             if self._admissions - self._renewed[oldest] < _LASTS_ADMISSIONS:

@@ -5,25 +5,25 @@ window and locks *pin* one, each by noting its first position on the nodes that 
 is neither claimed nor pinned is given up at once. No operation looks further back than one window.
 """
 
+from msgspec import field
+
 from unified_cache.core.backlog import Backlog
 from unified_cache.core.node import Node
 from unified_cache.core.slots import Join, Slots
 from unified_cache.core.tree import TreeObserver
+from unified_cache.core.untracked import Untracked, untracked
 
 
-class Span:
+class Span(Untracked):
     """The live suffix of one node."""
 
-    __slots__ = ("claims", "pinned", "pins", "slots", "start")
-
-    def __init__(self, start: int) -> None:
-        self.start = start
-        # None where the engine names window slots by their FULL partners.
-        self.slots: Slots | None = None
-        # First position -> how many windows begin there.
-        self.claims: dict[int, int] = {}
-        self.pins: dict[int, int] = {}
-        self.pinned = 0
+    start: int
+    slots: Slots | None = None
+    """None where the engine names window slots by their FULL partners."""
+    # First position -> how many windows begin there.
+    claims: dict[int, int] = field(default_factory=dict)
+    pins: dict[int, int] = field(default_factory=dict)
+    pinned: int = 0
 
 
 class Window(TreeObserver):
@@ -79,7 +79,8 @@ class Window(TreeObserver):
         self.size += span.start - start
         if slots is not None:
             below = None if span.start == node.end else span.slots
-            span.slots = slots if below is None else self._join([slots, below])
+            slots = slots if below is None else self._join([slots, below])
+            span.slots = untracked(slots, len(self.spans))
         span.start = start
         self._settle(node, span, free=False)
 
@@ -187,7 +188,7 @@ class Window(TreeObserver):
         if needed > span.start:
             self.freed.add(self._slots(node, span, span.start, needed), needed - span.start)
             if span.slots is not None:
-                span.slots = span.slots[needed - span.start :]
+                span.slots = untracked(span.slots[needed - span.start :], len(self.spans))
             self.size -= needed - span.start
             span.start = needed
         if needed == node.end:

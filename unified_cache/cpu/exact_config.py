@@ -62,13 +62,18 @@ class ExactConfig(PretrainedConfig):
         return Mamba2CacheParams(shape=shape, layers=layers)
 
 
+def _has_states(config: ExactConfig) -> bool:
+    """Not a lambda, since SGLang may pickle it for its workers."""
+    return "M" in config.pattern
+
+
 def install() -> None:
     AutoConfig.register(MODEL_TYPE, ExactConfig)
     # No architecture name in the spec: it would make every pattern a mamba model.
     register_linear_attn_model(
         LinearAttnModelSpec(
             config_class=ExactConfig,
-            config_predicate=lambda config: "M" in config.pattern,
+            config_predicate=_has_states,
             backend_class_name="unified_cache.cpu.models.exact.ExactMambaBackend",
             support_mamba_cache_extra_buffer=True,
         )

@@ -81,13 +81,28 @@ def replacements() -> dict[str, object]:
 
 def _with_direct_copies(resolve: Callable[[SglangObject], None]) -> Callable[[SglangObject], None]:
     def resolve_as_direct(server_args: SglangObject) -> None:
-        import_module(_FLAGS).declare_resolution(server_args, __name__, hicache_io_backend="direct")
+        # SGLang allows that scheme only with kernels, and this cache has to be asked to refuse it.
+        if getattr(server_args, "hicache_storage_key_scheme", None) != "unified":
+            declare = import_module(_FLAGS).declare_resolution
+            declare(server_args, __name__, hicache_io_backend="direct")
         resolve(server_args)
 
     return resolve_as_direct
 
 
+def _unpinned(page_of: Callable[[SglangObject], Tensor]) -> Callable[[SglangObject], Tensor]:
+    """Stock's storage tier reads into such pages, and only a GPU can pin them."""
+
+    def page(pool: SglangObject) -> Tensor:
+        pool.pin_memory = False
+        return page_of(pool)
+
+    return page
+
+
 def install() -> None:
+    for pool in "mha.MHATokenToKVPoolHost", "mamba.MambaPoolHost":
+        patching.wrap(f"{_POOLS}.{pool}.get_dummy_flat_data_page", _unpinned)
     for target, kernel in kernels().items():
         module, _, name = target.rpartition(".")
         setattr(import_module(module), name, kernel)

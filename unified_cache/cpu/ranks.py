@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from sglang.srt.layers.dp_attention import memcpy_cpu
+
 from unified_cache.cpu import patching
 
 
@@ -19,3 +21,6 @@ def install() -> None:
     patching.wrap(
         "sglang.srt.distributed.parallel_state.init_model_parallel_group", _without_gpu_collectives
     )
+    # DP attention has branches for SGLang's own CPU platform.
+    patching.replace("sglang.srt.model_executor.forward_batch_info._is_cpu", True)
+    patching.replace("sglang.srt.layers.dp_attention.memcpy_func", memcpy_cpu)

@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
+
 from unified_cache.cpu import patching
 from unified_cache.cpu.kernels import draft_chain
 from unified_cache.cpu.kernels.attention import ReferenceAttention
@@ -28,10 +30,11 @@ _KERNELS: dict[str, dict[str, object]] = {
     "sglang.srt.speculative.eagle_worker_common": {},
 }
 _KV_POOL = "sglang.srt.mem_cache.memory_pool.MHATokenToKVPool"
+_STATES = "sglang.kernels.ops.mamba.mamba_state_scatter_triton"
 _FACTORY = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 
 
-class _DraftSteps:
+class _DraftSteps(AttentionBackend):
     """The attention of a draft's decode steps, which need no metadata but their positions."""
 
     def __init__(self, factory: SglangObject) -> None:
@@ -47,8 +50,6 @@ def _decode_backend(factory: SglangObject) -> _DraftSteps | None:
         raise ValueError("CPU mode drafts only chains. Set --speculative-eagle-topk 1.")
     if factory.draft_model_runner.model_config.is_hybrid_swa:
         raise ValueError("CPU mode cannot run a draft with a sliding window. Use another draft.")
-    if getattr(factory.draft_model_runner.req_to_token_pool, "mamba_pool", None) is not None:
-        raise ValueError("CPU mode cannot verify drafts on a mamba model. Use another model.")
     return _DraftSteps(factory) if factory.speculative_num_steps > 1 else None
 
 
@@ -56,6 +57,9 @@ def install() -> None:
     for module, kernels in _KERNELS.items():
         patching.replace(f"{module}._is_cpu", True)
         vars(import_module(module)).update(kernels)
+    patching.replace(f"{_STATES}._conv_multi_eligible", lambda _: False)
+    for kernel in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
+        patching.replace(f"{_STATES}.{kernel}", draft_chain.commit_states)
     # Only a tree's accepted tokens need moving.
     patching.replace(f"{_KV_POOL}._init_kv_copy_and_warmup", lambda _: None)
     patching.replace(f"{_FACTORY}.create_decode_backend", _decode_backend)

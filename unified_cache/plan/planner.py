@@ -1,23 +1,27 @@
-"""From a trace, a model and an amount of memory to a plan."""
+"""From a trace, a launch line and an amount of memory to a plan."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
 from statistics import fmean
 
 import sglang
 
+from unified_cache.launch.facts import Facts
+from unified_cache.launch.line import Line, RefusedError
+from unified_cache.launch.pools import server_pools
+from unified_cache.launch.serving import differences
+from unified_cache.names import BACKEND
 from unified_cache.plan import search
-from unified_cache.plan.launch import Launch
-from unified_cache.plan.model import read_costs
-from unified_cache.plan.replays import Job, Replays, open_replays
-from unified_cache.plan.result import Plan, Point, Trial
-from unified_cache.plan.splits import Costs, Split, Splitter
+from unified_cache.plan.replays import Replays, Traffic, open_replays
+from unified_cache.plan.result import Plan, Point, Row
+from unified_cache.plan.splits import SIZE_FLAGS, Mix, Split, Splitter
+from unified_cache.plan.trial import SHARED_FLAG, Candidate, Trial, with_cache
+from unified_cache.plan.verdict import judge
 from unified_cache.replay.outcome import ceiling
-from unified_cache.replay.policies import resolve_policy
-from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
-from unified_cache.traces.workload import Workload
+from unified_cache.replay.settings import Settings
 
 _CURVE = (0.5, 1, 2, 4)
 """Multiples of the memory."""
@@ -29,14 +33,12 @@ _STOCK_COST = 2
 @dataclass(frozen=True, kw_only=True)
 class Question:
     trace: str
-    workload: Workload
-    warmup: int
+    traffic: Traffic
     longest: int
     """Prompt and output. It may lie beyond the part of the trace that is played."""
-    launch: Launch
+    line: Line
+    facts: Facts
     memory: int
-    serving: Settings
-    """Its shape and its pools are ignored."""
     curve: bool
     processes: int
     deadline: float
@@ -44,90 +46,166 @@ class Question:
     notes: Sequence[str] = ()
 
 
-def make_plan(question: Question, done: Callable[[Job, Trial], object]) -> Plan:
+def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
     """`done` is told of each replay. Raises ValueError if the question has no answer."""
-    workload, memory = question.workload, question.memory
-    costs = read_costs(question.launch)
-    ours = replace(question.serving, shape=costs.shape, window=costs.window)
-    stock = replace(ours, backend=None)
-    resolve_policy(ours)
-    splitter = Splitter(costs, ours, question.longest)
-    with open_replays(workload, ours, question.warmup, question.processes, done) as replays:
-        splits, notes = _search(question, splitter, replays, ours)
-        candidates = replays.run([(ours, split) for split in splits])
+    facts, traffic = question.facts, question.traffic
+    if facts.policy is None:
+        raise ValueError(
+            "this line has no prefix cache, so nothing can hit. Remove --disable-radix-cache, or"
+            " the flag for which SGLang sets it."
+        )
+    unplayed = differences(question.line.flags, question.longest)
+    lines = _Lines(question)
+    with open_replays(traffic, question.processes, done) as replays:
+        candidates, notes = _search(question, lines, replays)
         if (best := candidates[0]).failure:
             raise ValueError(f"no split of this memory serves the trace. {best.failure}")
+        wanted = lines.to_compare(best)
         mix = search.mix_of(best.split)
-        sizes = [int(memory * times) for times in _CURVE if question.curve]
-        sizes = [size for size in sizes if size >= splitter.least_memory]
-        jobs = [(stock, splitter.default(memory)), (stock, best.split)]
+        sizes = [int(question.memory * times) for times in _CURVE if question.curve]
+        sizes = [size for size in sizes if size >= lines.least_memory]
+        jobs = []
         for size in sizes:
-            split = best.split if size == memory else splitter.split(size, mix)
-            jobs += [(ours, split), (stock, splitter.default(size))]
-        at_default, at_best, *curve = replays.run(jobs)
-    limit = ceiling(workload, ours.page, question.warmup)
+            ours = best.candidate if size == question.memory else lines.scaled(mix, size)
+            jobs += [ours, Candidate(with_cache(lines.plain, False), False, size)]
+        trials = replays.run([*wanted.values(), lines.given, *jobs])
+    rows = [Row(name, trial) for (_, name), trial in zip(wanted, trials, strict=False)]
+    given, *curve = trials[len(rows) :]
+    if all(row.trial is not given for row in rows):
+        rows.append(Row("as given", given))
+    notes = [*question.notes, *notes, *_cautions(question, candidates), *unplayed]
+    limit = ceiling(traffic.workload, facts.page, traffic.warmup)
     return Plan(
         trace=question.trace,
-        launch=question.launch,
-        costs=costs,
-        memory=memory,
-        serving=ours,
+        facts=facts,
+        memory=question.memory,
+        concurrency=traffic.concurrency,
         versions={"sglang": sglang.__version__, "unified-cache": version("sglang-unified-cache")},
         requests=len(limit.prompts),
-        warmup=question.warmup,
+        warmup=traffic.warmup,
         prompt_tokens=sum(limit.prompts),
         ceiling=limit.hit_rate,
-        best=best,
-        stock_at_best=at_best,
-        stock_at_default=at_default,
+        verdict=judge(given, [row.trial for row in rows]),
+        given=given,
+        rows=rows,
         candidates=candidates,
         curve=list(map(Point, sizes, curve[::2], curve[1::2])),
-        notes=[*question.notes, *notes, *_cautions(question, costs, candidates)],
+        notes=[note[0].upper() + note[1:] for note in notes],
     )
 
 
-def _search(
-    question: Question, splitter: Splitter, replays: Replays, ours: Settings
-) -> tuple[list[Split], list[str]]:
+class _Lines:
+    """The launch lines to try. They differ only in the cache and in how memory is divided."""
+
+    def __init__(self, question: Question) -> None:
+        self._facts, self._memory = facts, memory = question.facts, question.memory
+        settled = _spelled_out(question.line, facts)
+        is_ours = facts.given.radix_cache_backend == BACKEND
+        self.given = Candidate(with_cache(settled, is_ours), is_ours, memory)
+        self.plain = settled.without(*SIZE_FLAGS, SHARED_FLAG)
+        running = room = min(question.traffic.concurrency, facts.most_running or sys.maxsize)
+        self.default_mix = search.USUAL[0]
+        try:
+            (tokens, window_tokens, states), _, room = server_pools(
+                self.plain.flags, BACKEND, memory
+            )
+            self.default_mix = Mix(window_tokens / tokens, states / tokens)
+        except RefusedError:
+            pass  # another split may do, or else the splitter says how much memory would
+        chunk = facts.chunk or question.longest + facts.page
+        for most in (running, min(running, room)):  # failing all, as many as the default sizes run
+            serving = Settings(page=facts.page, chunk=chunk, max_running=most)
+            self.splitter = Splitter(facts.costs, serving, question.longest)
+            if self.splitter.least_memory <= memory:
+                break
+        self.least_memory = self.splitter.least_memory
+
+    def fixed(self, split: Split, memory: int) -> Candidate:
+        """SGLang may need some of the memory for other things, which then comes out of FULL."""
+
+        def line_for(split: Split) -> Line:
+            sizes = split.flags(self._facts.attention_replicas)
+            return with_cache(self.plain, True).plus(*sizes)
+
+        try:
+            tokens = server_pools(line_for(split).flags, BACKEND, memory).sizes.tokens
+        except RefusedError:
+            tokens = split.tokens  # its replay will fail, and say why
+        return Candidate(line_for(split._replace(tokens=tokens)), True, memory)
+
+    def scaled(self, mix: Mix, memory: int) -> Candidate:
+        return self.fixed(self.splitter.split(memory, mix), memory)
+
+    def to_compare(self, best: Trial) -> dict[tuple[bool, str], Candidate]:
+        """For each cache, the smaller changes first."""
+        lines = {"default": self.plain}
+        if self._facts.may_share or self._facts.is_shared:
+            lines["shared"] = self.plain.plus(SHARED_FLAG)
+        lines["planned"] = best.candidate.line
+        return {
+            (is_ours, name): Candidate(with_cache(line, is_ours), is_ours, self._memory)
+            for is_ours in (True, False)
+            for name, line in lines.items()
+        }
+
+
+def _spelled_out(line: Line, facts: Facts) -> Line:
+    """With all that the replays assume, since SGLang's defaults vary with the device."""
+    settings = {"--page-size": str(facts.page)}
+    if facts.chunk:
+        settings["--chunked-prefill-size"] = str(facts.chunk * facts.attention_replicas)
+    if facts.costs.state:
+        settings["--mamba-radix-cache-strategy"] = facts.strategy
+    for flag, value in settings.items():
+        is_overruled = flag == "--page-size" and line.value_of(flag) != value
+        line = line if line.has(flag) and not is_overruled else line.plus(flag, value)
+    return line
+
+
+def _search(question: Question, lines: _Lines, replays: Replays) -> tuple[list[Trial], list[str]]:
     """The splits that were tried, the best first, and notes."""
+    facts, trials = question.facts, dict[Split, Trial]()
 
     def score(splits: Sequence[Split]) -> list[float]:
-        trials = replays.run([(ours, split) for split in splits])
-        return [-1 if trial.hit_rate is None else trial.hit_rate for trial in trials]
+        played = replays.run([lines.fixed(split, question.memory) for split in splits])
+        trials.update(zip(splits, played, strict=True))
+        return [-1 if trial.hit_rate is None else trial.hit_rate for trial in played]
 
     def waves(jobs: int) -> int:
         return -(-jobs // question.processes)
 
-    length = fmean(each.input_length + each.output_length for each in question.workload.records)
-    starts = [*search.USUAL, search.suited_to(length, ours.window + ours.page)]
+    records = question.traffic.workload.records
+    length = fmean(each.input_length + each.output_length for each in records)
+    suited = search.suited_to(length, facts.costs.window + facts.page)
     start, notes = time.monotonic(), []
-    climb = search.Search(splitter, question.memory, starts, score)
+    starts = [lines.default_mix, *search.USUAL[1:], suited]
+    climb = search.Search(lines.splitter, question.memory, starts, score)
     per_wave = (time.monotonic() - start) / waves(len(climb.rates))
-    points = (len(_CURVE) - 1) * question.curve
-    to_come = waves(search.SPLITS_PER_ROUND) + waves(points + _STOCK_COST * (2 + points))
+    others = 1 + (facts.may_share or facts.is_shared) + (len(_CURVE) - 1) * question.curve
+    to_come = waves(search.SPLITS_PER_ROUND) + waves(others + _STOCK_COST * (1 + others))
     for _ in range(search.ROUNDS):
         if time.monotonic() + _CAUTION * per_wave * to_come > question.deadline:
             notes.append("The search was cut short for time. Raise --minutes to try more splits.")
             break
         if not climb.refine():
             break
-    return sorted(climb.rates, key=lambda split: -climb.rates[split]), notes
+    best_first = sorted(climb.rates, key=lambda split: -climb.rates[split])
+    return [trials[split] for split in best_first], notes
 
 
-def _cautions(question: Question, costs: Costs, candidates: Sequence[Trial]) -> list[str]:
+def _cautions(question: Question, candidates: Sequence[Trial]) -> list[str]:
     notes = []
-    if costs.shape == "full":
+    if question.facts.costs.has_one_pool:
         notes.append("SGLang gives this model one pool, so there is nothing to split.")
     elif len(candidates) > 1 and len({trial.hit_rate for trial in candidates}) == 1:
         notes.append("Every split did equally well. The trace may be too short to fill the pools.")
-    if states := candidates[0].split.states:
-        notes.append(
-            f"With {states:,} states SGLang runs at most {states // STATES_PER_REQUEST:,} requests"
-            " at once. If you need more, plan with a higher --concurrency."
-        )
-    if question.longest > costs.context:
-        notes.append(
-            f"The longest request has {question.longest:,} tokens, but the model's context is"
-            f" {costs.context:,}. It was planned for all the same."
-        )
+    if not question.facts.costs.has_one_pool:
+        room, asked = candidates[0].room, question.traffic.concurrency
+        if room == question.facts.most_running:
+            more = "That is the line's --max-running-requests."
+        elif room < asked:
+            more = f"This memory is too little for all {asked:,} that are in flight."
+        else:
+            more = "If you need more, plan with a higher --concurrency."
+        notes.append(f"The planned split has room for {room:,} running requests. {more}")
     return notes

@@ -1,29 +1,22 @@
 """A finished plan."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from unified_cache.launch.facts import Facts
+from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
-from unified_cache.plan.launch import Launch
-from unified_cache.plan.splits import Costs, Split
-from unified_cache.replay.settings import Settings
+from unified_cache.plan.trial import Trial
+from unified_cache.plan.verdict import Verdict
 
 FORMAT_VERSION = 1
 
 
-class Trial(NamedTuple):
-    """One replay. It has a hit rate, or else the reason why these pools cannot serve the trace."""
-
-    split: Split
-    hit_rate: float | None
-    misses: Mapping[str, int] | None
-    """Prompt tokens by reason. Stock's cache tells none."""
-    failure: str | None
-
-    @property
-    def shown(self) -> str:
-        return "too small" if self.hit_rate is None else f"{self.hit_rate:.1%}"
+class Row(NamedTuple):
+    sizes: str
+    """Where the pools' sizes come from."""
+    trial: Trial
 
 
 class Point(NamedTuple):
@@ -37,53 +30,63 @@ class Point(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     trace: str
-    launch: Launch
-    costs: Costs
+    facts: Facts
     memory: int
-    serving: Settings
+    concurrency: int
+    """The most requests that were in flight, running or waiting."""
     versions: Mapping[str, str]
     requests: int
     """Counted ones: those after the warm-up."""
     warmup: int
     prompt_tokens: int
     ceiling: float
-    best: Trial
-    stock_at_best: Trial
-    stock_at_default: Trial
+    verdict: Verdict
+    given: Trial
+    rows: Sequence[Row]
     candidates: Sequence[Trial]
+    """The fixed splits, the best first."""
     curve: Sequence[Point]
     notes: Sequence[str]
 
-    def flags(self) -> list[str]:
-        """With all that the replays assumed, since SGLang's defaults vary with the device."""
-        serving = self.serving
-        flags = ["--radix-cache-backend", BACKEND, *self.best.split.flags()]
-        flags += ["--page-size", str(serving.page), "--chunked-prefill-size", str(serving.chunk)]
-        if serving.has_state:
-            flags += ["--mamba-radix-cache-strategy", serving.strategy]
-            flags += ["--disable-overlap-schedule"] * (not serving.tracks_states)
-        return flags + self.launch.flags()
-
-    def comparison(self) -> list[tuple[str, str, Trial]]:
-        """Cache, split and result."""
-        return [
-            (BACKEND, "planned", self.best),
-            ("stock", "planned", self.stock_at_best),
-            ("stock", "default", self.stock_at_default),
-        ]
+    @property
+    def line(self) -> Line:
+        return self.verdict.choice.candidate.line
 
     def as_json(self) -> dict[str, object]:
-        costs, serving = self.costs, self.serving
+        facts, costs, given, best = (
+            self.facts,
+            self.facts.costs,
+            self.facts.given,
+            self.candidates[0],
+        )
+        rows = {(trial.candidate.is_ours, sizes): self._trial(trial) for sizes, trial in self.rows}
         return {
             "format_version": FORMAT_VERSION,
             "versions": self.versions,
+            "verdict": {
+                "text": " ".join(self.verdict.sentences),
+                "launch_line": [*self.line.command, *self.line.flags],
+                "flags": _flags(self.line),
+                "saved_tokens": self.verdict.saved,
+                "stock_does_as_well": self.verdict.stock_does_as_well,
+                **self._trial(self.verdict.choice),
+            },
             "trace": {
                 "name": self.trace,
                 "warmup": self.warmup,
                 "requests": self.requests,
                 "prompt_tokens": self.prompt_tokens,
             },
-            "model": {**asdict(self.launch), "shape": costs.shape, "window": costs.window or None},
+            "model": {
+                "model": given.model_path,
+                "tp": given.tp_size,
+                "dtype": given.dtype,
+                "kv_cache_dtype": given.kv_cache_dtype,
+                "mamba_ssm_dtype": given.mamba_ssm_dtype,
+                "trust_remote_code": given.trust_remote_code,
+                "shape": costs.shape,
+                "window": costs.window or None,
+            },
             "bytes": {
                 "memory": self.memory,
                 "full_token": costs.full_token,
@@ -91,14 +94,20 @@ class Plan:
                 "state": costs.state,
             },
             "settings": {
-                "page": serving.page,
-                "chunk": serving.chunk,
-                "concurrency": serving.max_running,
+                "page": facts.page,
+                "chunk": facts.chunk,
+                "concurrency": self.concurrency,
+                "concurrency_reached": best.most_running,
+                "replicas": facts.replicas,
             },
-            "flags": self.flags(),
-            "planned": self._trial(self.best),
-            "stock_at_planned": self._trial(self.stock_at_best),
-            "stock_at_default": self._trial(self.stock_at_default),
+            "flags": _flags(best.candidate.line),
+            "planned": self._trial(best),
+            "given": self._trial(self.given),
+            "default": rows[True, "default"],
+            "shared": rows.get((True, "shared")),
+            "stock_at_planned": rows[False, "planned"],
+            "stock_at_default": rows[False, "default"],
+            "stock_at_shared": rows.get((False, "shared")),
             "ceiling": {"hit_rate": self.ceiling},
             "candidates": [self._trial(trial) for trial in self.candidates],
             "curve": [
@@ -111,8 +120,16 @@ class Plan:
     def _trial(self, trial: Trial) -> dict[str, object]:
         return {
             **trial.split._asdict(),
-            "bytes": sum(self.costs.bytes_of(trial.split)),
+            "bytes": sum(trial.split.bytes_at(self.facts.costs)),
             "hit_rate": trial.hit_rate,
             "miss_tokens": trial.misses,
             "failure": trial.failure,
+            "running_requests": trial.room,
+            "mean_running": round(trial.mean_running, 1),
+            "most_running": trial.most_running,
         }
+
+
+def _flags(line: Line) -> list[str]:
+    """For a caller that names the model itself."""
+    return list(line.without("--model-path").flags)

@@ -1,12 +1,19 @@
 """Ways to divide memory between the pools, and the SGLang flags that ask for them."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from unified_cache.launch.costs import Costs
 from unified_cache.plan.sizes import format_bytes
-from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
+from unified_cache.replay.settings import Settings
 
+SIZE_FLAGS = (
+    "--max-total-tokens",
+    "--swa-full-tokens-ratio",
+    "--swa-prefix-tails",
+    "--max-mamba-cache-size",
+    "--mamba-full-memory-ratio",
+)
 _DECODE_LAG = 128
 """A decoding request frees the slots behind its window about this often."""
 _RATIO_DIGITS = 4
@@ -24,10 +31,19 @@ class Split(NamedTuple):
     states: int = 0
     swa_ratio: float = 0
 
-    def flags(self) -> list[str]:
+    def flags(self, attention_replicas: int = 1) -> list[str]:
         flags = ["--max-total-tokens", str(self.tokens)]
         flags += ["--swa-full-tokens-ratio", f"{self.swa_ratio:g}"] * bool(self.window_tokens)
-        return flags + ["--max-mamba-cache-size", str(self.states)] * bool(self.states)
+        states = self.states * attention_replicas  # of the three, SGLang divides only this
+        return flags + ["--max-mamba-cache-size", str(states)] * bool(states)
+
+    def bytes_at(self, costs: Costs) -> tuple[int, int, int]:
+        """For each pool. SGLang allocates one state more than it is asked for."""
+        return (
+            self.tokens * costs.full_token,
+            self.window_tokens * costs.swa_token,
+            (self.states + 1) * costs.state,
+        )
 
 
 class Mix(NamedTuple):
@@ -35,32 +51,6 @@ class Mix(NamedTuple):
 
     window_tokens: float
     states: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class Costs:
-    """Bytes on one GPU, over all layers, and what else the model's config settles."""
-
-    full_token: int
-    swa_token: int = 0
-    state: int = 0
-    window: int = 0
-    context: int
-    default_swa_ratio: float = 0.8
-    default_mamba_ratio: float = 0.9
-
-    @property
-    def shape(self) -> str:
-        kinds = ["swa"] * bool(self.swa_token) + ["mamba"] * bool(self.state)
-        return "+".join(kinds) or "full"
-
-    def bytes_of(self, split: Split) -> tuple[int, int, int]:
-        """For each pool. SGLang allocates one state more than it is asked for."""
-        return (
-            split.tokens * self.full_token,
-            split.window_tokens * self.swa_token,
-            (split.states + 1) * self.state,
-        )
 
 
 class Splitter:
@@ -74,9 +64,9 @@ class Splitter:
         window = self._round_up(window) if costs.swa_token else 0
         # The SWA pool cannot be the larger one.
         tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + self._page)
-        states = STATES_PER_REQUEST * serving.max_running if costs.state else 0
+        states = costs.states_per_request * serving.max_running if costs.state else 0
         self.least = Split(tokens, window, states)
-        self.least_memory = sum(costs.bytes_of(self._sized(tokens, Mix(0, 0))))
+        self.least_memory = self._price(tokens, Mix(0, 0))
 
     def split(self, memory: int, mix: Mix) -> Split:
         """The largest pools that fit, as near to `mix` as serving allows."""
@@ -84,7 +74,7 @@ class Splitter:
             raise ValueError(
                 f"{format_bytes(memory)} is too little: serving this trace takes at least"
                 f" {format_bytes(self.least_memory)} ({self.least_memory:,} bytes). Give more"
-                " --memory, or lower --concurrency or --chunk."
+                " --memory, a lower --concurrency, or smaller chunks."
             )
         while not self._fits(self.least.tokens, mix, memory):
             mix = Mix(*(share * _YIELD for share in mix))
@@ -97,19 +87,14 @@ class Splitter:
                 too_many = pages
         return self._sized(fits * self._page, mix)
 
-    def default(self, memory: int) -> Split:
-        """What SGLang makes of this memory when no flag sizes a pool. It may not serve."""
-        costs, states = self.costs, 0
-        if costs.state:
-            share = costs.default_mamba_ratio / (1 + costs.default_mamba_ratio)
-            states = max(0, int(memory * share // costs.state) - 1)
-            memory = max(0, memory - (states + 1) * costs.state)
-        ratio = costs.default_swa_ratio if costs.swa_token else 0
-        tokens = self._round_down(memory / (costs.full_token + ratio * costs.swa_token))
-        return Split(tokens, self._round_down(tokens * ratio), states, ratio)
-
     def _fits(self, tokens: int, mix: Mix, memory: int) -> bool:
-        return sum(self.costs.bytes_of(self._sized(tokens, mix))) <= memory
+        return self._price(tokens, mix) <= memory
+
+    def _price(self, tokens: int, mix: Mix) -> int:
+        """SGLang charges for the window tokens before it rounds them to pages."""
+        split = self._sized(tokens, mix)
+        charged = split._replace(window_tokens=math.ceil(tokens * split.swa_ratio))
+        return sum(charged.bytes_at(self.costs))
 
     def _sized(self, tokens: int, mix: Mix) -> Split:
         ratio, states = 0.0, 0

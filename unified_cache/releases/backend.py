@@ -29,8 +29,12 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
 
     if role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
         with suppress(Exception):  # `build` refuses such an SGLang, or says that nothing was sized
-            cache_class()
+            cache = cache_class()
             module("sizing").install()
+
+            from unified_cache.adapter import preflight
+
+            preflight.install(cache)
 
 
 def _build(context: object) -> object:

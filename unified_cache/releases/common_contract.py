@@ -10,7 +10,10 @@ USES: Uses = {
     "arg_groups.kv_shard_hook": "handle_kv_cache_sharding",
     "arg_groups.model_override_base": "ep_joiner_of(cfg) model_config_of resolving_view",
     "arg_groups.overrides": "collect_model_override_declarations declare_resolution",
-    "configs.model_config": "AttentionArch ModelConfig ModelImpl",
+    "configs.model_config": """
+        AttentionArch ModelConfig ModelImpl
+        get_dsa_index_kpool get_dsa_index_kpool_compress is_deepseek_dsa
+    """,
     "constants": "HEALTH_CHECK_RID_PREFIX",
     "disaggregation.kv_events:StorageMedium": "CPU GPU",
     "distributed.communication_tags:P2PTag": "HICACHE_PP_SYNC",
@@ -20,6 +23,7 @@ USES: Uses = {
     """,
     "hardware_backend.mlx.runtime": "use_mlx()",
     "layers.attention.dsv4.unified_kv_gate": "is_unified_kv_triton()",
+    "layers.attention.qsa.config": "parse_qsa_profile",
     "managers.cache_controller": """
         CacheOperation(host_indices, device_indices, node_id=, pool_transfers=)
     """,
@@ -29,7 +33,7 @@ USES: Uses = {
     "mem_cache.allocator": "BaseTokenToKVPoolAllocator",
     "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
     "mem_cache.base_prefix_cache": """
-        BasePrefixCache
+        BasePrefixCache CacheRequestOutcome
         DecLockRefResult()
         InsertResult(prefix_len=, last_device_node=, mamba_exist=)
         MatchResult(device_prefix_len=, last_device_node=, last_host_node=, best_match_node=,
@@ -59,6 +63,9 @@ USES: Uses = {
     "mem_cache.hicache_storage": """
         PoolTransfer(name=, host_indices=, device_indices=, hit_policy=, indices_from_pool=)
     """,
+    "mem_cache.hicache_storage:HiCacheStorageConfig": """
+        attn_cp_rank attn_cp_size is_mla_model tp_rank tp_size
+    """,
     "mem_cache.hicache_storage:PoolName": "KV MAMBA SWA",
     "mem_cache.hicache_storage:SidecarPoolSpec": "hit_policy indices_from_pool pool_name",
     "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController": """
@@ -66,17 +73,20 @@ USES: Uses = {
         transfer_layer_id_max write_fence_stream write_policy _l2_load_transfers _l2_transfers
         allocate_host_transfers(device_indices, extra_pools, reclaim=)
         load(host_indices=, node_id=, extra_pools=)
+        parse_storage_backend_extra_config
         register_host_pool_entry(entry)
         reset()
         start_loading()
         start_writing()
         write(device_indices, node_id=, extra_pools=, flush=)
+        _generate_storage_config(model_name, storage_backend_extra_config)
         _move_op_indices(op)
         _move_write_operation(op)
     """,
     "mem_cache.hybrid_cache.hybrid_pool_assembler": """
         attach_hybrid_pool_to_unified_cache(cache, params, server_args, load_cache_event=)
     """,
+    "mem_cache.kv_cache_builder": "uses_ssm_state",
     "mem_cache.kv_cache_configurator:KVCacheConfigurator": """
         attn_dp_size is_hybrid_swa layer_info mambaish_config model_config page_size pp_size
         kv_cache_dtype post_capture_kv_active server_args sliding_window_size spec_algorithm
@@ -96,7 +106,14 @@ USES: Uses = {
         get_mamba_ping_pong_other_idx(mamba_next_track_idx)
     """,
     "mem_cache.pool_host": "PoolEntry",
-    "mem_cache.pool_host:HostPoolGroup": "destroy entry_map free get_entry release_transfers",
+    "mem_cache.pool_host:HostPoolGroup": """
+        destroy entry_map free get_entry layout_lease release_transfers
+    """,
+    "mem_cache.pool_host.base:HostKVCache": """
+        get_dummy_flat_data_page()
+        get_data_page(index)
+        set_from_flat_data_page(index, data_page)
+    """,
     "mem_cache.qsa_kv_pool": "QSATokenToKVPool",
     "mem_cache.radix_cache:RadixKey": "cache_salt extra_key limit token_ids",
     "mem_cache.registry": "default_radix_cache_factory(ctx)",
@@ -104,10 +121,11 @@ USES: Uses = {
         disable_radix_cache enable_hierarchical_cache full_tokens_per_layer is_hybrid_ssm
         is_hybrid_swa model_config params server_args tp_worker
     """,
+    "mem_cache.storage:StorageBackendFactory": "create_backend",
     "mem_cache.unified_cache.component_type:ComponentType": "FULL MAMBA SWA",
     "mem_cache.unified_radix_cache": "UnifiedRadixCache",
     "model_executor.pool_configurator": """
-        DefaultPoolConfigurator
+        DefaultPoolConfigurator DSV4PoolConfigurator
         compute_swa_request_cap(page_size=, window=, attn_dp_size=, max_running_requests=)
         create_memory_pool_configurator(kvc)
     """,
@@ -120,13 +138,17 @@ USES: Uses = {
     "plugins.hook_registry": "HookRegistry HookType",
     "runtime_context": """
         get_context()
+        get_device()
         get_disagg()
         get_exec()
+        get_lora()
         get_memory()
+        get_model()
         get_observability()
         get_parallel()
         get_schedule()
         get_server_args()
+        get_serving()
         get_spec()
         mamba_checkpoint_grid(tree_page)
         mamba_track_grid(tree_page)
@@ -142,7 +164,11 @@ USES: Uses = {
         chunked_prefill_size enable_priority_scheduling mamba_full_memory_ratio max_mamba_cache_size
         max_running_requests mem_fraction_static radix_cache_backend swa_full_tokens_ratio
         radix_eviction_policy speculative_algorithm _radix_eviction_policy_explicitly_set
-        speculative_draft_kv_cache_dtype
+        speculative_draft_kv_cache_dtype speculative_draft_model_path
+        speculative_draft_model_revision hicache_storage_backend_extra_config
+        hicache_storage_prefetch_policy download_dir dtype json_model_override_args kv_cache_dtype
+        load_format lora_paths model_impl model_path quantization quantization_param_path revision
+        weight_version
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

@@ -41,6 +41,10 @@ class ReplayPools(Protocol):
         """As a scheduler does first. The scratch space for drafts may depend on them."""
 
     @abstractmethod
+    def check_shared(self, configurator: SglangObject) -> None:
+        """Raise what a server would, after sizing, as it builds the pools on shared memory."""
+
+    @abstractmethod
     def state_slots(self, configurator: SglangObject) -> int:
         """How many a `KVCacheConfigurator` has settled on. On shared memory, to begin with."""
 

@@ -1,20 +1,27 @@
 """Pools and a prefix cache, built as a server builds them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_observability
+from sglang.srt.runtime_context import (
+    get_context,
+    get_exec,
+    get_memory,
+    get_observability,
+    get_parallel,
+)
 
 from unified_cache.releases import backend
 from unified_cache.releases.objects import (
     SglangObject,
 )
-from unified_cache.replay import host, pools, stand_ins
+from unified_cache.replay import host, pools, stand_ins, storage
+from unified_cache.replay.environment import environment
 from unified_cache.replay.release import POOLS, SHARED_POOLS
 from unified_cache.replay.settings import Settings
 
@@ -25,6 +32,8 @@ MODEL_CONFIG = SimpleNamespace(
     is_encoder_decoder=False,
     hf_text_config=SimpleNamespace(),
 )
+# A store asks which rank it is for.
+_ONE_RANK = {"tp_rank": 0, "pp_rank": 0, "attn_cp_rank": 0, "attn_dcp_rank": 0}
 
 
 class Slots(NamedTuple):
@@ -94,6 +103,10 @@ class Engine:
             full_tokens_per_layer=self.capacity.full if settings.has_window else None,
         )
 
+    @property
+    def has_storage(self) -> bool:
+        return self.cache.cache_controller is not None and self.cache.enable_storage
+
     def free(self) -> Slots:
         """With shared pools, a count is negative while that pool is over its share."""
         return Slots(*(size - used for size, used in zip(self.capacity, self.used(), strict=True)))
@@ -157,10 +170,15 @@ def open_engine(settings: Settings) -> Iterator[Engine]:
 def configured(settings: Settings) -> Iterator[SglangObject]:
     """Set SGLang up as a server with these settings would be, and yield its `ServerArgs`."""
     backend.register()
+    capacity = settings.storage_bytes
     with (
-        stand_ins.environment(settings.environment),
+        environment(settings.environment),
         stand_ins.installed(),
+        nullcontext() if capacity is None else storage.modelled(capacity, settings.slot_bytes),
         get_context().override_server_args(**_server_args(settings)) as server_args,
+        get_parallel().override(**_ONE_RANK)
+        if get_memory().enable_hierarchical_cache
+        else nullcontext(),
     ):
         yield server_args
 
@@ -178,6 +196,7 @@ def _server_args(settings: Settings) -> dict[str, object]:
         "radix_eviction_policy_config": settings.policy_config,
         "_radix_eviction_policy_explicitly_set": settings.policy is not None,
         "mamba_radix_cache_strategy": settings.strategy if settings.has_state else "no_buffer",
-        "_mamba_cache_chunk_size": max(pools.STATE_CHUNK, settings.page),
+        "_mamba_cache_chunk_size": max(settings.state_chunk, settings.page),
+        **({} if settings.storage_bytes is None else host.host_tier() | storage.SERVER_ARGS),
         **settings.server_args,
     }

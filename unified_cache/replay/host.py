@@ -1,5 +1,6 @@
 """The host tier in process: SGLang's host pools and controller, with copies that take time."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -59,6 +60,12 @@ class Copy:
         self.synchronize()
 
 
+class _ForwardStream:
+    def wait_event(self, copy: Copy) -> None:
+        """All later work finds the data moved, though the scheduler has not seen the copy end."""
+        copy.move_data()
+
+
 class Link:
     """The two streams between device and host. It does nothing for a cache without a host tier.
 
@@ -71,10 +78,13 @@ class Link:
         """How many polls a copy stays unfinished for, unless it is waited for. May be infinite."""
         self.writes: deque[Copy] = deque()
         self.loads: deque[Copy] = deque()
+        self.wait_for_store: Callable[[], object] = partial(time.sleep, 0.001)
         self._cache = cache
         self._attached = cache.cache_controller is not None
         if self._attached:
-            engine = cache.cache_controller.l2_transfer_engine
+            controller = cache.cache_controller
+            controller.write_fence_stream = controller.load_fence_stream = _ForwardStream()
+            engine = controller.l2_transfer_engine
             engine.submit_device_to_host = _deferred(self.writes, engine.submit_device_to_host)
             engine.submit_host_to_device = _deferred(self.loads, engine.submit_host_to_device)
 
@@ -82,7 +92,14 @@ class Link:
     def busy(self) -> bool:
         """Whether the cache has yet to hear of a copy's end. A server is not idle until it has."""
         cache = self._cache
-        return self._attached and bool(cache.ongoing_write_through or cache.ongoing_load_back)
+        copies = self._attached and (cache.ongoing_write_through or cache.ongoing_load_back)
+        return bool(copies) or self._uses_store()
+
+    def _uses_store(self) -> bool:
+        if not (self._attached and self._cache.enable_storage):
+            return False
+        storage = self._cache.contents.storage
+        return bool(storage.backups.queue or storage.fetches.voters())
 
     def poll(self) -> None:
         """What a server does before it plans a step."""
@@ -94,11 +111,16 @@ class Link:
             if copy.age > self.delay:
                 copy.synchronize()
         self._cache.check_hicache_events()
+        if self._uses_store():  # a step here stands for many of a server's, and a fetch takes two
+            self._cache.check_hicache_events()
 
-    def finish(self) -> None:
+    def finish(self, waits_for_store: bool = True) -> None:
         """Let every copy end now, and tell the cache."""
         delay, self.delay = self.delay, 0
         self.poll()
+        while waits_for_store and self._uses_store():
+            self.wait_for_store()
+            self.poll()
         self.delay = delay
 
     def before_forward(self, batch: Batch) -> None:

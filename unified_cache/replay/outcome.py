@@ -21,6 +21,10 @@ class Outcome:
     """`computed`, by each of `core.misses.REASONS`. None for stock's cache, and for a part."""
     mean_running: float | None = None
     """Requests per decode step, the warm-up included. None for a ceiling, and for a part."""
+    storage: Mapping[str, int] | None = None
+    """The tokens that came from a modelled store, and the bytes moved, the warm-up included."""
+    most_running: int | None = None
+    """The most requests that ran at once. None where `mean_running` is."""
 
     @classmethod
     def of(

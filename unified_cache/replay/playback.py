@@ -14,7 +14,7 @@ import torch
 from unified_cache.adapter.request import record_of
 from unified_cache.adapter.settings import RECORD_VARIABLE
 from unified_cache.core.misses import REASONS
-from unified_cache.replay.engine import open_engine
+from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, check_playable
 from unified_cache.replay.pacing import Pacing
 from unified_cache.replay.request import Request
@@ -53,24 +53,36 @@ def play(
         open_engine(replace(settings, context=workload.longest, environment=environment)) as engine,
     ):
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
-        if (monitor := getattr(engine.cache, "monitor", None)) is not None:
-            monitor.advice = None  # it names a server's flags
+        explains = hasattr(engine.cache, "monitor")
+        without_advice(engine)
         pacing = Pacing(scheduler, [record.recorded for record in workload.records])
         try:
             for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
-                if monitor is not None and len(hits) >= warmup:
+                if explains and len(hits) >= warmup:
                     misses = list(map(add, misses, record_of(request.req).misses or ()))
                 hits.append(hit)
                 advance()
         except StalledError as error:
             raise _does_not_fit(workload, settings, error.request) from None
+        except AssertionError as error:
+            if settings.backend is not None:
+                raise
+            raise ValueError(f"stock's cache fails here, as would a server: {error}") from error
         engine.link.finish()
         engine.check_idle()
+        stored = engine.cache.attachment.store.metrics.totals if engine.has_storage else None
     seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
-    reasons = None if monitor is None else dict(zip(REASONS, misses, strict=True))
+    reasons = dict(zip(REASONS, misses, strict=True)) if explains else None
     running = scheduler.decoded_tokens / max(scheduler.decode_steps, 1)
     outcome = Outcome.of(workload, hits, warmup, seconds)
-    return replace(outcome, misses=reasons, mean_running=running)
+    most = scheduler.most_running
+    return replace(outcome, misses=reasons, mean_running=running, most_running=most, storage=stored)
+
+
+def without_advice(engine: Engine) -> None:
+    """The advice in the log names a server's flags."""
+    if (monitor := getattr(engine.cache, "monitor", None)) is not None:
+        monitor.advice = None
 
 
 def admit_all(

@@ -23,10 +23,11 @@ from unified_cache.replay.release import POOLS, SHARED_POOLS
 from unified_cache.replay.settings import Settings
 
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
-STATE_CHUNK = 64
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
 # A token of a shared buffer takes a multiple of these bytes: a key and a value of this dimension.
 _UNIT_BYTES, _UNIT_DIM = 32, 8
+_STATE_ALIGNMENT = 64
+"""SGLang 1.0.1 pads each part of a state in shared memory to a multiple of these bytes."""
 
 
 def window_layers(settings: Settings) -> list[int]:
@@ -62,12 +63,17 @@ def _widths(settings: Settings) -> tuple[int, int, int]:
     units = -(-settings.head_dim // _UNIT_DIM)
     if (real := settings.slot_bytes) is None:
         return units * _UNIT_DIM, units * _UNIT_DIM, 1
-    ratio = real.window_tokens / real.tokens
-    units = next(n for n in count(units) if abs(round(n * ratio) - n * ratio) <= n * ratio / 100)
     one, two = (state_params(heads).mamba_cache_per_req for heads in (1, 2))
-    state = max(units, round(real.states / real.tokens * units)) * _UNIT_BYTES
-    heads = max(1, 1 + (state - one) // (two - one))
-    return units * _UNIT_DIM, max(1, round(units * ratio)) * _UNIT_DIM, heads
+    for full in count(units):
+        window, state = (full * size / real.tokens for size in real[1:])
+        state *= _UNIT_BYTES
+        heads = max(1, 1 + int(state - one) // (two - one))
+        parts = 2 * one - two, heads * (two - one)  # the convolution's, and the heads'
+        padded = sum(-(-part // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for part in parts)
+        fitted = (round(window), window), (sum(parts), state), (padded, state)
+        if all(abs(got - wanted) <= wanted / 100 for got, wanted in fitted if wanted):
+            return full * _UNIT_DIM, max(1, round(window)) * _UNIT_DIM, heads
+    raise AssertionError
 
 
 def layout_of(settings: Settings) -> Layout:
@@ -85,7 +91,7 @@ def layout_of(settings: Settings) -> Layout:
         full_layer=FULL_LAYER,
         windows=dict(zip(window_layers(settings), settings.windows, strict=True)),
         state=state_params(state_heads) if settings.has_state else None,
-        state_interval=max(STATE_CHUNK, settings.page),
+        state_interval=max(settings.state_chunk, settings.page),
         tracks_states=settings.tracks_states,
         lazy_tracking=settings.strategy == "extra_buffer_lazy",
         shared=settings.shared,

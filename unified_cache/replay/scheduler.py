@@ -48,7 +48,7 @@ class Scheduler:
         self.chunked: Request | None = None
         """The request that is between two chunks of its prefill."""
         self.running: list[Request] = []
-        self.decode_steps = self.decoded_tokens = 0
+        self.decode_steps = self.decoded_tokens = self.most_running = 0
         self._admission = Admission(self.cache)
         self._processed_tokens = 0
         self._unfinished: dict[Req, Request] = {}
@@ -72,7 +72,13 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         request.req.arrival_processed_tokens = self._processed_tokens
+        self._prefetch(request.req)
         self.waiting.append(request)
+
+    def _prefetch(self, req: Req) -> None:
+        if self.engine.has_storage:
+            req.init_next_round_input(self.cache, cow_mamba=False)
+            self.cache.prefetch_from_storage(req.cache_request_handle)
 
     def step(self, decode_steps: int = DECODE_STEPS) -> None:
         """Prefill if anything can be admitted, and decode otherwise."""
@@ -101,8 +107,17 @@ class Scheduler:
         requests = self._admit() if self.waiting or self.chunked else []
         if not requests:
             return []
+        self.most_running = max(self.most_running, len(self.running) + len(requests))
         batch = self._batch(requests, self.chunked)
-        batch.prepare_for_extend()
+        try:
+            batch.prepare_for_extend()
+        except RuntimeError as error:
+            if "out of memory" not in str(error).lower():
+                raise
+            raise ValueError(
+                "SGLang has admitted a prefill that it has no memory for, which would stop a"
+                " server. Give more memory, or fewer requests at a time."
+            ) from error
         self._processed_tokens += batch.extend_num_tokens
         self.engine.link.before_forward(batch)
         self.model.prefill(batch, requests)
@@ -126,8 +141,14 @@ class Scheduler:
         if self.chunked:
             chunked = self._continue_chunk(adder, self.chunked.req, queue)
         with self._state_slots_set_aside(adder):
-            for req in queue[: self.engine.rows.available_size()]:
-                if self._admission.is_closed(adder) or not self._offer(adder, req, chunked):
+            rows, already = self.engine.rows.available_size(), len(adder.can_run_list)
+            for req in queue if self.engine.has_storage else queue[:rows]:  # some wait for a store
+                is_full = len(adder.can_run_list) - already >= rows
+                if (
+                    is_full
+                    or self._admission.is_closed(adder)
+                    or not self._offer(adder, req, chunked)
+                ):
                     break
         if chunked and adder.new_chunked_req:
             raise ValueError(
@@ -147,6 +168,12 @@ class Scheduler:
 
     def _offer(self, adder: Adder, req: Req, chunked: Req | None) -> bool:
         """Try to admit a request. Return whether to go on with the next."""
+        if self.engine.has_storage:
+            if not self.cache.check_prefetch_progress(req.cache_request_handle):
+                return True
+            loaded, start = self.cache.pop_prefetch_loaded_span(req.cache_request_handle)
+            if loaded:
+                req.storage_hit_length, req.storage_hit_start = loaded, start
         self._admission.match(adder, req)
         verdict = adder.add_one_req(req, chunked is not None, None)
         if req not in adder.can_run_list[-1:]:

@@ -34,6 +34,8 @@ class Settings:
     window_ring: bool = False
     """Such a model keeps a ring for each request, in place of a pool of pages."""
     strategy: str = "extra_buffer"
+    state_chunk: int = 64
+    """How often the model's prefill kernel has a state to give."""
     eagle: bool = False
     """Makes keys bigrams. No draft tokens are allocated."""
 
@@ -47,6 +49,9 @@ class Settings:
     states: int = 256
     head_dim: int = 1
     """Half-precision numbers in one slot's key, for a stand-in model to write to."""
+
+    storage_bytes: float | None = None
+    """A modelled store's room for one GPU, which may be infinite. It brings a host tier."""
 
     schedule: str = "fcfs"
     chunk: int = 8192

@@ -1,6 +1,5 @@
 """What a replay puts in place of the parts of SGLang that need a GPU or a model."""
 
-import os
 import pkgutil
 from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -38,16 +37,3 @@ def replaced(values: Mapping[str, object], may_lack: Container[str] = ()) -> Ite
                 raise RuntimeError(f"a replay needs {target}, which this SGLang lacks.")
             setattr(owner, name, value)
         yield
-
-
-@contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Also undoes whatever SGLang sets meanwhile."""
-    before = dict(os.environ)
-    try:
-        os.environ.update(variables)
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)

@@ -1,11 +1,15 @@
 """The `unified-cache` command. Each subcommand imports its work late, so that --help is quick."""
 
 import sys
+from pathlib import Path
 
 import click
 
+from unified_cache.launch.line import LaunchError, Line
+from unified_cache.tools.check_command import check
 from unified_cache.tools.plan_command import plan
 from unified_cache.tools.replay_command import replay
+from unified_cache.tools.trace_options import memory_option
 from unified_cache.tools.verify_command import verify
 
 
@@ -18,6 +22,7 @@ def main() -> None:
     """
 
 
+main.add_command(check)
 main.add_command(replay)
 main.add_command(plan)
 main.add_command(verify)
@@ -46,6 +51,13 @@ class _DemoCommand(click.Command):
     help="How many requests to play. Default: 160, or 6 with --model.",
 )
 @click.option("--seed", default=0, show_default=True, help="Chooses the conversations.")
+@click.option(
+    "--storage",
+    metavar="DIR",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    help="Keep a storage tier in this folder. After the turns, restart the server and hit.",
+)
+@memory_option(required=False)
 @click.argument("sglang_flags", nargs=-1, metavar="[-- SGLANG_FLAGS]")
 def demo(
     model: str | None,
@@ -53,6 +65,8 @@ def demo(
     port: int | None,
     turns: int | None,
     seed: int,
+    storage: Path | None,
+    memory: int | None,
     sglang_flags: tuple[str, ...],
 ) -> None:
     """Start a real SGLang server with this cache on the CPU, and play conversations against it.
@@ -60,18 +74,39 @@ def demo(
     The built-in model mixes full attention, a sliding window and mamba. It computes with integers,
     so every token is checked against a cache-free oracle.
 
+    After -- come more of SGLang's flags, or a whole launch line, which is served as it stands.
+
     Exits with 1 if any reply is wrong, and with 2 if the server fails.
     """
-    if sglang_flags and not sglang_flags[0].startswith("-"):
+    try:
+        line = Line.parse(sglang_flags) if sglang_flags else Line(())
+    except LaunchError:
         raise click.UsageError(
             f"Unexpected argument {sglang_flags[0]!r}. Name a model with --model, and put SGLang's"
             " flags after --."
-        )
+        ) from None
+    if model is not None and line.has("--model-path"):
+        raise click.UsageError("The launch line names a model. Remove --model.")
     if model is not None and not model.strip():
         raise click.UsageError("--model is empty. Give a Hugging Face name or a model folder.")
-    if turns is None:
-        turns = 160 if model is None else 6
+    if storage is not None:
+        try:
+            storage.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise click.UsageError(f"Cannot make {str(storage)!r}: {error.strerror}.") from None
 
     from unified_cache.tools.demo import run_demo
 
-    sys.exit(run_demo(model, sglang_flags, turns=turns, seed=seed, port=port, serve=serve))
+    sys.exit(
+        run_demo(
+            model,
+            line.flags,
+            turns=turns,
+            seed=seed,
+            port=port,
+            serve=serve,
+            storage=storage,
+            memory=memory,
+            variables=line.variables,
+        )
+    )

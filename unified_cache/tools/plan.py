@@ -1,40 +1,35 @@
 """`unified-cache plan`: put the question, show progress, and print the answer."""
 
 import json
-import sys
-import textwrap
 import time
-import warnings
-from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from unified_cache.plan import wording
+from unified_cache.core.sizing import Sizes
+from unified_cache.launch.line import Line
+from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.plan.excerpt import MOST_REQUESTS, excerpt
-from unified_cache.plan.launch import Launch
-from unified_cache.plan.result import Plan, Trial
-from unified_cache.plan.splits import Split
-from unified_cache.replay.settings import Settings
-from unified_cache.tools.plan_options import PlanOptions
-from unified_cache.tools.terminal import waiting
+from unified_cache.plan.trial import Trial
+from unified_cache.replay.environment import environment
+from unified_cache.tools.plan_options import PlanOptions, line_of, with_strategy
+from unified_cache.tools.terminal import WIDTH, paragraph, print_table, sglang_kept_quiet, waiting
 from unified_cache.tools.trace_options import load_workload
+from unified_cache.traces.trace import printable
 from unified_cache.traces.workload import Workload
 
-_WIDTH = 96
+if TYPE_CHECKING:
+    from unified_cache.plan.result import Plan
 
 
-def run_plan(options: PlanOptions) -> None:
+def run_plan(line: Line | None, options: PlanOptions) -> None:
     report = options["report"]
-    trace = Path(options["trace"])
-    if report and report.exists() and trace.exists() and report.samefile(trace):
+    traces = filter(Path.exists, map(Path, options["trace_paths"]))
+    if report and report.exists() and any(map(report.samefile, traces)):
         raise ValueError("--report names the trace. Choose another file.")
-    # SGLang's imports warn about a missing GPU, and standard output is for the plan alone.
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-        plan = _make(options)
+    line = line or line_of(options)
+    with sglang_kept_quiet(), environment(line.variables):
+        plan = _make(line, options)
     if options["as_json"]:
         print(json.dumps(plan.as_json(), indent=2))
     else:
@@ -48,39 +43,30 @@ def run_plan(options: PlanOptions) -> None:
             raise ValueError(f"cannot write {report}: {error.strerror}.") from None
 
 
-def _make(options: PlanOptions) -> Plan:
+def _make(line: Line, options: PlanOptions) -> "Plan":
     deadline = time.monotonic() + 60 * options["minutes"]
-    serving = Settings(
-        page=options["page"],
-        chunk=options["chunk"],
-        max_running=options["concurrency"],
-        strategy=options["mamba_radix_cache_strategy"],
-    )
-    if serving.chunk % serving.page:
-        raise ValueError("SGLang needs --chunk to be a multiple of --page.")
-    if options["requests"]:
-        read = played = load_workload(options)
-    else:
-        read = load_workload(options, default_limit=MOST_REQUESTS + 1)
-        played = excerpt(read, serving)
-    notes = _check_excerpt(read, played, options["warmup"])
     with waiting("Loading SGLang"):
+        from unified_cache.launch.arguments import with_config_file
+        from unified_cache.launch.facts import read_facts
         from unified_cache.plan.planner import Question, make_plan
+        from unified_cache.plan.replays import Traffic
+    line = with_config_file(line)
+    facts = read_facts(line.flags)
+    if options["model"] and facts.costs.state:
+        line = with_strategy(line, options)
+        facts = read_facts(line.flags)
+    read = load_workload(options, default_limit=(MOST_REQUESTS + 1) * facts.replicas)
+    asked = options["concurrency"] or usual_concurrency(read)
+    seen, concurrency, notes = one_replica(read, asked, facts.replicas)
+    played = seen if options["requests"] else excerpt(seen, facts.chunk or seen.longest)
+    notes = _check_excerpt(seen, played, options["warmup"]) + notes
     question = Question(
         trace=options["trace"],
-        workload=played,
-        warmup=options["warmup"],
+        traffic=Traffic(played, options["warmup"], concurrency),
         longest=read.longest,
-        launch=Launch(
-            model=options["model"],
-            tp=options["tp"],
-            dtype=options["dtype"],
-            kv_cache_dtype=options["kv_cache_dtype"],
-            mamba_ssm_dtype=options["mamba_ssm_dtype"],
-            trust_remote_code=options["trust_remote_code"],
-        ),
+        line=line,
+        facts=facts,
         memory=options["memory"],
-        serving=serving,
         curve=options["report"] is not None,
         processes=options["jobs"],
         deadline=deadline,
@@ -88,16 +74,11 @@ def _make(options: PlanOptions) -> Plan:
     )
     numbers = count(1)
 
-    def done(job: tuple[Settings, Split], trial: Trial) -> None:
-        cache, split = job
-        pools = ", ".join(
-            f"{size:,} {name}"
-            for size, name in zip(split[:3], ("FULL", "SWA", "states"), strict=True)
-            if size
-        )
-        print(f"Replay {next(numbers)}: {cache.backend or 'stock'} with {pools}: {trial.shown}")
+    def done(trial: Trial) -> None:
+        pools = "shared memory" if trial.is_shared else str(Sizes(*trial.split[:3])) or "no pools"
+        print(f"Replay {next(numbers)}: {trial.candidate.cache} with {pools}: {trial.shown}")
 
-    print(f"Replaying {len(played):,} requests for each split")
+    print(f"Replaying {len(played):,} requests for each launch line")
     return make_plan(question, done)
 
 
@@ -110,19 +91,16 @@ def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:
     return [note] * is_cut
 
 
-def _print(plan: Plan) -> None:
+def _print(plan: "Plan") -> None:
+    from unified_cache.plan import wording
+
+    print(paragraph(" ".join(plan.verdict.sentences)), end="\n\n")
+    print(*map(printable, plan.line.for_shell(WIDTH - 2).splitlines()), "", sep="\n")
     for name, text in wording.summary(plan):
         print(f"{name:9}{text}")
-    print()
-    table = Table("Cache", "Split", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    headings = wording.pool_headings(plan.costs)
-    for heading in (*headings, "Hit rate"):
-        table.add_column(heading, justify="right")
-    for cache, split, trial in plan.comparison():
-        table.add_row(cache, split, *wording.pool_cells(plan.costs, trial.split), trial.shown)
-    table.add_row("ceiling", "", *[""] * len(headings), f"{plan.ceiling:.1%}")
-    Console(markup=False, highlight=False, width=_WIDTH).print(table)
-    print("\nGive SGLang these flags:\n")
-    print(" \\\n".join(f"  {line}" for line in wording.flag_lines(plan, _WIDTH - 4)))
+    headings = wording.headings(plan)
+    rows = [[each.candidate.cache, name, *wording.cells(plan, each)] for name, each in plan.rows]
+    rows.append(["ceiling", *[""] * len(headings), f"{plan.ceiling:.1%}"])
+    print_table(["Cache", "Sizes"], headings, rows)
     if plan.notes:
-        print("", *(textwrap.fill(note, _WIDTH) for note in plan.notes), sep="\n")
+        print("", *map(paragraph, plan.notes), sep="\n")

@@ -2,9 +2,8 @@
 
 import gc
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from itertools import count
 from typing import TypedDict
@@ -16,7 +15,7 @@ from rich.table import Table
 
 from unified_cache.replay.outcome import Outcome, ceiling, check_playable
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
-from unified_cache.tools.terminal import waiting
+from unified_cache.tools.terminal import sglang_kept_quiet, waiting
 from unified_cache.traces.workload import Workload
 
 FORMAT_VERSION = 1
@@ -27,6 +26,12 @@ class _Pools(TypedDict):
     tokens: int
     window_tokens: int | None
     states: int | None
+
+
+class _Storage(TypedDict):
+    hit_tokens: int
+    read_bytes: int | None
+    written_bytes: int | None
 
 
 class _Result(TypedDict):
@@ -41,6 +46,7 @@ class _Result(TypedDict):
     cache_cpu_us_per_request: int
     pools: _Pools
     mean_running: float
+    storage: _Storage | None
 
 
 class _Played(TypedDict):
@@ -119,6 +125,18 @@ def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) ->
         "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
         "pools": _pools(settings),
         "mean_running": round(outcome.mean_running or 0, 1),
+        "storage": _storage(settings, outcome),
+    }
+
+
+def _storage(settings: Settings, outcome: Outcome) -> _Storage | None:
+    if (totals := outcome.storage) is None:
+        return None
+    is_sized = settings.slot_bytes is not None
+    return {
+        "hit_tokens": totals["hits"],
+        "read_bytes": totals["read"] if is_sized else None,
+        "written_bytes": totals["written"] if is_sized else None,
     }
 
 
@@ -128,13 +146,6 @@ def _pools(settings: Settings) -> _Pools:
         "window_tokens": settings.window_tokens if settings.has_window else None,
         "states": settings.states if settings.has_state else None,
     }
-
-
-@contextmanager
-def sglang_kept_quiet() -> Iterator[None]:
-    """Its imports warn about a missing GPU, and standard output is for the report alone."""
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-        yield
 
 
 def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
@@ -165,6 +176,12 @@ def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
         )
     table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")
     Console(markup=False, highlight=False).print(table)
+    for result in report["caches"].values():
+        if (stored := result["storage"]) is not None:
+            print(f"\nFrom storage: {stored['hit_tokens']:,} tokens, the warm-up included.")
+            if stored["written_bytes"] is not None:
+                read, written = (stored["read_bytes"] or 0) / 2**30, stored["written_bytes"] / 2**30
+                print(f"Each GPU read {read:,.1f} GiB and wrote {written:,.1f} GiB.")
 
 
 def _print_misses(cache: str, misses: Mapping[str, int], prompt_tokens: int) -> None:

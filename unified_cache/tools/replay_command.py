@@ -1,15 +1,25 @@
 """The options of `unified-cache replay`."""
 
 import json
+import math
 import sys
 from dataclasses import replace
 from typing import Unpack
 
 import click
-from click.core import ParameterSource
 
+from unified_cache.launch.line import Line
+from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.names import BACKEND
+from unified_cache.replay.environment import environment
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
+from unified_cache.tools.launch_options import (
+    WithLaunchLine,
+    gpu_option,
+    is_given,
+    launch_line,
+    reporting_errors,
+)
 from unified_cache.tools.trace_options import (
     TraceOptions,
     count_option,
@@ -17,13 +27,12 @@ from unified_cache.tools.trace_options import (
     memory_option,
     trace_options,
 )
-from unified_cache.traces.trace import printable
 from unified_cache.traces.workload import Workload
 
 _STOCK = "stock"
+_WITH_STORAGE = f"{BACKEND}+storage"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
 _TOKENS_PER_STATE = 4096
-_LAUNCH_LINE = "launch_line"
 _SET_BY_A_LAUNCH_LINE = "shape", "tokens", "window_tokens", "states", "window", "page", "chunk"
 
 
@@ -42,6 +51,7 @@ class _Options(TraceOptions):
     stock_policy: str | None
     stock_policy_config: dict[str, object] | None
     stock_checkpoint_level: str | None
+    storage: float | None
 
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
@@ -53,23 +63,18 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
     raise click.BadParameter("""give a JSON object, such as '{"threshold": 4096}'.""")
 
 
-class _ReplayCommand(click.Command):
-    """Click would take what follows -- for more traces."""
+def _storage(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    from unified_cache.plan.sizes import parse_bytes
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = args.index("--") if "--" in args else len(args)
-        flags = args[at + 1 :]
-        has_memory = any(word.partition("=")[0] == "--memory" for word in args[:at])
-        if has_memory or (len(flags) > 1 and flags[0].startswith("--")):
-            ctx.meta[_LAUNCH_LINE], args = flags, args[:at]
-        return super().parse_args(ctx, args)
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- SGLANG_FLAGS]"]
+    try:
+        return None if text is None else math.inf if text == "unlimited" else parse_bytes(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error} Or give 'unlimited'.") from None
 
 
-@click.command(cls=_ReplayCommand, short_help="Compare hit rates with stock SGLang's on a trace.")
+@click.command(cls=WithLaunchLine, short_help="Compare hit rates with stock SGLang's on a trace.")
 @memory_option(required=False)
+@gpu_option
 @click.option(
     "--shape",
     type=click.Choice(SHAPES),
@@ -94,14 +99,20 @@ class _ReplayCommand(click.Command):
     type=click.Choice(["2", "3"]),
     help="Stock's --hybrid-cache-checkpoints-level, on SGLang 1.0.1. Default: 2.",
 )
+@click.option(
+    "--storage",
+    metavar="SIZE",
+    callback=_storage,
+    help="Also replay this cache with a store of this size for each GPU, or 'unlimited'.",
+)
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
 @trace_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None:
     """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
 
-    It needs no model and no GPU. TRACE is a file, a folder, or - for standard input. It holds
-    Mooncake lines, WEKA conversations or OpenAI-style requests, plain or gzipped.
+    It needs no model and no GPU. TRACE is files, folders, or - for standard input: a recording,
+    SGLang's own request logs, a gateway's or a benchmark's, or a Mooncake or WEKA trace.
 
     With --memory and a launch line's flags after --, each cache gets the pools that a server would
     give it. Without them, --shape and the sizes describe the pools.
@@ -110,54 +121,68 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
     """
     from unified_cache.tools.replay import compare, print_table
 
-    try:
+    with reporting_errors():
         names = [only] if only else [BACKEND, _STOCK]
-        flags = _launch_line(options)
-        pools = None if flags else _pools(options)
+        line = _launch_line(options)
+        pools = None if line else _pools(options)
+        if options["storage"] is not None and only == _STOCK:
+            raise ValueError("--storage is played for this cache only. Remove it, or --only.")
+        if options["storage"] not in (None, math.inf) and not line:
+            raise ValueError(
+                "--storage with a size needs a model's bytes. Give --memory and a launch line,"
+                " or --storage unlimited."
+            )
         workload = load_workload(options)
-        caches = {
-            name: _with_policy(name, pools or _served(name, flags, workload, options), options)
-            for name in names
-        }
-        report = compare(workload, caches, options["warmup"])
-    except ValueError as error:
-        print("error:", *map(printable, str(error).splitlines()), file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+        with environment(line.variables if line else {}):
+            served = dict.fromkeys(names, pools) if pools else {}
+            if line:
+                workload, served = _served(names, line, workload, options)
+            caches = {name: _with_policy(name, served[name], options) for name in names}
+            if options["storage"] is not None and BACKEND in caches:
+                caches[_WITH_STORAGE] = replace(caches[BACKEND], storage_bytes=options["storage"])
+            report = compare(workload, caches, options["warmup"])
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         print_table(report, caches)
 
 
-def _launch_line(options: _Options) -> list[str]:
-    context = click.get_current_context()
-    flags: list[str] = context.meta.get(_LAUNCH_LINE, [])
-    if bool(flags) != (options["memory"] is not None):
+def _launch_line(options: _Options) -> Line | None:
+    line = launch_line()
+    if bool(line) != (options["memory"] is not None):
         raise ValueError("give both --memory and, after --, SGLang's flags with --model-path.")
-    for name in _SET_BY_A_LAUNCH_LINE if flags else ():
-        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+    for name in _SET_BY_A_LAUNCH_LINE if line else ():
+        if is_given(name):
             raise ValueError(f"the launch line settles --{name.replace('_', '-')}. Remove that.")
-    return flags
+    return line
 
 
-def _served(name: str, flags: list[str], workload: Workload, options: _Options) -> Settings:
-    from unified_cache.tools.replay import sglang_kept_quiet
+def _served(
+    names: list[str], line: Line, workload: Workload, options: _Options
+) -> tuple[Workload, dict[str, Settings]]:
+    """What one replica sees of the workload, and its settings with each cache."""
+    from unified_cache.tools.terminal import sglang_kept_quiet
 
     assert options["memory"] is not None
     with sglang_kept_quiet():
-        from unified_cache.plan.serving import serving
+        from unified_cache.launch.arguments import with_config_file
+        from unified_cache.launch.facts import read_facts
+        from unified_cache.launch.serving import differences, serving
 
-        cache = BACKEND if name == BACKEND else None
-        memory, concurrency = options["memory"], options["concurrency"]
-        settings, notes = serving(flags, memory, concurrency, cache, workload.longest)
-    if options["stock_checkpoint_level"] and not settings.has_state:
+        flags, served = with_config_file(line).flags, {}
+        notes = differences(flags, workload.longest)
+        asked = options["concurrency"] if is_given("concurrency") else usual_concurrency(workload)
+        workload, concurrency, more = one_replica(workload, asked, read_facts(flags, []).replicas)
+        for name in names:
+            cache = BACKEND if name == BACKEND else None
+            served[name], _, has_storage = serving(flags, options["memory"], concurrency, cache)
+    if has_storage:
+        options["storage"] = options["storage"] or math.inf
+    if options["stock_checkpoint_level"] and not served[names[0]].has_state:
         raise ValueError("--stock-checkpoint-level needs a model with mamba states.")
-    for note in notes:
-        print(f"warning: for {name}, {note}", file=sys.stderr)
-    return settings
+    for note in (*notes, *more):
+        print(f"warning: {note}", file=sys.stderr)
+    return workload, served
 
 
 def _pools(options: _Options) -> Settings:

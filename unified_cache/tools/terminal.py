@@ -1,16 +1,24 @@
-"""Progress and interruption for the commands, on a terminal or in a log."""
+"""Progress, tables and interruption for the commands, on a terminal or in a log."""
 
 import signal
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sys
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from types import FrameType
 from typing import TypeVar
 
+from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.table import Table
+
+from unified_cache.traces.trace import printable
 
 T = TypeVar("T")
 
+WIDTH = 96
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LOG_LINES = 5
 
@@ -76,3 +84,35 @@ def track(title: str, items: Iterable[T], total: int) -> list[T]:
         if len(done) * _LOG_LINES % total < _LOG_LINES:
             console.out(f"{title}: {len(done)}/{total}", highlight=False)
     return done
+
+
+@contextmanager
+def sglang_kept_quiet() -> Iterator[None]:
+    """Its imports warn about a missing GPU, and standard output is for the report alone."""
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        yield
+
+
+def paragraph(text: str, indent: str = "") -> str:
+    """Flags and paths stay whole."""
+    return textwrap.fill(
+        printable(text),
+        WIDTH,
+        initial_indent=indent,
+        subsequent_indent=" " * len(indent),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def print_table(
+    words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    """`words` and `figures` are the headings of the columns to the left and to the right."""
+    table = Table(*words, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(*row)
+    print()
+    Console(markup=False, highlight=False, width=WIDTH).print(table)

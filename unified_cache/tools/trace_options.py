@@ -1,10 +1,11 @@
 """The argument and options of every command that takes a trace."""
 
 from collections.abc import Callable
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import click
 
+from unified_cache.traces.paths import name_of_all
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import STITCHES, Workload
 
@@ -14,6 +15,8 @@ Decorator = Callable[[Command], Command]
 
 class TraceOptions(TypedDict):
     trace: str
+    """The path, or a name for several."""
+    trace_paths: NotRequired[tuple[str, ...]]
     stitch: str
     block_size: int | None
     tokenizer: str | None
@@ -41,19 +44,15 @@ def memory_option(required: bool) -> Decorator:
     return click.option("--memory", required=required, metavar="SIZE", callback=_memory, help=text)
 
 
-def _only_one(
-    _context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]
-) -> str | None:
-    # Click's own complaint would print the other file names, control characters and all.
-    if len(paths) > 1:
-        raise click.BadParameter(f"give one file or folder, but {paths[1]!r} follows {paths[0]!r}.")
-    return paths[0] if paths else None
+def _name(context: click.Context, _argument: click.Parameter, paths: tuple[str, ...]) -> str | None:
+    context.params["trace_paths"] = paths
+    return name_of_all(paths) if paths[1:] else next(iter(paths), None)
 
 
 def trace_options(command: Command) -> Command:
     """The command takes these as `**options`, for `load_workload`. It applies `warmup` itself."""
     parameters = (
-        click.argument("trace", nargs=-1, required=True, metavar="TRACE", callback=_only_one),
+        click.argument("trace", nargs=-1, required=True, metavar="TRACE...", callback=_name),
         click.option(
             "--stitch",
             type=click.Choice(STITCHES),
@@ -65,7 +64,7 @@ def trace_options(command: Command) -> Command:
         click.option(
             "--tokenizer",
             metavar="NAME_OR_FOLDER",
-            help="The Hugging Face tokenizer for a log of OpenAI-style requests.",
+            help="The Hugging Face tokenizer for a log whose prompts are text.",
         ),
         count_option("--requests", "Play only the first N requests, the warm-up included."),
         count_option("--warmup", "Leave the first N requests out of the figures.", 0, least=0),
@@ -78,7 +77,8 @@ def trace_options(command: Command) -> Command:
 def load_workload(options: TraceOptions, default_limit: int | None = None) -> Workload:
     """Raises a ValueError that names the file, the line and the cause."""
     limit = options["requests"] or default_limit
-    trace = read_trace(options["trace"], options["block_size"], limit, options["tokenizer"])
+    paths = options.get("trace_paths") or options["trace"]
+    trace = read_trace(paths, options["block_size"], limit, options["tokenizer"])
     for warning in trace.warnings:
         click.echo(f"warning: {warning}", err=True)
     return Workload(trace, options["stitch"])

@@ -14,8 +14,6 @@ class BlockSize:
     """The range of sizes that fit every request so far."""
 
     def __init__(self, given: int | None) -> None:
-        if given is not None and given < 1:
-            raise ValueError(f"the block size must be at least 1, not {given}.")
         self._least, self._most = (given, given) if given else (1, fields.LONGEST_TEXT)
         # The sizes that fit if every partial block has an id, and those that fit if none has.
         self._with_partial = self._without_partial = range(1, fields.LONGEST_TEXT + 1)

@@ -26,8 +26,9 @@ def count_parts(text: str) -> int:
     return text.count("[") + text.count("{") + text.count('"') // 2
 
 
-def entries(path: str, warn: Callable[[Place, str], None]) -> Iterator[tuple[Place, Row]]:
-    name, chunks = files.name_of(path), files.text_chunks(path)
+def entries(
+    name: str, chunks: Iterator[str], warn: Callable[[Place, str], None]
+) -> Iterator[tuple[Place, Row]]:
     text, at, line = "", 0, 1
     item, is_first = 0, True  # `item` is 0 outside an array
     while True:
@@ -39,14 +40,14 @@ def entries(path: str, warn: Callable[[Place, str], None]) -> Iterator[tuple[Pla
             row, end = parsed
             yield place, row
             item, is_first = item and item + 1, False
-        elif more := _read_more(place, text[at:], chunks):
+        elif more := read_more(place, text[at:], chunks):
             text, at = text[at:] + more, 0
             continue
         else:
             break
         at, line = end, line + text.count("\n", at, end)
     if (rest := text[start:]) and not rest.startswith("{"):
-        raise _not_json(place, json.JSONDecodeError("Expecting an object", rest, 0), 0)
+        raise not_json(place, json.JSONDecodeError("Expecting an object", rest, 0), 0)
     if item or (rest and (is_first or "\n" in rest)):
         raise TraceError(place, "the file ends before this JSON does.")
     if rest:
@@ -60,23 +61,23 @@ def _parse(place: Place, text: str, start: int) -> tuple[Row, int] | None:
     except json.JSONDecodeError as error:
         if error.msg.startswith("Unterminated") or _PART_OF_A_TOKEN.fullmatch(text, error.pos):
             return None
-        raise _not_json(place, error, start) from None
+        raise not_json(place, error, start) from None
     except KeyError as error:
         raise TraceError(place, f"the field {quote(error.args[0])} has two values.") from None
     except RecursionError:
         raise TraceError(place, "the JSON is nested too deep.") from None
     except ValueError:
         raise TraceError(place, "a number has too many digits.") from None
-    _check_size(place, end - start, count_parts(text[start:end]))
+    check_size(place, end - start, count_parts(text[start:end]))
     if not isinstance(row, dict):
         raise TraceError(place, f"expected a JSON object, found {quote(row)}.")
     return row, end
 
 
-def _read_more(place: Place, held: str, chunks: Iterator[str]) -> str:
+def read_more(place: Place, held: str, chunks: Iterator[str]) -> str:
     """Growing by a factor keeps parsing linear. Stopping at a limit bounds what is ever parsed."""
     more, length, parts = [], len(held), count_parts(held)
-    _check_size(place, length, parts)
+    check_size(place, length, parts)
     try:
         for chunk in chunks:
             more.append(chunk)
@@ -88,7 +89,7 @@ def _read_more(place: Place, held: str, chunks: Iterator[str]) -> str:
     return "".join(more)
 
 
-def _check_size(place: Place, length: int, parts: int) -> None:
+def check_size(place: Place, length: int, parts: int) -> None:
     if length > LONGEST_ENTRY:
         raise TraceError(place, f"the line or object is longer than {LONGEST_ENTRY >> 20} MiB.")
     if parts > MOST_PARTS:
@@ -96,7 +97,7 @@ def _check_size(place: Place, length: int, parts: int) -> None:
         raise TraceError(place, cause)
 
 
-def _not_json(place: Place, error: json.JSONDecodeError, start: int) -> TraceError:
+def not_json(place: Place, error: json.JSONDecodeError, start: int) -> TraceError:
     where = f"character {error.pos - start + 1}"
     if lines := error.doc.count("\n", start, error.pos):
         where = f"line {(place.line or 1) + lines}, column {error.colno}"

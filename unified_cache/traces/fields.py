@@ -30,6 +30,24 @@ def quote(value: object) -> str:
     return text
 
 
+def decoded(value: object) -> object:
+    """Loggers often keep JSON in a string."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def inner(row: Row, name: str) -> Row:
+    """The object in that field, or an empty one."""
+    return value if isinstance(value := row.get(name), dict) else {}
+
+
+def objects(value: object) -> list[Row]:
+    """Those in a list. For looking only: what else it holds is for the caller to report."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
 def required(place: Place, row: Row, name: str) -> object:
     if name not in row:
         raise TraceError(place, f"the field {name} is missing.")
@@ -53,6 +71,12 @@ def length(place: Place, row: Row, name: str, least: int) -> int:
             f"{name} must be a whole number from {least} to {LONGEST_TEXT}, not {quote(value)}.",
         )
     return number
+
+
+def listed(place: Place, row: Row, name: str) -> list[object]:
+    if not isinstance(value := required(place, row, name), list):
+        raise TraceError(place, f"{name} must be a list, not {quote(value)}.")
+    return value
 
 
 def block_ids(place: Place, row: Row, name: str = "hash_ids") -> list[Hashable]:

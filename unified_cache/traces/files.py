@@ -1,10 +1,9 @@
-"""From a file, a folder or standard input to text."""
+"""From a file or standard input to text."""
 
 import codecs
 import gzip
 import io
 import json
-import os
 import sys
 import zlib
 from collections.abc import Iterator
@@ -20,7 +19,6 @@ GREATEST_EXPANSION = 200
 FREE_EXPANSION = 4 << 20
 """Bytes that gzip data may unpack to whatever its size."""
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _GZIP_MAGIC = b"\x1f\x8b"
 _MARK_UNDECODABLE = "unified_cache.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
@@ -32,24 +30,6 @@ class DamagedFile(Exception):
 
 def name_of(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
-
-
-def files_at(path: str) -> list[str]:
-    """The path itself, or a folder's JSON files in order of name."""
-    if path == STANDARD_INPUT or not os.path.isdir(path):
-        return [path]
-    try:
-        names = sorted(os.listdir(path))
-    except OSError as error:
-        raise TraceError(Place(path), f"cannot be read: {error.strerror}.") from None
-    found = [
-        os.path.join(path, name)
-        for name in names
-        if name.lower().removesuffix(".gz").endswith(_SUFFIXES) and not name.startswith(".")
-    ]
-    if not found:
-        raise TraceError(Place(path), f"the folder has no file ending in {', '.join(_SUFFIXES)}.")
-    return found
 
 
 def text_chunks(path: str) -> Iterator[str]:

@@ -1,41 +1,73 @@
-"""The tokens of an OpenAI-style request, by a Hugging Face tokenizer and its chat template."""
+"""The tokens of a prompt, by a Hugging Face tokenizer and its chat template."""
 
 import inspect
 import json
-from contextlib import suppress
+import re
+import sys
+import warnings
+from collections.abc import Mapping
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
 import xxhash
 
 from unified_cache.traces import fields
-from unified_cache.traces.fields import Row, quote
+from unified_cache.traces.cuts import refuse_if_cut
+from unified_cache.traces.fields import Row, decoded, quote
+from unified_cache.traces.notes import Notes
 from unified_cache.traces.trace import Place, TraceError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from unified_cache.traces.converters import Converters
+
 _TOKEN_IDS = range(1 << 32)
+_MEDIA = ("image", "audio", "video")
+_STAND_IN = re.compile(r"(<reply [0-9a-f]{16}>)")
+_OF_ANY_MESSAGE = (
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("id", "phase", "status", "type", "annotations", "cache_control"),
+)
+
+
+def stand_in(*seeds: object) -> str:
+    """The text that stands for a reply that no log holds."""
+    return f"<reply {xxhash.xxh3_64_hexdigest(ascii(seeds).encode())}>"
 
 
 class Prompts:
-    def __init__(self, tokenizer: str | None) -> None:
-        self._name = tokenizer
+    def __init__(self, tokenizer: str | None, notes: Notes) -> None:
+        self._name, self._notes = tokenizer, notes
         self._loaded: PreTrainedTokenizerBase | None = None
-        self.first_media: Place | None = None
-        """The first request with an image or the like, whose tokens cannot be known."""
+        self._converters: Converters | None = None
 
-    def of(self, place: Place, request: Row) -> list[list[int]]:
-        """A completion request may have several prompts."""
-        if request.get("messages") is not None:
-            return [self._chat(place, request)]
-        prompt = request["prompt"]
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self._name)
+
+    def completions(self, place: Place, prompt: object) -> list[list[int]]:
         if (
             isinstance(prompt, list)
             and all(isinstance(each, str | list) for each in prompt)
             and any(fields.whole(each) is None for each in prompt)  # or they are ids in quotes
         ):
-            return [self._completion(place, each) for each in prompt]
-        return [self._completion(place, prompt)]
+            return [self.completion(place, each) for each in prompt]
+        return [self.completion(place, prompt)]
+
+    def completion(self, place: Place, prompt: object) -> list[int]:
+        refuse_if_cut(place, prompt)
+        if isinstance(prompt, str):
+            return self.encode(place, prompt, special=True)
+        if isinstance(prompt, list):
+            _check_length(place, len(prompt))
+            ids = prompt
+            if not set(map(type, ids)) <= {int}:
+                ids = [each for each in map(fields.whole, prompt) if each is not None]
+            ends = min(ids, default=0), max(ids, default=0)
+            if len(ids) == len(prompt) and all(each in _TOKEN_IDS for each in ends):
+                return ids
+        raise TraceError(place, f"prompt must be text or token ids, not {quote(prompt)}.")
 
     def encode(self, place: Place, text: str, special: bool = False) -> list[int]:
         if len(text) > fields.LONGEST_TEXT:
@@ -43,38 +75,65 @@ class Prompts:
         text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
         return self._tokenizer(place).encode(text, add_special_tokens=special, verbose=False)
 
-    def _completion(self, place: Place, prompt: object) -> list[int]:
-        if isinstance(prompt, str):
-            return self.encode(place, prompt, special=True)
-        if isinstance(prompt, list):
-            if len(prompt) > fields.LONGEST_TEXT:
-                raise TraceError(place, f"the prompt has over {fields.LONGEST_TEXT} tokens.")
-            ids = [each for each in map(fields.whole, prompt) if each is not None]
-            if len(ids) == len(prompt) and all(each in _TOKEN_IDS for each in ids):
-                return ids
-        raise TraceError(place, f"prompt must be text or token ids, not {quote(prompt)}.")
+    def chat(
+        self, place: Place, request: Row, stand_ins: Mapping[str, int] | None = None
+    ) -> list[int]:
+        """`stand_ins` gives the tokens that each `stand_in` among the messages is to take."""
+        text = self._rendered(place, request)
+        if not stand_ins:
+            return self.encode(place, text)
+        tokens: list[int] = []
+        for piece in _STAND_IN.split(text):
+            if piece in stand_ins:
+                _check_length(place, len(tokens) + stand_ins[piece])
+                tokens += [xxhash.xxh32_intdigest(piece.encode())] * stand_ins[piece]
+            else:
+                tokens += self.encode(place, piece)
+        return tokens
 
-    def _chat(self, place: Place, request: Row) -> list[int]:
+    def converters(self, place: Place) -> "Converters":
+        if self._converters is None:
+            template = self._template(place)
+            # SGLang's imports take seconds, warn about a missing GPU, and may print.
+            with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+                from unified_cache.traces.converters import Converters
+            self._converters = Converters(self._tokenizer(place), template)
+        return self._converters
+
+    def placeholder(self, place: Place, part: Row) -> str:
+        """For a part whose tokens cannot be known. Equal parts get equal text."""
+        kind = part.get("type")
+        if isinstance(kind, str) and any(word in kind for word in _MEDIA):
+            self._notes.add(place, "images and other media", "They count as a few tokens each.")
+        else:
+            self._notes.add(place, f"content of type {quote(kind)}", "It counts as a few tokens.")
+        # Clients move this mark to the newest turn.
+        part = {name: value for name, value in part.items() if name != "cache_control"}
+        return xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
+
+    def _rendered(self, place: Place, request: Row) -> str:
         messages = decoded(request["messages"])
         if not isinstance(messages, list) or not messages:
             raise TraceError(place, f"messages must be a list of messages, not {quote(messages)}.")
         messages = [self._message(place, message) for message in messages]
-        tokenizer = self._tokenizer(place)
-        if not tokenizer.chat_template:
-            raise TraceError(place, f"the tokenizer {self._name} has no chat template.")
+        template, tokenizer = self._template(place), self._tokenizer(place)
+        for name in dict.fromkeys(name for each in messages for name in each if each[name]):
+            if name not in _OF_ANY_MESSAGE and name not in template:
+                kind = f"a message with {quote(name)}"
+                self._notes.add(place, kind, "The chat template leaves that out.")
         # A log may set the template's variables, but not the template or how it is run.
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters
-        given = request.get("chat_template_kwargs")
-        variables = {
-            name: value
-            for name, value in (given.items() if isinstance(given, dict) else ())
-            if name not in reserved
-        }
+        variables = {}
+        for name, value in fields.inner(request, "chat_template_kwargs").items():
+            if name in reserved:
+                self._notes.add(place, f"{name} in chat_template_kwargs", "It was ignored.")
+            else:
+                variables[name] = value
         if request.get("reasoning_effort"):
             variables.setdefault("reasoning_effort", request["reasoning_effort"])
         continues = request.get("continue_final_message") is True
         try:
-            text = tokenizer.apply_chat_template(
+            return tokenizer.apply_chat_template(
                 messages,
                 tools=request.get("tools") or None,
                 add_generation_prompt=not continues,
@@ -84,7 +143,6 @@ class Prompts:
             )
         except Exception as error:  # a template can raise anything
             raise TraceError(place, f"the chat template refuses it: {error!s:.200}") from None
-        return self.encode(place, text)
 
     def _message(self, place: Place, message: object) -> Row:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
@@ -95,22 +153,26 @@ class Prompts:
         content = message.get("content", "")
         parts = content if isinstance(content, list) else [content]
         message["content"] = "".join(self._text(place, part) for part in parts)
-        calls = message.get("tool_calls")
-        for call in calls if isinstance(calls, list) else ():
+        for call in fields.objects(message.get("tool_calls")):
             # Templates expect an object where the API has a string.
-            if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            if isinstance(function := call.get("function"), dict):
                 function["arguments"] = decoded(function.get("arguments", {}))
         return message
 
     def _text(self, place: Place, part: object) -> str:
-        if isinstance(part, str):
-            return part
-        if not isinstance(part, dict):
+        if isinstance(part, dict):
+            part = (
+                part["text"] if isinstance(part.get("text"), str) else self.placeholder(place, part)
+            )
+        if not isinstance(part, str):
             raise TraceError(place, f"content must be text or a list of parts, not {quote(part)}.")
-        if isinstance(part.get("text"), str):
-            return part["text"]
-        self.first_media = self.first_media or place
-        return xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
+        refuse_if_cut(place, part)  # the requests may have been taken out of SGLang's log
+        return part
+
+    def _template(self, place: Place) -> str:
+        if not (template := self._tokenizer(place).chat_template):
+            raise TraceError(place, f"the tokenizer {self._name} has no chat template.")
+        return template if isinstance(template, str) else "".join(template.values())
 
     def _tokenizer(self, place: Place) -> "PreTrainedTokenizerBase":
         if not self._name:
@@ -126,9 +188,6 @@ class Prompts:
         return self._loaded
 
 
-def decoded(value: object) -> object:
-    """Loggers often keep JSON in a string."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
+def _check_length(place: Place, tokens: int) -> None:
+    if tokens > fields.LONGEST_TEXT:
+        raise TraceError(place, f"the prompt has over {fields.LONGEST_TEXT} tokens.")

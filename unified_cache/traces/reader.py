@@ -1,132 +1,140 @@
 """Reads a trace in any of its forms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime
 from enum import Enum
+from functools import partial
 from pathlib import Path
 
-from unified_cache.traces import files, mooncake, request_log, weka
-from unified_cache.traces.block_size import BlockSize
-from unified_cache.traces.entries import entries
+from unified_cache.traces import aiperf, dynamo, exchange, mooncake, paths, sglang_log, weka
 from unified_cache.traces.fields import Row, quote
-from unified_cache.traces.trace import Arrival, Place, Trace, TraceError
+from unified_cache.traces.hashed import HashedTrace
+from unified_cache.traces.notes import Notes
+from unified_cache.traces.prompts import Prompts
+from unified_cache.traces.request_log import RequestLog
+from unified_cache.traces.rows import NoRecords, rows
+from unified_cache.traces.source import Reading, Source
+from unified_cache.traces.trace import Place, Trace, TraceError
 
 
 class _Format(Enum):
     MOONCAKE = "a Mooncake request"
     WEKA = "a WEKA conversation"
     LOG = "an OpenAI-style request"
+    SGLANG = "a record of SGLang's"
+    DYNAMO = "an event of Dynamo's"
+    AIPERF_INPUTS = "AIPerf's inputs"
+    AIPERF_RAW = "a raw record of AIPerf's"
+
+
+_SOURCES: dict[_Format, Callable[[Reading], Source]] = {
+    _Format.MOONCAKE: partial(HashedTrace, mooncake.arrivals),
+    _Format.WEKA: partial(HashedTrace, weka.arrivals),
+    _Format.LOG: RequestLog,
+    _Format.SGLANG: sglang_log.SglangLog,
+    _Format.DYNAMO: dynamo.DynamoTrace,
+    _Format.AIPERF_INPUTS: aiperf.Inputs,
+    _Format.AIPERF_RAW: aiperf.RawExport,
+}
 
 
 def read_trace(
-    path: Path | str,
+    path: Path | str | Sequence[Path | str],
     block_size: int | None = None,
     limit: int | None = None,
     tokenizer: str | None = None,
 ) -> Trace:
-    """The earliest `limit` requests, or all, of a file, a folder or "-" for standard input.
+    """The earliest `limit` requests, or all, of files, folders or "-" for standard input.
 
     Raises TraceError with the file, line and cause. See the result's `warnings` too.
     """
+    if block_size is not None and block_size < 1:
+        raise ValueError(f"the block size must be at least 1, not {block_size}.")
+    given = [str(path)] if isinstance(path, Path | str) else list(map(str, path))
+    whole = Place(paths.name_of_all(given))
     with suppress(MemoryError):  # leaving the block frees what was read
-        return _Reader(block_size, tokenizer).read(str(path), limit)
-    whole = Place(files.name_of(str(path)))
+        return _Reader(block_size, tokenizer).read(given, whole, limit)
     raise TraceError(whole, "there is not enough memory to read it. Give a part of it.")
 
 
 class _Reader:
     def __init__(self, block_size: int | None, tokenizer: str | None) -> None:
-        self._trace = Trace()
-        self._size = BlockSize(block_size)
-        self._log = request_log.RequestLog(tokenizer, block_size)
+        self._notes = Notes()
+        self._reading = Reading(block_size, Prompts(tokenizer, self._notes), self._notes)
         self._format: _Format | None = None
+        self._source: Source | None = None
         self._first_file = ""
-        self._times: list[float | datetime | None] = []
 
-    def read(self, path: str, limit: int | None) -> Trace:
-        trace, whole = self._trace, Place(files.name_of(path))
-        for file in files.files_at(path):
-            for place, row in entries(file, trace.warn):
-                try:
-                    for arrival in self._arrivals(place, row):
-                        self._add(arrival)
-                except RecursionError:
-                    raise TraceError(place, "the JSON is nested too deep.") from None
-        if not trace:
-            raise TraceError(whole, "there is no request in it.")
-        if self._format is _Format.LOG:
-            trace.block_size = self._log.block_size
-            self._log.report(trace.warn)
-        else:
-            trace.block_size = self._size.settle(whole, trace.warn)
-        trace.records = [trace.records[number] for number in self._order()[:limit]]
+    def read(self, given: list[str], whole: Place, limit: int | None) -> Trace:
+        files, so_far = paths.files_at(given, self._notes), Trace()
+        for file in files:
+            try:
+                for place, row in rows(file, self._notes, so_far.warn):
+                    self._add(place, row)
+            except NoRecords:
+                # A server's other logs, or an hour with no traffic.
+                if len(files) == 1 or not paths.is_log(file):
+                    raise
+                self._notes.add(Place(file), "a log with no request in it", "It was skipped.")
+        try:
+            trace = None if self._source is None else self._source.finish(whole)
+        except RecursionError:
+            raise TraceError(whole, "the JSON is nested too deep.") from None
+        self._notes.report(so_far.warn)
+        if trace is None:
+            raise TraceError(whole, " ".join(["there is no request in it.", *so_far.warnings]))
+        trace.warnings[:0] = so_far.warnings
+        trace.records = trace.records[:limit]
         return trace
 
-    def _arrivals(self, place: Place, row: Row) -> Iterator[Arrival]:
+    def _add(self, place: Place, row: Row) -> None:
+        try:
+            self._source_of(place, row).add(place, row)
+        except RecursionError:
+            raise TraceError(place, "the JSON is nested too deep.") from None
+
+    def _source_of(self, place: Place, row: Row) -> Source:
         # Before the format is told: a later version may have none of the fields that tell it.
         mooncake.check_version(place, row, "recording_version")
-        found = _format_of(row) or self._format
-        if found is None:
+        if (found := _format_of(place, row) or self._format) is None:
             raise TraceError(
                 place,
-                "expected input_length and hash_ids (Mooncake), requests (WEKA), or messages or"
-                f" prompt (OpenAI), but the fields are {quote(list(row))}.",
+                "expected a record of SGLang, Dynamo or AIPerf, input_length and hash_ids"
+                " (Mooncake), requests (WEKA), or messages, input or prompt (OpenAI), but the"
+                f" fields are {quote(list(row))}.",
             )
-        if self._format is None:
+        if self._format is None or self._source is None:
             self._format, self._first_file = found, place.file
+            self._source = _SOURCES[found](self._reading)
         if found is not self._format:
             raise TraceError(place, f"this is {found.value}, after {self._format.value}.")
-        if found is _Format.LOG:
-            return self._log.arrivals(place, row)
-        if found is _Format.WEKA:
-            return weka.arrivals(place, row, self._size)
-        if place.file != self._first_file:
+        if found is _Format.MOONCAKE and place.file != self._first_file:
             raise TraceError(
                 place,
                 f"its ids may or may not name the same blocks as those of {self._first_file}."
                 " Give one Mooncake file, or join them if they do.",
             )
-        return mooncake.arrivals(place, row, self._size)
-
-    def _add(self, arrival: Arrival) -> None:
-        place, time, input_length, output_length, ids, scope, recorded, with_output = arrival
-        if scope is not None and ids:
-            ids = [(scope, ids[0]), *ids[1:]]  # later blocks descend from the first
-        self._trace.add(place, input_length, output_length, ids)
-        if recorded is not None:
-            recorded = recorded._replace(last_block=self._trace.path(with_output))
-            self._trace.records.append(self._trace.records.pop()._replace(recorded=recorded))
-        self._times.append(time)
-
-    def _order(self) -> list[int]:
-        """By time, and as in the file where times are equal or absent."""
-        times, numbers = self._times, list(range(len(self._times)))
-        odd = next((at for at in numbers if type(times[at]) is not type(times[0])), None)
-        if odd is None:
-            return numbers if times[0] is None else sorted(numbers, key=lambda at: times[at] or 0)
-        place, first = self._trace.records[odd].place, self._trace.records[0].place
-        doubt = f"this request has {_describe(times[odd])}, but {first} has {_describe(times[0])}"
-        if self._format is not _Format.LOG:
-            raise TraceError(place, f"{doubt}, so their order is unknown.")
-        # A log's times often come from its responses, and a request that failed has none.
-        self._trace.warn(place, f"{doubt}. All are played in the order of the file.")
-        return numbers
+        return self._source
 
 
-def _format_of(row: Row) -> _Format | None:
+def _format_of(place: Place, row: Row) -> _Format | None:
     if "hash_ids" in row and "input_length" in row:
         return _Format.MOONCAKE
     if isinstance(row.get("requests"), list):
         return _Format.WEKA
-    if request_log.layers(row):
+    if dynamo.is_record(row):
+        return _Format.DYNAMO
+    if aiperf.is_raw_record(row):
+        return _Format.AIPERF_RAW
+    if exchange.has_request(row):
         return _Format.LOG
+    if sglang_log.is_record(row):
+        return _Format.SGLANG
+    if aiperf.is_inputs(row):
+        return _Format.AIPERF_INPUTS
+    if aiperf.is_metrics_record(row):
+        remedy = "Give its inputs.json, or the file that --export-level raw writes."
+        raise TraceError(place, f"this record of AIPerf's has metrics but no prompt. {remedy}")
     if "hash_ids" in row or "input_length" in row:
         return _Format.MOONCAKE
     return _Format.WEKA if "requests" in row else None
-
-
-def _describe(time: float | datetime | None) -> str:
-    if time is None:
-        return "no time"
-    return "a date" if isinstance(time, datetime) else "a number for its time"

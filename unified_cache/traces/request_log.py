@@ -1,116 +1,132 @@
-"""Logs of OpenAI-style chat and completion requests, bare or wrapped, with or without responses."""
+"""Logs of API requests, bare or wrapped, with or without responses."""
 
-from array import array
-from collections.abc import Callable, Iterator
-from datetime import datetime
+from collections.abc import Mapping
+from functools import partial
 
-import xxhash
+from unified_cache.traces import anthropic, fields, replies, responses
+from unified_cache.traces.chains import Chains, Items, Turn
+from unified_cache.traces.exchange import Api, Exchange, exchange
+from unified_cache.traces.fields import Row, quote
+from unified_cache.traces.source import Reading
+from unified_cache.traces.timeline import Position
+from unified_cache.traces.tokenized import Tokenized
+from unified_cache.traces.trace import Place, Trace, TraceError
 
-from unified_cache.traces import fields
-from unified_cache.traces.fields import Row
-from unified_cache.traces.prompts import Prompts, decoded
-from unified_cache.traces.trace import Arrival, Place, TraceError
-
-BLOCK_SIZE = 64
-
-_REQUESTS = ("body", "request", "request_body", "requestBody", "payload", "kwargs", "input")
-_RESPONSES = ("response", "response_body", "responseBody", "output")
-_TIMES = ("timestamp", "start_time", "startTime", "time", "ts", "created_at", "created")
 _SCOPES = ("model", "cache_salt", "extra_key", "lora_path")
-_DEEPEST_WRAPPER = 3
-
-
-def layers(row: Row, depth: int = 0) -> list[Row]:
-    """The row and its wrappers down to the request, which is last. Empty if it has none."""
-    if row.get("messages") is not None:
-        return [row]
-    for name in _REQUESTS if depth < _DEEPEST_WRAPPER else ():
-        inner = decoded(row.get(name))
-        if isinstance(inner, dict) and (found := layers(inner, depth + 1)):
-            return [row, *found]
-    return [row] if row.get("prompt") is not None else []
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_CONTENT = (
+    *("messages", "prompt", "input", "system", "instructions", "tools", "functions"),
+    *("documents", "suffix", "input_ids", "conversation", "previous_response_id", "chat_template"),
+    *("instruction", "system_prompt", "history", "contents"),
+)
+"""Fields that are part of the prompt in one API or another."""
+_READ = {
+    Api.CHAT: ("messages", "tools"),
+    Api.COMPLETIONS: ("prompt",),
+    Api.ANTHROPIC: ("messages", "system", "tools"),
+    Api.RESPONSES: ("input", "instructions", "tools", "previous_response_id"),
+    Api.TEXT: ("input",),
+}
 
 
 class RequestLog:
-    def __init__(self, tokenizer: str | None, block_size: int | None) -> None:
-        self.block_size = block_size or BLOCK_SIZE
-        self._prompts = Prompts(tokenizer)
-        self._guesses = 0
-        self._first_guess: Place | None = None
+    def __init__(self, reading: Reading) -> None:
+        self.chains = Chains()
+        self._prompts, self._notes = reading.prompts, reading.notes
+        self._requests = Tokenized(reading)
 
-    def arrivals(self, place: Place, row: Row) -> Iterator[Arrival]:
-        if not (around := layers(row)):
-            raise TraceError(place, "there is no request with messages or a prompt in it.")
-        request = around[-1]
-        around += _response_layers(around)
-        prompts = self._prompts.of(place, request)
-        output = self._output_length(place, request, around, len(prompts))
-        scope = tuple(str(request.get(name) or "") for name in _SCOPES)
-        time = _time(place, around)
+    def mark(self) -> Position:
+        return self._requests.timeline.mark()
+
+    def add(self, place: Place, row: Row) -> None:
+        self.take(place, exchange(place, row))
+
+    def take(self, place: Place, found: Exchange) -> None:
+        if found.api is Api.RESPONSES:
+            names = (found.name,) if found.name else ()
+            play = partial(self._continue, place, found)
+            self.chains.add(Turn(names, found.parent, self.mark(), play))
+        elif found.api is Api.TEXT and not found.request["input"]:
+            self._notes.add(place, "a request with an empty input", "It was skipped.")
+        else:
+            self.play(place, found)
+
+    def play(
+        self,
+        place: Place,
+        found: Exchange,
+        position: Position | None = None,
+        stand_ins: Mapping[str, int] | None = None,
+    ) -> None:
+        """The request must hold its whole prompt. For `stand_ins`, see `Prompts.chat`."""
+        prompts = self.prompts_of(place, found, stand_ins)
+        output = self.output_length(place, found, len(prompts))
+        scope = tuple(str(found.request.get(name) or "") for name in _SCOPES)
+        time = found.time(place)
         for prompt in prompts:
-            if not prompt:
-                raise TraceError(place, "the prompt is empty.")
-            tokens, size = array("I", prompt), self.block_size
-            ids = [
-                xxhash.xxh3_64_intdigest(tokens[at : at + size].tobytes())
-                for at in range(0, len(tokens), size)
-            ]
-            yield Arrival(place, time, len(tokens), output, ids, scope)
+            arrival = self._requests.arrival(place, time, prompt, output, scope)
+            self._requests.timeline.add(arrival, position)
+        self._requests.check_length(place, sum(map(len, prompts)), found.prompt_length)
 
-    def report(self, warn: Callable[[Place, str], None]) -> None:
-        if self._first_guess:
-            warn(
-                self._first_guess,
-                f"no usage or response ({self._guesses:,} such in all). Each output is taken to"
-                " have max_tokens, or else one token.",
-            )
-        if place := self._prompts.first_media:
-            warn(place, "images and other media count as a few tokens each, here and after.")
+    def finish(self, whole: Place) -> Trace | None:
+        self.chains.finish()
+        return self._requests.finish()
 
-    def _output_length(self, place: Place, request: Row, around: list[Row], prompts: int) -> int:
+    def prompts_of(
+        self, place: Place, found: Exchange, stand_ins: Mapping[str, int] | None = None
+    ) -> list[list[int]]:
+        """A completion request may have several."""
+        api, request = found.api, found.request
+        for name in _CONTENT:
+            if request.get(name) and name not in _READ[api]:
+                self._notes.add(
+                    place, f"the field {name}", "It is no part of the prompt as played."
+                )
+        if api is Api.COMPLETIONS:
+            return self._prompts.completions(place, request["prompt"])
+        if api is Api.TEXT:
+            return [self._prompts.completion(place, request["input"])]
+        if api is not Api.CHAT:
+            as_chat = anthropic.as_chat if api is Api.ANTHROPIC else responses.as_chat
+            request = as_chat(place, request, self._prompts, self._notes)
+        return [self._prompts.chat(place, request, stand_ins)]
+
+    def output_length(self, place: Place, found: Exchange, prompts: int = 1) -> int:
+        request, around = found.request, found.around
         choices: object = next((each["choices"] for each in around if each.get("choices")), [])
         if not isinstance(choices, list):
-            raise TraceError(place, f"choices must be a list, not {fields.quote(choices)}.")
+            raise TraceError(place, f"choices must be a list, not {quote(choices)}.")
         for usage in [each.get("usage") for each in around] + around:
             for name in ("completion_tokens", "output_tokens"):
                 if isinstance(usage, dict) and usage.get(name) is not None:
                     outputs = prompts * max(1, fields.whole(request.get("n")) or 1)
                     return fields.length(place, usage, name, least=0) // outputs
-        if replies := choices or [each["text"] for each in around[1:] if "text" in each]:
-            return len(self._prompts.encode(place, _written(replies[0])))
-        self._guesses += 1
-        self._first_guess = self._first_guess or place
-        for name in ("max_completion_tokens", "max_tokens"):
+        texts = choices or [each["text"] for each in around[1:] if _is_text(each.get("text"))]
+        if (text := replies.written(texts[0] if texts else found.response)) or texts:
+            return len(self._prompts.encode(place, text))
+        effect = "Each output is taken to have max_tokens, or else one token."
+        self._notes.add(place, "no usage or response", effect)
+        for name in _LIMITS:
             if request.get(name) is not None and fields.whole(request[name]) != -1:
                 return fields.length(place, request, name, least=0)
         return 1
 
-
-def _response_layers(around: list[Row]) -> list[Row]:
-    for layer in around:
-        for name in _RESPONSES:
-            response = decoded(layer.get(name))
-            if isinstance(response, str):
-                return [{"text": response}]
-            if isinstance(response, dict):
-                body = decoded(response.get("body"))
-                return [response, body] if isinstance(body, dict) else [response]
-    return []
-
-
-def _written(reply: object) -> str:
-    """What the model wrote for a choice."""
-    if isinstance(reply, list):
-        return "".join(map(_written, reply))
-    if isinstance(reply, dict):
-        names = "message", "reasoning_content", "content", "text", "tool_calls", "function"
-        return _written([reply.get(name) for name in (*names, "name", "arguments")])
-    return reply if isinstance(reply, str) else ""
+    def _continue(
+        self, place: Place, found: Exchange, history: Items | None, position: Position
+    ) -> Items:
+        if history is None:
+            kind = "a previous_response_id that is not in the log"
+            self._notes.add(place, kind, "The request is played without its earlier turns.")
+        elif history and history[-1] is None:
+            kind = "a previous_response_id whose output is not in the log"
+            self._notes.add(place, kind, "The request is played without that reply.")
+        items = responses.input_items(place, found.request)
+        earlier = [item for item in history or () if item is not None]
+        self.play(place, found.with_request(input=earlier + items), position)
+        # None marks a reply that is missing.
+        return items + (responses.output_items(found.response) or [None])
 
 
-def _time(place: Place, around: list[Row]) -> float | datetime | None:
-    for layer in around:
-        for name in _TIMES:
-            if layer.get(name) is not None:
-                return fields.time(place, layer, name)
-    return None
+def _is_text(value: object) -> bool:
+    """In the Responses API, `text` holds options."""
+    return isinstance(value, str | list)

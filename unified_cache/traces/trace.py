@@ -32,6 +32,7 @@ class Place(NamedTuple):
 class TraceError(ValueError):
     def __init__(self, place: Place, cause: str) -> None:
         super().__init__(f"{place}: {printable(cause)}")
+        self.place, self.cause = place, cause
 
 
 class Recorded(NamedTuple):

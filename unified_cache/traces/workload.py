@@ -5,11 +5,12 @@ piece is that piece's number. So two texts agree exactly as far as the trace say
 and a prompt is a few runs of equal tokens that are spelled out only when it is played.
 """
 
+import copy
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from unified_cache.traces.trace import Trace
+from unified_cache.traces.trace import Record, Trace
 
 STITCHES = ("none", "prompt", "output")
 """What a follow-up shares with the turn before: whole blocks, the prompt, or the output too."""
@@ -41,15 +42,17 @@ class Workload:
         self.records = tuple(trace.records)
         # Piece 2n ends the prompt of request n, and piece 2n + 1 is its output.
         self._continues, self._starts = array("q"), array("q")
+        self.numbers: Sequence[int] = range(len(trace))
+        """Each record's place in the whole trace."""
         self._lay_out(trace, stitches)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __iter__(self) -> Iterator[tuple["array[int]", "array[int]"]]:
-        for number, record in enumerate(self.records):
+        for number, record in zip(self.numbers, self.records, strict=True):
             prompt = array("q")
-            for piece, start, end in reversed(self._runs(number)):
+            for piece, start, end in reversed(self._runs(number, record)):
                 prompt += array("q", [piece]) * (end - start)
             yield prompt, array("q", [2 * number + 1]) * record.output_length
 
@@ -62,9 +65,9 @@ class Workload:
         """Each request's hit if all earlier ones were kept, and could be resumed at any page."""
         computed = array("q", self._starts)  # the position that each piece has reached
         hits = []
-        for number, record in enumerate(self.records):
+        for number, record in zip(self.numbers, self.records, strict=True):
             known = 0
-            for piece, start, end in self._runs(number):
+            for piece, start, end in self._runs(number, record):
                 if computed[piece] > start:
                     known = max(known, min(end, computed[piece]))
                 computed[piece] = max(computed[piece], end)
@@ -73,9 +76,28 @@ class Workload:
             hits.append(min(known, record.input_length - 1) // page * page)
         return hits
 
-    def _runs(self, number: int) -> list[_Run]:
+    def only(self, places: Sequence[int]) -> Self:
+        """Those of the requests, with the tokens that they have here."""
+        part = copy.copy(self)
+        part.records = tuple(self.records[place] for place in places)
+        part.numbers = [self.numbers[place] for place in places]
+        return part
+
+    def parents(self) -> list[int | None]:
+        """For each request, the one whose conversation it goes on with, in a whole workload.
+
+        That one has brought the last text that they share, and they share most of its prompt.
+        """
+        parents: list[int | None] = []
+        for number in range(len(self)):
+            earlier, shared = self._continues[2 * number] // 2, self._starts[2 * number]
+            goes_on = shared and 2 * shared > self.records[earlier].input_length
+            parents.append(earlier if goes_on else None)
+        return parents
+
+    def _runs(self, number: int, record: Record) -> list[_Run]:
         """A prompt, from its end back to its start."""
-        runs, piece, end = [], 2 * number, self.records[number].input_length
+        runs, piece, end = [], 2 * number, record.input_length
         while end:
             if (start := self._starts[piece]) < end:
                 runs.append(_Run(piece, start, end))

@@ -32,7 +32,7 @@ def test_it_takes_as_many_steps_as_asked(model_check):
     result = model_check("--steps 150 --seed 3")
     assert result.exit_code == 0, result.output
     tally, verdict = result.stdout.splitlines()
-    counts = dict(item.split() for item in tally.split(", "))
+    counts = dict(item.rsplit(maxsplit=1) for item in tally.split(", "))
     assert sum(int(counts.get(name, 0)) for name in walk.RULES) == 150
     assert verdict.startswith("Passed 150 steps with seed 3")
 

@@ -8,13 +8,15 @@ from unittest.mock import patch
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.walk import choose, on_shared_pools, walk
+from support.walk import choose, on_shared_pools, walk, with_storage
 from support.world import CHOICES, RULES
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.host.transfers import Transfers
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.reclaim import Reclaimer
 from unified_cache.adapter.snapshots import Snapshot, Snapshots
+from unified_cache.adapter.storage.fetches import Fetches
+from unified_cache.adapter.storage.objects import Objects
 from unified_cache.core.key import Key
 from unified_cache.core.queue import EvictionQueue
 from unified_cache.core.tier import Tier
@@ -26,8 +28,12 @@ register_cpu_ci(est_time=18, suite="unit")
 
 POLICIES = len(CHOICES["policy"])
 EPISODES = [
-    *[(episode, {"shared": False}) for episode in range(len(CHOICES["shape"]) * POLICIES)],
+    *[
+        (episode, {"shared": False, "storage": None})
+        for episode in range(len(CHOICES["shape"]) * POLICIES)
+    ],
     *[(episode, on_shared_pools(episode)) for episode in range(POLICIES)],
+    *[(episode, with_storage(episode)) for episode in range(24)],
 ]
 STEPS = 150
 FAULTS = []
@@ -69,7 +75,9 @@ def a_refused_request_refreshes_a_snapshot(protect, waiting, point):
     point.used += 1
 
 
-@fault(Window, "__init__", "dead tail|left only|deepest available|wrong SWA", shape("swa"))
+@fault(
+    Window, "__init__", "dead tail|left only|deepest available|wrong SWA|no window", shape("swa")
+)
 def a_window_is_one_page_short(init, window, length, page, join):
     init(window, max(length - page, 1), page, join)
 
@@ -104,7 +112,7 @@ def a_hit_within_a_node_is_missed(*_):
     return False
 
 
-@fault(Key, "__init__", "wrong full|deepest available", shape("full"))
+@fault(Key, "__init__", "wrong full|but the deepest", shape("full"))
 def the_salt_is_ignored(init, key, tokens, namespace=(), *args, **options):
     init(key, tokens, (*namespace[:1], None, *namespace[2:]), *args, **options)
 
@@ -121,8 +129,8 @@ def the_last_victim_is_never_found(peek, queue):
 
 @fault(
     Transfers,
-    "finish_write_backs",
-    "host holds wrong|were called evictable|host .* is lost",
+    "guard_write_backs",
+    "wrong|were called evictable|host .* is lost",
     lambda choices: choices["host"] == "write_back",
 )
 def slots_are_freed_before_their_copy_has_left(*_):
@@ -174,6 +182,27 @@ def a_shared_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot[1])
 
 
+def has_store(choices):
+    return choices["host"] and choices["storage"]
+
+
+@fault(Objects, "_read_copy", "wrong", has_store)
+def no_checksum_is_compared(_, objects, name, key, buffer):
+    return objects._backend.get(key, buffer)
+
+
+@fault(Fetches, "_give_up_landing", "host .* lost", has_store)
+def a_failed_read_keeps_its_slots(_, fetches, fetch):
+    if fetch.landing is not None:
+        fetches._tier.unlock(fetch.landing.anchor)
+        fetch.landing = None
+
+
+@fault(Transfers, "last_write", "wrong", has_store)
+def a_point_is_stored_before_it_has_reached_the_host(*_):
+    return None
+
+
 def test_the_sound_cache_passes_with_every_shape_and_policy():
     seen = quick_walk()
     happenings = [
@@ -189,6 +218,8 @@ def test_the_sound_cache_passes_with_every_shape_and_policy():
         "FULL moves",
         "SWA moves",
         "mamba moves",
+        "fetches",
+        *(f"store {error}" for error in ("damaged", "failed", "timeout", "skipped")),
     ]
     assert [name for name in happenings if not seen[name]] == []
 

@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 LONG = {"page": 64, "tokens": 1 << 17, "window_tokens": 1 << 16, "max_running": 4}
 

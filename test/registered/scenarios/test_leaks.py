@@ -9,6 +9,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 HYBRID = "swa+mamba"
 

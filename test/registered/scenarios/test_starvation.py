@@ -16,7 +16,10 @@ register_cpu_ci(est_time=10, suite="unit")
 
 MODEL = {"window": 128, "page": 256, "tokens": 1 << 16}
 CROWDED = {"window": 256, "window_tokens": 1536, "page": 16, "chunk": 512}
-pytestmark = pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+pytestmark = [
+    pytest.mark.parametrize("shape", ["swa", "swa+mamba"]),
+    pytest.mark.usefixtures("whole_prompts"),
+]
 
 
 def assert_served_without_retraction(server, *requests):

@@ -18,6 +18,7 @@ from unified_cache.replay import pools
 from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=10, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 def on_both_caches(request_number, reads, when=True):

@@ -11,7 +11,10 @@ register_cpu_ci(est_time=10, suite="unit")
 
 PAIRS = (None, "a"), (None, "b"), ("a", None), ("a", "bc"), ("ab", "c"), (None, None)
 TENANTS = [{"extra_key": key, "cache_salt": salt} for key, salt in PAIRS]
-pytestmark = pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
+pytestmark = [
+    pytest.mark.parametrize("shape", ["swa", "swa+mamba"]),
+    pytest.mark.usefixtures("whole_prompts"),
+]
 
 
 @pytest.mark.parametrize("chunk", [1024, 128])

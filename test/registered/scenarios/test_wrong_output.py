@@ -11,6 +11,7 @@ from support.decode_batch import DecodeBatch, decode_with_overlap, prefill_at_mo
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 HYBRID = "swa+mamba"
 WIDE_PAGES = {

@@ -1,6 +1,5 @@
 """EAGLE on FULL+SWA. The draft's guesses are known, so the number of verify steps is too."""
 
-import random
 import sys
 from types import SimpleNamespace
 
@@ -8,10 +7,11 @@ import pytest
 import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.drafts import CHAIN, accepted_per_step, text, verify_steps
 from support.kl import OUR_CACHE
 from support.kv_events import assert_knows_the_cache, subscribe
 from support.operations import read_metrics, streaming_session
-from unified_cache.cpu.exact import DRAFT_ERRS_AFTER, ExactModel
+from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import PlayedTurn, play, write_turns
@@ -20,10 +20,8 @@ from unified_cache.tools.exactness import matches_oracle
 register_cpu_ci(est_time=180, suite="nightly")
 
 MODEL = ExactModel("SFSF")
-DRAFTED = 3
 FLAGS = f"""
-    --speculative-algorithm EAGLE --speculative-eagle-topk 1
-    --speculative-num-steps {DRAFTED} --speculative-num-draft-tokens {DRAFTED + 1}
+    --speculative-algorithm EAGLE {CHAIN}
     --max-total-tokens 2048 --swa-full-tokens-ratio 0.5 --chunked-prefill-size 64
     --enable-metrics --enable-streaming-session
 """.split()
@@ -41,20 +39,6 @@ def served(request, tmp_path_factory):
         yield SimpleNamespace(url=server.url, client=client, events=events, page=request.param)
 
 
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
-
-
-def verify_steps(output):
-    """Prefill gives the first token. A step adds the right guesses, and then the target's own."""
-    steps, known = 0, 1
-    while known < len(output):
-        guesses_from = output[known - 1 : known - 1 + DRAFTED]
-        right = [token % DRAFT_ERRS_AFTER != 0 for token in guesses_from]
-        steps, known = steps + 1, known + [*right, False].index(False) + 1
-    return steps
-
-
 def assert_exact(turn):
     assert matches_oracle(MODEL, turn)
     assert turn.reply.verify_steps == verify_steps(turn.reply.output_ids)
@@ -67,8 +51,7 @@ def test_drafts_are_accepted_after_hits_and_under_eviction(served):
     for turn in played:
         assert_exact(turn)
     replies = [turn.reply for turn in played]
-    accepted = sum(len(r.output_ids) - 1 for r in replies) / sum(r.verify_steps for r in replies)
-    assert 2.5 < accepted < 3.5
+    assert 2.5 < accepted_per_step(played) < 3.5
     assert sum(r.cached_tokens for r in replies) > sum(len(turn.prompt) for turn in played) / 3
     assert read_metrics(served.url)["evicted_tokens_total"] > evicted
     assert_knows_the_cache(served.events, served.client, played[-8:], bigram=True)
@@ -120,20 +103,10 @@ def test_a_streaming_session_can_share_every_turn(served):
             assert outsider.reply.cached_tokens == (len(prompt) - 6) // served.page * served.page
 
 
-@pytest.mark.parametrize(
-    ("pattern", "flags", "cause"),
-    [("F", ["--speculative-eagle-topk", "2"], "only chains"), ("MF", [], "mamba")],
-)
-def test_cpu_mode_names_what_it_cannot_speculate_on(tmp_path, pattern, flags, cause):
-    model = ExactModel(pattern)
-    flags = [
-        *OUR_CACHE,
-        *FLAGS,
-        *flags,
-        "--speculative-draft-model-path",
-        model.save_draft(tmp_path),
-    ]
-    with pytest.raises(ServerError, match=f"CPU mode.*{cause}"), CpuServer(model, flags):
+def test_cpu_mode_names_what_it_cannot_speculate_on(tmp_path):
+    flags = [*OUR_CACHE, *FLAGS, "--speculative-eagle-topk", 2]
+    flags += ["--speculative-draft-model-path", MODEL.save_draft(tmp_path)]
+    with pytest.raises(ServerError, match=r"CPU mode.*only chains"), CpuServer(MODEL, flags):
         pass
 
 

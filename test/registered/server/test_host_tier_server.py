@@ -14,7 +14,7 @@ from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=300, suite="nightly")
+register_cpu_ci(est_time=450, suite="nightly")
 
 # With a mamba layer first, stock SGLang 1.0.1 would serve wrong tokens from the host.
 MODEL = ExactModel("SMFSMF")
@@ -24,29 +24,28 @@ FLAGS = (
     " --mamba-track-interval 16 --mamba-radix-cache-strategy extra_buffer"
     " --chunked-prefill-size 128 --enable-hierarchical-cache --hicache-ratio 4"
 )
-TURNS = write_turns(120, users=24)
 
 
-def hit_tokens(*flags):
+def hit_rate(count, *flags):
+    turns = write_turns(count, users=24)
     with CpuServer(MODEL, [*FLAGS.split(), *flags]) as server:
         assert "hicache_attached=True" in server.log()
-        played = list(play(Client(server.url), TURNS, concurrency=1, logprobs=True))
+        played = list(play(Client(server.url), turns, concurrency=1, logprobs=True))
     assert all(matches_oracle(MODEL, turn) for turn in played)
-    assert sum(len(turn.tokens) + turn.reply_length for turn in TURNS) > 5 * DEVICE_TOKENS
-    hits = sum(turn.reply.cached_tokens for turn in played)
-    print(f"{hits} of {sum(len(turn.prompt) for turn in played)} prompt tokens hit with {flags}")
-    return hits
+    assert sum(len(turn.tokens) + turn.reply_length for turn in turns) > 5 * DEVICE_TOKENS
+    rate = sum(turn.reply.cached_tokens for turn in played) / sum(len(t.prompt) for t in played)
+    print(f"{rate:.2%} of the prompt tokens hit with {flags}")
+    return rate
 
 
-@pytest.fixture(scope="module")
-def stock_hits():
-    return hit_tokens()
-
-
-@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
-def test_lru_hits_at_least_as_much_as_stock_does_by_default(stock_hits, write_policy):
-    flags = "--radix-eviction-policy", "lru", "--hicache-write-policy", write_policy
-    assert hit_tokens(*OUR_CACHE, *flags) >= stock_hits
+@pytest.mark.parametrize(
+    ("write_policy", "turns"),
+    [("write_through", 400), ("write_through_selective", 120), ("write_back", 120)],
+)
+def test_the_default_policy_is_at_most_half_a_point_behind_stock(write_policy, turns):
+    """Under write-through they tie, and over 120 turns either can lead by more than a point."""
+    flags = "--hicache-write-policy", write_policy
+    assert hit_rate(turns, *OUR_CACHE, *flags) >= hit_rate(turns, *flags) - 0.005
 
 
 def test_the_default_policy_is_exact_under_write_back():

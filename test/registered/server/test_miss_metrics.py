@@ -116,21 +116,21 @@ def test_a_recording_replays_to_the_same_hit_rate(served, users):
 
 
 def test_new_text_a_partial_page_and_a_fork(served):
-    prompt = text(256 + 10, 1)
+    prompt = text(256 + 26, 1)
     with counting(served.url) as misses:
         served.client.generate(prompt, 1)
         call(f"{served.url}/health_generate")
-    assert misses == {"never_seen": 265, "alignment": 1}
+    assert misses == {"never_seen": 281, "alignment": 1}
     with counting(served.url) as misses:
         served.client.generate(prompt, 1)
-    assert misses == {"alignment": 10}
+    assert misses == {"alignment": 26}
     with counting(served.url) as misses:
         served.client.generate(prompt[:128] + text(100, 2), 1)
     assert misses == {"no_checkpoint": 128, "never_seen": 99, "alignment": 1}
 
 
 @pytest.mark.parametrize(
-    ("pool", "length", "count"), [("kv", 450, 12), ("window", 130, 19), ("state", 70, 28)]
+    ("pool", "length", "count"), [("kv", 450, 12), ("window", 150, 19), ("state", 70, 28)]
 )
 def test_each_pool_is_named_when_it_is_the_one_that_fills(served, pool, length, count):
     with counting(served.url) as misses:

@@ -16,6 +16,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.kl import OUR_CACHE
 from support.kv_events import assert_knows_the_cache, subscribe
 from support.operations import call, read_metrics, streaming_session
+from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -44,6 +45,11 @@ def worker():
 def served(worker):
     worker.events.flush(worker.client)
     return worker
+
+
+def at_end(length):
+    """Where a new server's prompt can be resumed. On 0.5.23 its one state keeps a margin."""
+    return (length - 16 * BEFORE_1_0) // PAGE * PAGE
 
 
 def text(length, seed):
@@ -107,7 +113,7 @@ def test_streaming_sessions_keep_their_history_through_eviction(served):
                 assert matches_oracle(MODEL, turn)
                 assert turn.reply.cached_tokens in (before - 1, before)
             if not before:  # the first prompt is everyone's, until its snapshot is evicted
-                assert exactly(served.client, one.history[:70]).reply.cached_tokens == 64
+                assert exactly(served.client, one.history[:70]).reply.cached_tokens == at_end(70)
             overflow(served.client)
     # Only closed sessions leave room for this.
     exactly(served.client, text(TOKENS - 8 * PAGE, 0))
@@ -120,7 +126,10 @@ def test_a_radix_session_is_evicted_last_until_it_closes(served):
     call(f"{served.url}/generate", body)
     exactly(served.client, other)
     overflow(served.client)
-    assert [exactly(served.client, p).reply.cached_tokens for p in (chat, other)] == [96, 0]
+    assert [exactly(served.client, p).reply.cached_tokens for p in (chat, other)] == [
+        at_end(100),
+        0,
+    ]
     call(f"{served.url}/close_session", {"session_id": "chat"})
     overflow(served.client)
     assert exactly(served.client, chat).reply.cached_tokens == 0

@@ -1,22 +1,21 @@
 """The benchmark patches the cache from outside, so each patch must be seen to take effect."""
 
 import sys
-from importlib import import_module
 
 import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.commands import ROOT
+from support.commands import script
 from support.release import BEFORE_1_0
 from support.scheduler import text
 from support.traces import conversations, write_trace
-from support.traffic import traffic
+from support.traffic import make_lru_miss, traffic
 
 register_cpu_ci(est_time=25, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
-sys.path.insert(0, str(ROOT / "scripts"))
-benchmark = import_module("benchmark_behaviours")
+benchmark = script("benchmark_behaviours")
 
 SIGNS = {}
 """For each behaviour, pools and a scene that returns whether the behaviour showed."""
@@ -77,12 +76,10 @@ def a_prompt_that_was_popular_before_its_eviction_outlasts_a_newer_one(server):
     return server.serve(popular + text(1)).hit == 64
 
 
-@sign("learning")
-def outputs_that_nobody_sends_back_are_no_longer_kept(server):
-    for _ in range(5):
-        drop_replies(server)
-    turn = server.serve(text(128), 70)
-    return server.serve([*turn.prompt, *turn.output, *text(1)]).hit == 128
+@sign("learning", states=14)
+def outputs_that_nobody_sends_back_go_first(server):
+    server.chat(96, sends_output=False, users=8)
+    return server.chat(32, sends_output=False, users=8) >= 0.9
 
 
 @sign("evicted-history", chunk=512)
@@ -97,6 +94,7 @@ def a_fork_from_an_evicted_prompt_gets_a_checkpoint(server):
 
 @sign("tokens-saved")
 def a_state_that_saves_more_outlasts_a_newer_one(server):
+    make_lru_miss(server)
     long = server.serve(text(256)).prompt
     server.serve(text(64))
     server.engine.evict(state=1)
@@ -105,6 +103,7 @@ def a_state_that_saves_more_outlasts_a_newer_one(server):
 
 @sign("skipped-chunk-ends", chunk=64)
 def most_chunks_of_a_long_prompt_get_no_checkpoint(server):
+    make_lru_miss(server)
     server.serve(text(64 * 40))
     return server.engine.cache.monitor.counts().declined > 0
 
@@ -118,14 +117,6 @@ def a_fork_yields_to_a_prompt_end_that_is_needed(server):
     return [server.serve(shared + text(800)).hit for _ in range(3)][-1] == 0
 
 
-@sign("thinned-turns", states=128)
-def a_long_conversation_keeps_fewer_states_than_turns(server):
-    prompt = []
-    for _ in range(80):
-        prompt = [*server.serve(prompt + text(64)).prompt]
-    return server.engine.used().state < 80
-
-
 @sign("early-unlock")
 def a_running_request_locks_no_state(server):
     prefill(server, text(128))
@@ -134,6 +125,7 @@ def a_running_request_locks_no_state(server):
 
 @sign("queue-protection")
 def what_a_queued_request_needs_goes_last(server):
+    make_lru_miss(server)
     awaited = server.serve(text(64)).prompt
     server.serve(text(256))
     server.refuse(queued := server.submit([*awaited, *text(1)], text(1)))

@@ -28,11 +28,13 @@ def benchmark(tmp_path, monkeypatch):
     ("flags", "names"),
     [
         (["ratios", "--case", HYBRID, "--enable-metrics"], [HYBRID]),
+        (["busy", "--case", f"{FULL}, busy"], [f"{FULL}, busy"]),
         (["stalls", "--case", FULL], [FULL, FULL]),
+        (["pauses", "--requests", "100"], ["full", "mamba"]),
         (["growth", "--leaves", "10", "20"], ["match", "evict FULL", "evict SWA", "evict mamba"]),
         (["memory", "--passes", "2"], [FULL, FULL, HYBRID, HYBRID]),
     ],
-    ids=["ratios", "stalls", "growth", "memory"],
+    ids=["ratios", "busy", "stalls", "pauses", "growth", "memory"],
 )
 def test_an_experiment_prints_its_table(benchmark, flags, names):
     lines = benchmark(*flags).output.splitlines()

@@ -1,5 +1,6 @@
 """The other ways in which `unified-cache demo` ends. Each takes a server of its own."""
 
+import re
 import signal
 import sys
 
@@ -31,8 +32,14 @@ def test_ctrl_c_with_requests_in_flight_leaves_no_process():
     assert "Traceback" not in demo.output
 
 
+def test_with_storage_it_restarts_and_hits(tmp_path):
+    report = output_of(*UNIFIED_CACHE, "demo", "--turns", "40", "--storage", tmp_path / "new")
+    assert float(re.search(r"Restarted: ([\d.]+)% .* from storage", report)[1]) > 80
+    assert report.count("PASS") == 2
+
+
 def test_a_named_model_is_checked_against_cold_runs():
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = "distilbert/distilgpt2"
     report = output_of(*UNIFIED_CACHE, "demo", "--model", model, "--turns", "6")
     assert "PASS, 6 of 6 replies match a run that misses the cache" in report
     assert " 0.0% of" not in report

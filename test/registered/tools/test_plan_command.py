@@ -22,7 +22,7 @@ from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=30, suite="unit")
 
-SMALL = ("--memory", "4MiB", "--concurrency", "1", "--chunk", "1024")
+SMALL = ("--memory", "8MiB", "--concurrency", "1", "--chunk", "1024")
 MARKUP = "<img src=x onerror=alert(1)>&amp;'\"[bold]\x1b"
 
 
@@ -51,10 +51,10 @@ def test_the_plan_is_the_best_candidate_and_a_replay_bears_it_out(trace, model):
     found = answer(trace, model)
     best = found["planned"]
     assert found["format_version"] == 1
-    assert found["bytes"] == {"memory": 4 << 20, "full_token": 64, "swa_token": 320, "state": 160}
+    assert found["bytes"] == {"memory": 8 << 20, "full_token": 128, "swa_token": 640, "state": 256}
     assert best["hit_rate"] == max(each["hit_rate"] for each in found["candidates"])
     assert best["hit_rate"] > found["stock_at_default"]["hit_rate"] + 0.2
-    assert all(each["bytes"] <= 4 << 20 for each in found["candidates"])
+    assert all(each["bytes"] <= 8 << 20 for each in found["candidates"])
     assert sum(best["miss_tokens"].values()) == round(
         (1 - best["hit_rate"]) * found["trace"]["prompt_tokens"]
     )
@@ -66,17 +66,19 @@ def test_the_plan_is_the_best_candidate_and_a_replay_bears_it_out(trace, model):
         assert play(Workload(read_trace(trace)), settings).hit_rate == found[name]["hit_rate"]
 
 
-def test_the_printed_flags_are_the_same_with_any_number_of_jobs(trace, model):
-    flags = "--requests", "10", "--kv-cache-dtype", "fp8_e4m3"
-    printed = plan(trace, model, *flags, "--jobs", "1").stdout.split("flags:\n\n")[1]
-    words = shlex.split(printed.split("\n\n")[0].replace("\\\n", ""))
-    assert words == answer(trace, model, *flags)["flags"]
-    assert words[-2:] == ["--kv-cache-dtype", "fp8_e4m3"]
+def test_the_printed_line_is_the_same_with_any_number_of_jobs(trace, model):
+    flags = "--kv-cache-dtype", "fp8_e4m3", "--memory", "2MiB"
+    verdict, printed, *_ = plan(trace, model, *flags, "--jobs", "1").stdout.split("\n\n")
+    found = answer(trace, model, *flags)
+    assert verdict.replace("\n", " ") == found["verdict"]["text"]
+    assert shlex.split(printed.replace("\\\n", "")) == found["verdict"]["launch_line"]
+    assert "--kv-cache-dtype fp8_e4m3" in " ".join(found["flags"])
+    assert "--model-path" not in found["flags"]
 
 
 def test_vast_memory_is_not_allocated(trace, tmp_path):
     found = answer(trace, ExactModel("F").save(tmp_path / "plain"), "--memory", "100TiB")
-    assert found["planned"]["tokens"] == (100 << 40) // 64
+    assert found["planned"]["tokens"] == (100 << 40) // 128
     assert found["planned"]["hit_rate"] == found["ceiling"]["hit_rate"]
     assert "nothing to split" in found["notes"][0]
 
@@ -87,7 +89,7 @@ def test_a_long_trace_is_cut_but_its_longest_request_still_fits(tmp_path, model,
     found = answer(trace, model)
     assert found["trace"]["requests"] == 4
     assert "only the first 4 requests" in found["notes"][0]
-    assert all(each["tokens"] > 51_200 for each in found["candidates"])
+    assert min(each["tokens"] for each in found["candidates"]) > 51_200, found["candidates"]
     assert "play more with --requests" in plan(trace, model, "--warmup", "4").stderr
 
 
@@ -124,7 +126,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     assert not {"img", "script", "link"} & set(page.tags)
     assert not {"src", "href", "onerror"} & page.attributes
     assert (page.tags.count("polyline"), page.tags.count("circle")) == (2, 8)
-    for text in ("--swa-full-tokens-ratio", "16 MiB", "Splits tried", "Never seen"):
+    for text in ("sglang.launch_server", "32 MiB", "Splits tried", "Never seen"):
         assert text in page.text
 
 
@@ -135,7 +137,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
         (["--memory", "100KiB"], "100 KiB is too little: serving this trace takes at least"),
         (["--model", " "], "give a Hugging Face name"),
         (["--model", "./absent"], "a folder with a config.json"),
-        (["--tp", "2"], "--tp 2 does not divide its 1 attention heads"),
+        (["--tp", "2"], "2 ranks cannot share 1 attention heads"),
         (["--warmup", "24"], "Leave some to count"),
         (["--chunk", "1000"], "a multiple of --page"),
         (["--mamba-radix-cache-strategy", "no_buffer"], "needs page 1"),
@@ -152,7 +154,7 @@ def test_bad_models(trace, model, tmp_path):
     (model / "config.json").write_text("{")
     assert "not a valid JSON file" in plan(trace, model).stderr
     windows_only = ExactModel("SS").save(tmp_path / "windows")
-    assert "no layer with full attention" in plan(trace, windows_only).stderr
+    assert "needs page 1" in plan(trace, windows_only).stderr
 
 
 def test_the_report_never_replaces_the_trace(trace, model):

@@ -38,6 +38,28 @@ def report(trace, *flags):
     return json.loads(result.stdout)
 
 
+def test_a_store_gives_back_what_small_pools_lose(tmp_path):
+    trace = write_trace(tmp_path, conversations(12, 3))
+    flags = "--shape", "full", "--tokens", "4096", "--storage", "unlimited"
+    found = report(trace, *flags)
+    hits = {name: cache["hit_tokens"] for name, cache in found["caches"].items()}
+    assert hits["unified-cache+storage"] == found["ceiling"]["hit_tokens"] > hits["unified-cache"]
+    assert "From storage: " in replay(trace, *flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--storage 1TiB", "needs a model's bytes"),
+        ("--storage much", "'unlimited'"),
+        ("--storage unlimited --only stock", "for this cache only"),
+    ],
+)
+def test_a_store_that_cannot_be_played(trace, flags, cause):
+    result = replay(trace, *flags.split())
+    assert (result.exit_code, cause in result.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("stitch", "hits"), [("none", 1024 + 2048), ("prompt", 1280 + 2304), ("output", 1536 + 2560)]
 )

@@ -52,6 +52,24 @@ def test_each_cache_gets_its_servers_pools(replay):
     assert (dict(os.environ), logging.getLogger().handlers) == (environment, handlers)
 
 
+@pytest.mark.parametrize("model", ["window", "state"])
+def test_a_store_is_played_in_a_row_of_its_own(replay, model):
+    def with_storage(option, flags=""):
+        line = f"{SMALL_BATCH} --max-total-tokens 4096 --max-mamba-cache-size 16 {flags}"
+        *others, stored = caches(
+            replay(model, f"{TIGHT} --json --only unified-cache {option}", line)
+        )
+        assert [other["storage"] for other in others] == [None]
+        return stored["hit_tokens"] - others[0]["hit_tokens"], stored["storage"]
+
+    gain, counts = with_storage("--storage unlimited")
+    assert 0 < counts["hit_tokens"] < counts["read_bytes"] < counts["written_bytes"]
+    assert gain >= counts["hit_tokens"]
+    assert with_storage("--storage 1MiB")[0] < gain
+    launched = "--enable-hierarchical-cache --hicache-ratio 2 --hicache-storage-backend mooncake"
+    assert with_storage("", launched)[1] == counts
+
+
 def test_the_table_shows_both_splits(replay):
     table = replay("window", TIGHT, SMALL_BATCH).stdout
     assert "stock: 20,480 FULL tokens, 16,384 SWA tokens" in table
@@ -95,7 +113,7 @@ def test_a_host_tier_in_the_line_is_played(replay):
 
 def test_what_a_replay_leaves_out_is_said(replay):
     options = "--memory 1GiB --requests 2 --only stock"
-    assert "for stock" not in replay("state", options).stderr
+    assert "played" not in replay("state", options).stderr
     flags = "--dp-size 2 --context-length 1000 --prefill-max-requests 1"
     warnings = replay("state", options, flags).stderr
     for note in ("one of the 2 replicas", "over 1,000 tokens", "--prefill-max-requests is not"):
@@ -116,7 +134,7 @@ def test_without_the_radix_cache_nothing_hits(replay, model):
         ("state", "--memory 1GiB", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("state", "--memory 1GiB", "--tp-size x\x1b[2J", "--tp-size"),
         ("state", "--memory 1GiB", "--config /no/such.yaml", "such.yaml"),
-        ("state", "--memory 1GiB", "--pp-size 2", "Remove --pp-size"),
+        ("state", "--memory 1GiB", "--enable-lmcache", "--enable-lmcache"),
         ("state", "--memory 1GiB", "--tp-size 3", "3"),
         ("window", "--memory 1GiB", "--tp-size 3", "3 ranks cannot share 8 attention heads"),
         ("window", "--memory 900TiB", "", "more than this machine has"),

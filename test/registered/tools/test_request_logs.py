@@ -8,8 +8,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 from transformers import ByT5Tokenizer
 
+from support.logs import as_events
 from support.traces import as_played, write_trace
-from unified_cache.traces import fields
+from unified_cache.traces import fields, notes
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
@@ -27,6 +28,7 @@ REPLY = {"role": "assistant", "content": "Hello."}
 FIRST = [{"role": "user", "content": "Good day to you"}]
 CHATS = [{"messages": FIRST}, {"messages": [*FIRST, REPLY, {"role": "user", "content": "Bye"}]}]
 USAGE = {"usage": {"completion_tokens": 6}}
+CHUNKS = [{"choices": [{"index": 0, "delta": {"content": text}}]} for text in ("Hel", "lo.")]
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +62,7 @@ def in_parts(message):
 FORMS = {
     "max_tokens": lambda chat: {**chat, "max_tokens": "6"},
     "batch": lambda chat: {"custom_id": "a", "body": {**chat, "max_completion_tokens": 6}},
+    "batch with params": lambda chat: {"custom_id": "a", "params": {**chat, "max_tokens": 6}},
     "batch with results": lambda chat: {"body": chat, "response": {"body": USAGE}},
     "pair": lambda chat: {"request": {**chat, "max_tokens": 99}, "response": USAGE},
     "strings": lambda chat: {"request_body": json.dumps(chat), "response_body": json.dumps(USAGE)},
@@ -68,6 +71,10 @@ FORMS = {
     "choices": lambda chat: {"request": chat, "response": {"choices": [{"message": REPLY}]}},
     "reply as text": lambda chat: {"input": chat, "output": "Hello."},
     "two samples": lambda chat: {**chat, "n": 2, "usage": {"completion_tokens": 12}},
+    "chunks": lambda chat: {"request": chat, "response": CHUNKS},
+    "events": lambda chat: {"request": chat, "response": as_events(CHUNKS)},
+    "events in a body": lambda chat: {"body": chat, "response": {"body": as_events(CHUNKS)}},
+    "events with usage": lambda chat: {"body": chat, "output": as_events([CHUNKS[0], USAGE])},
     "parts": lambda chat: {"messages": list(map(in_parts, chat["messages"])), **USAGE},
 }
 
@@ -122,14 +129,48 @@ def test_images_differ_by_content(read):
     assert "line 1: images and other media" in trace.warnings[0]
 
 
+def says(*parts, **more):
+    return {"messages": [{"role": "user", "content": list(parts), **more}]}
+
+
+UNREAD = {
+    'content of type "file"': says({"type": "file", "file": {"file_id": "a"}}),
+    "content of type null": says({"words": "Hi"}, {"words": "there"}),
+    'a message with "parts"': says(parts=["Hi"]),
+    "the field functions": {**CHATS[0], "functions": [{"name": "f"}]},
+    "the field system": {"system": "Be brief.", "messages": [{"role": "tool", "content": "3"}]},
+    "the field suffix": {"prompt": "def f(", "suffix": "return 1"},
+    "chat_template in chat_template_kwargs": {
+        **CHATS[0],
+        "chat_template_kwargs": {"chat_template": "x"},
+    },
+    "a prompt that is over 10% off the log's own count": {**CHATS[0], "prompt_tokens": 900},
+}
+
+
+@pytest.mark.parametrize("kind", UNREAD)
+def test_what_is_not_read_is_counted(read, kind):
+    rows = [CHATS[0], UNREAD[kind], CHATS[1], UNREAD[kind]]
+    (warning,) = read(*({**row, **USAGE} for row in rows)).warnings
+    assert f"line 2: {kind} (2 such in all). " in warning
+
+
+def test_a_log_cannot_make_up_warnings_without_end(read):
+    trace = read({**says(*({"type": f"kind {number}"} for number in range(500))), **USAGE})
+    assert len(trace.warnings) == notes.MOST_KINDS + 1
+    assert "further kinds of content" in trace.warnings[-1]
+
+
 BAD = {
     "no request with messages or a prompt": {"body": {"input": "embed me"}},
+    "there is no request with": {"url": "/v1/embeddings", "body": {"model": "m", "input": "me"}},
     "messages must be a list of messages, not []": {"messages": []},
     "a message must be an object with a role": {"messages": ["hi"]},
     "content must be text or a list of parts, not 3": {"messages": [{"role": "a", "content": 3}]},
     "the chat template refuses it: no cats": {"messages": [{"role": "cat"}]},
     "prompt must be text or token ids, not [1, -1]": {"prompt": [1, -1]},
     "nested too deep": {"prompt": "a", "response": "[" * 100_000},
+    "--log-requests-level 3": says("...".join(["a" * 1024] * 2)),
     "the prompt is empty": {"prompt": []},
     "choices must be a list": {"prompt": "a", "response": {"choices": 1}},
     "completion_tokens must be a whole number": {"prompt": "a", "completion_tokens": -2},

@@ -246,7 +246,9 @@ def test_a_bad_path_is_named_with_its_cause(tmp_path):
         read_trace(tmp_path)
 
 
-@pytest.mark.parametrize(("start", "filler"), [("", " "), ('{"a": "', "x"), ('{"a": [', "1,")])
+@pytest.mark.parametrize(
+    ("start", "filler"), [("", " "), ('{"a": "', "x"), ('{"a": [', "1,"), ("Finish: obj=", "x")]
+)
 def test_an_endless_line_is_refused_at_the_limit(monkeypatch, start, filler):
     def endless(_path):
         yield start
@@ -256,7 +258,7 @@ def test_an_endless_line_is_refused_at_the_limit(monkeypatch, start, filler):
     monkeypatch.setattr(entries, "LONGEST_ENTRY", 10_000)
     monkeypatch.setattr(files, "text_chunks", endless)
     with pytest.raises(TraceError, match="line 1: the line or object is longer than"):
-        read_trace("endless")
+        read_trace("-")
 
 
 UNDER_A_CAP = """

@@ -10,6 +10,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support import stale_state
 from support.commands import UNIFIED_CACHE, run
 from support.kl import OUR_CACHE
+from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -30,6 +31,7 @@ def switch(tmp_path_factory):
 def server(switch):
     flags = f"--api-key {KEY} --page-size 16 --mamba-track-interval {GRID}"
     flags += f" --chunked-prefill-size {CHUNK} --mamba-radix-cache-strategy extra_buffer"
+    flags += " --max-mamba-cache-size 160"  # so that nothing is evicted
     env = stale_state.environment(switch.parent, switch)
     with CpuServer(MODEL, [*OUR_CACHE, *flags.split()], env=env) as server:
         yield server
@@ -61,7 +63,8 @@ def test_a_sound_server_passes_and_keeps_what_it_had_cached(server):
         "shared prompt",
         "repeated prompt",
     }
-    assert client.generate(prompt, 1).cached_tokens == 96
+    # On SGLang 0.5.23 a new server's one state for a prompt keeps a margin.
+    assert client.generate(prompt, 1).cached_tokens == (80 if BEFORE_1_0 else 96)
 
 
 def test_a_second_run_starts_cold_and_prints_a_table(server):

@@ -13,9 +13,12 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.host import serving_with_host
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from support.traffic import make_lru_miss
+from unified_cache.core.record import Kind
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 def points(server, prompt):
@@ -57,37 +60,49 @@ def test_a_fork_yields_to_a_needed_prompt_end_but_gets_its_state_in_the_end(repl
         assert hits[-1] == 128
 
 
-def test_outputs_are_not_kept_while_no_client_sends_them_back():
-    def resumes_after_output():
-        turn = server.serve(text(128), 70)
-        return server.serve(follow_up(turn)).hit == 192
-
-    with serving(policy="adaptive", shape="mamba", page=64) as server:
+@pytest.mark.parametrize("shape", ["swa", "mamba"])
+def test_outputs_that_no_client_sends_back_are_kept_while_there_is_room(shape):
+    ample = {"tokens": 1 << 17, "window_tokens": 1 << 17, "states": 1024}
+    with serving(policy="adaptive", shape=shape, page=64, **ample) as server:
         server.check = lambda: None
         drop_replies(server)
-        assert not resumes_after_output()
-        assert [resumes_after_output() for _ in range(60)][-1]
+        assert server.serve(follow_up(server.serve(text(128), 70))).hit == 192
 
 
-def test_what_was_learned_is_dropped_when_the_traffic_becomes_another_kind():
-    with serving(policy="adaptive", shape="mamba", page=64) as server:
+@pytest.mark.parametrize("shape", ["swa", "mamba"])
+def test_every_chunk_end_is_kept_while_there_is_room(shape):
+    with serving(policy="adaptive", shape=shape, page=64, chunk=128) as server:
+        assert points(server, server.serve(text(2068)).prompt) == list(range(128, 2049, 128))
+
+
+@pytest.mark.parametrize("shape", ["swa", "mamba"])
+def test_every_turn_is_kept_while_there_is_room(shape):
+    pools = {"window_tokens": 8192, "states": 128}
+    with serving(policy="adaptive", shape=shape, page=64, **pools) as server:
+        prompt = []
+        for _ in range(80):
+            prompt = [*server.serve(prompt + text(64)).prompt]
+        assert points(server, prompt) == list(range(64, 81 * 64, 64))
+
+
+def test_with_states_short_a_long_prompt_takes_few_chunk_ends_but_always_the_last():
+    with serving(policy="adaptive", shape="mamba", page=64, chunk=128, tokens=16384) as server:
         server.check = lambda: None
-        drop_replies(server)
-        kept = []
-        for _ in range(200):
-            turn = server.serve(text(128), 70)
-            kept.append(server.cached(follow_up(turn)) == 192)
-        assert (kept[0], kept[-1]) == (False, True)
-
-
-def test_a_long_prompt_takes_few_chunk_ends_but_always_the_last():
-    with serving(policy="adaptive", shape="mamba", page=64, chunk=128) as server:
+        make_lru_miss(server)
         depths = points(server, server.serve(text(4160)).prompt)
         assert depths[-2:] == [4096, 4160]
         assert 6 <= len(depths) <= 12
 
 
-def test_chunk_ends_are_thinned_evenly_when_states_are_short():
+@pytest.mark.parametrize("shape", ["full", "swa", "mamba"])
+def test_a_chunk_end_that_is_a_prompts_last_point_counts_as_the_prompts_end(shape):
+    with serving(policy="adaptive", shape=shape, page=64, chunk=256) as server:
+        server.serve(text(512 + 40))
+        kinds = {node.end: node.kind for node in server.cache.contents.device.tree.nodes()}
+        assert kinds == {256: Kind.CHUNK_END, 512: Kind.PROMPT_END}
+
+
+def test_chunk_ends_are_spaced_evenly_when_states_are_short():
     pools = {"tokens": 32_768, "states": 16, "max_running": 1}
     with serving(policy="adaptive", shape="mamba", page=64, chunk=128, **pools) as server:
         prompt = server.serve(text(8192)).prompt
@@ -95,33 +110,6 @@ def test_chunk_ends_are_thinned_evenly_when_states_are_short():
         gaps = [deeper - depth for depth, deeper in pairwise([0, *depths])]
         assert depths[-1] == 8192
         assert max(gaps) <= 2 * 8192 // len(depths) <= 2048
-
-
-def test_a_long_conversation_keeps_its_last_turns_its_forks_and_a_few_more():
-    with serving(policy="adaptive", shape="mamba", page=64, states=128) as server:
-        prompt = []
-        for turn in range(80):
-            prompt = [*server.serve(prompt + text(64)).prompt]
-            if turn == 50:
-                server.serve(prompt + text(64))
-        depths = points(server, prompt)
-        assert depths[-4:] == list(range(77 * 64, 81 * 64, 64))
-        assert 51 * 64 in depths
-        assert len(depths) < 50
-        assert max(deeper - depth for depth, deeper in pairwise(depths)) <= len(prompt) // 12
-
-
-def test_thinning_spares_a_point_that_a_queued_request_waits_for():
-    with serving(policy="adaptive", shape="mamba", page=64, chunk=64, states=128) as server:
-        for awaited in (60 * 64, 61 * 64):  # of two neighbours, one would go
-            prompt = text(70 * 64)
-            server.serve(prompt[:awaited])
-            longer = server.submit(prompt)
-            server.prefill()
-            server.cache.touch_prefix(RadixKey(array("q", prompt[:awaited])))
-            server.run()
-            assert awaited in points(server, longer.prompt)
-            server.flush()
 
 
 @pytest.mark.parametrize(("policy", "locked"), [("adaptive", (0, 0)), ("lru", (32, 1))])
@@ -142,6 +130,10 @@ def test_a_running_request_gives_up_the_snapshot_that_it_has_passed(policy, lock
 @pytest.mark.parametrize(("policy", "left"), [("adaptive", [256, 0]), ("lru", [0, 64])])
 def test_the_host_gives_up_the_state_that_saves_least(write_policy, policy, left):
     with serving_with_host(write_policy, policy=policy, shape="mamba", page=64) as server:
+        check, server.check = server.check, lambda: None
+        make_lru_miss(server, times=2)
+        server.host.evict()
+        server.check = check
         prompts = [text(256), text(64)]
         for prompt in prompts:
             server.serve(prompt)

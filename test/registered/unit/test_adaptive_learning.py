@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_memory
 from sglang.test.ci.ci_register import register_cpu_ci
 
@@ -12,7 +13,7 @@ from support.scheduler import serving, text
 from support.traffic import traffic
 from unified_cache.core import history
 from unified_cache.core.node import Node
-from unified_cache.core.policies.adaptive import hazards, watches
+from unified_cache.core.policies.adaptive import hazards, shadow, watches
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -29,6 +30,7 @@ def test_naming_the_policy_changes_nothing():
     assert hits(None) == hits("adaptive") != hits("lru")
 
 
+@pytest.mark.usefixtures("whole_prompts")
 @pytest.mark.parametrize("policy", [None, "adaptive"])
 def test_what_a_queued_request_waits_for_goes_last(policy):
     with serving(policy=policy, shape="mamba") as server:
@@ -39,6 +41,28 @@ def test_what_a_queued_request_waits_for_goes_last(policy):
         server.evict(state=1)
         server.run()
         assert (queued.hit, server.cached(other)) == (64, 0)
+
+
+@pytest.mark.parametrize("shape", ["full", "swa", "mamba"])
+def test_nothing_stays_protected_for_a_prompt_that_was_sent_again(shape, policy):
+    """The queue's report names all of it, but the request resumes short of its end."""
+    with serving(policy=policy, shape=shape, page=16) as server:
+        prompt = server.serve(text(128)).prompt
+        server.cache.touch_prefix(RadixKey(prompt))
+        server.serve(prompt)
+        assert not server.engine.cache.contents.device.protections
+
+
+def test_nothing_stays_protected_that_a_request_passed_while_it_waited(policy):
+    with serving(policy=policy, shape="mamba", page=64) as server:
+        first = server.submit(text(4 * 256))
+        queued = server.submit([*first.prompt, *text(1)])
+        for _ in range(3):
+            assert server.prefill() == [first]
+            server.refuse(queued)
+        server.run()
+        assert queued.hit > 2 * 256
+        assert not server.engine.cache.contents.device.protections
 
 
 @pytest.mark.parametrize("sends_output", [True, False])
@@ -122,19 +146,22 @@ def test_a_point_from_before_a_shift_gains_nothing_from_the_traits_of_the_new_tr
 def test_no_node_record_or_watch_is_kept_for_ever(monkeypatch):
     def alive():
         gc.collect()
-        kinds = [type(each) for each in gc.get_objects()]
-        return [kinds.count(kind) for kind in (Node, history.Record, watches.Watch)]
+        # The collector does not list them, but each holds a reference to its class.
+        return [sys.getrefcount(kind) for kind in (Node, history.Record, watches.Watch)]
 
     # Lower limits are reached sooner.
     monkeypatch.setattr(history, "_MOST_BLOCKS", 256)
     monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
+    monkeypatch.setattr(shadow, "_REACH", 16)
     before = alive()
     with traffic("adaptive", **FEW_STATES) as server:
         server.chat(240, sends_output=True)  # makes 480 points, and 720 watches
         nodes, records, watched = (now - was for now, was in zip(alive(), before, strict=True))
-    assert nodes < 100
-    assert records < 150
-    assert watched < 250
+    assert 0 < nodes < 100
+    assert 0 < records < 150
+    assert 0 < watched < 250
+    del server
+    assert alive() == before
 
 
 if __name__ == "__main__":

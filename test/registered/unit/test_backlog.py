@@ -15,6 +15,7 @@ from unified_cache.adapter import reclaim
 from unified_cache.core import backlog
 
 register_cpu_ci(est_time=20, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 POOLS = {"page": 16, "tokens": 4096, "window_tokens": 2048, "states": 40, "max_running": 4}
 # SGLang's own checks of what is freed: whole pages, once, and windows before their partners.
@@ -74,20 +75,6 @@ def test_nothing_waits_in_an_idle_cache(shape):
         assert waiting(server)[1] > 0
         server.run()
         assert waiting(server) == (0, 0)
-
-
-def test_a_thinned_turns_window_goes_with_the_requests_own():
-    with full_server(shape="swa+mamba", window=64, filled=False, environment=STRICT) as server:
-        request = server.serve(text(2048), 10)
-        for _ in range(8):
-            request = server.serve(follow_up(request, 54), 10)
-        calls = count_window_frees(server)
-        server.submit(follow_up(request, 54), 10)
-        server.prefill()
-        assert waiting(server) == (0, 64)
-        before = len(calls)
-        server.run()
-        assert (waiting(server), len(calls)) == ((0, 0), before + 1)
 
 
 def test_nothing_waits_under_another_policy(shape):

@@ -7,10 +7,11 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
-from support.traffic import traffic
+from support.traffic import make_lru_miss, traffic
 from unified_cache.core.sizing import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 # A snapshot takes as much as 512 tokens of KV.
 MODELS = {
@@ -26,11 +27,16 @@ def model(request):
 
 
 @pytest.mark.parametrize(
-    "real", [Sizes(20480, 204800, 0), Sizes(5760, 49920, 0), Sizes(15360, 1000, 24_007_680)]
+    "real",
+    [
+        *(Sizes(20480, 204800, 0), Sizes(5760, 49920, 0), Sizes(15360, 1000, 24_007_680)),
+        Sizes(256, 256, 300),  # a state that is hardly larger than a token
+    ],
 )
 def test_a_replay_trades_at_the_models_rates(real):
     shape = "swa+mamba" if real.states else "swa"
-    with traffic(None, shape=shape, shared=True, slot_bytes=real, tokens=4096, states=8) as server:
+    pools = {"slot_bytes": real, "tokens": 4096, "states": 8, "context": 2048}
+    with traffic(None, shape=shape, shared=True, **pools) as server:
         token, state, window = server.engine.cache.pools.slot_bytes()
     assert window / token == pytest.approx(real.window_tokens / real.tokens, rel=0.01)
     assert state / token == pytest.approx(real.states / real.tokens, rel=0.01)
@@ -39,14 +45,16 @@ def test_a_replay_trades_at_the_models_rates(real):
 @pytest.mark.parametrize(("policy", "hit"), [(None, 1024), ("lru", 0)])
 def test_a_long_prompt_outlasts_newer_ones_that_are_mostly_snapshot(model, policy, hit):
     with traffic(policy, **model | {"tokens": 4096, "chunk": 2048}) as server:
+        make_lru_miss(server)
         long = server.serve(text(1025))
         shorts = [server.serve(text(65)) for _ in range(24)]
-        assert server.serve(shorts[0].prompt).hit == 0, "nothing had to be evicted"
+        assert server.engine.evictable().full < 1024 + 64 * len(shorts), "nothing was evicted"
         assert server.serve(follow_up(long)).hit == hit
 
 
 def test_kv_is_paid_for_by_snapshots_that_save_little(model):
     with traffic(None, **model | {"chunk": 2048}) as server:
+        make_lru_miss(server)
         firsts, lasts = [], []
         for _ in range(12 if model["shape"] == "mamba" else 9):
             firsts.append(server.serve(text(65)))

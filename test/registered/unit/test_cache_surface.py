@@ -18,13 +18,11 @@ register_cpu_ci(est_time=30, suite="unit")
 
 # What a launch with this cache never reaches: files of SGLang's, and members.
 OUT_OF_REACH = {
-    "--hicache-storage-backend is refused, and so is attaching one later": """
-        mem_cache/unified_cache/storage_attachment.py
-        bind_prefetch_ticket check_prefetch_progress get_last_hash_value get_prefix_hash_values
-        has_ongoing_prefetch hicache_storage_pass_prefix_keys is_backuped is_root ongoing_backup
-        ongoing_prefetch poll_prefetch_progress pop_prefetch_loaded_tokens prefetch_from_storage
-        query_storage_hit_length
-    """,
+    "stock's own way to attach a store": "mem_cache/unified_cache/storage_attachment.py",
+    "a store is refused with --pp-size": "bind_prefetch_ticket",
+    "we set hicache_storage_pass_prefix_keys to False": "get_prefix_hash_values",
+    "can_poll_prefetch_progress is False": "poll_prefetch_progress",
+    "a decode server is promised no storage hit": "has_ongoing_prefetch pop_prefetch_loaded_tokens",
     "--hicache-host-memory-mode buffer_only is refused": "mem_cache/buffer_mode/pipeline.py",
     "--enable-lmcache is refused": "has_pending_cache_operations",
     "SGLang refuses the external linker for every plugin": """

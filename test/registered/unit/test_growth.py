@@ -18,7 +18,7 @@ from support.scheduler import follow_up, text
 from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
 from unified_cache.core import history
-from unified_cache.core.policies.adaptive import watches
+from unified_cache.core.policies.adaptive import shadow, watches
 from unified_cache.replay.hooks import intercept
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 
@@ -145,6 +145,7 @@ def test_memory_stays_bounded(shape, monkeypatch):
     monkeypatch.setattr(history, "_FEWEST_BLOCKS", 128)
     monkeypatch.setattr(history, "_MOST_BLOCKS", 128)
     monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
+    monkeypatch.setattr(shadow, "_REACH", 64)
     sizes = []
     with traffic("adaptive", shape=shape, tokens=2048, window_tokens=1024, states=12) as server:
         empty, kept = footprint(server.engine), text(200)
@@ -157,6 +158,21 @@ def test_memory_stays_bounded(shape, monkeypatch):
     for kind, base in enumerate(empty):
         held = [size[kind] - base for size in sizes]
         assert 0 < max(held[-10:]) < 1.15 * max(held[5:15]), held
+
+
+@pytest.mark.parametrize("shape", ["full", HYBRID])
+def test_cached_prompts_add_nothing_for_the_garbage_collector_to_visit(shape):
+    def tracked_after(prompts):
+        for _ in range(prompts):
+            server.serve(follow_up(server.serve(text(100), 30), 70))
+        for _ in range(3):  # each pass stops tracking one more level of tuples
+            gc.collect()
+        return len(gc.get_objects())
+
+    with traffic(None, shape=shape, tokens=1 << 19, window_tokens=1 << 19, states=8192) as server:
+        few, many = tracked_after(1100), tracked_after(400)
+        assert server.engine.evictable().full == 1500 * 192
+    assert many - few < 50
 
 
 if __name__ == "__main__":

@@ -11,11 +11,17 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.host import serving_with_host
-from support.scheduler import follow_up, text
-from unified_cache.replay.host import WRITE_POLICIES
+from support.release import BEFORE_1_0
+from support.scheduler import follow_up, serving, text
+from unified_cache.adapter.host.ranks import Ranks
+from unified_cache.core.slots import Borrowed
+from unified_cache.core.tier import Tier
+from unified_cache.names import BACKEND
+from unified_cache.replay.host import WRITE_POLICIES, host_tier
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 POOLS = {"page": 16, "tokens": 2048, "window_tokens": 1024, "states": 16}
 LENGTH = 192
@@ -79,6 +85,18 @@ def test_each_write_policy_copies_at_its_own_moment(server, write_policy):
         step()
         copied.append(server.host.used()[PoolName.KV])
     assert copied.index(LENGTH) == WRITE_POLICIES.index(write_policy)
+
+
+def test_selective_writing_takes_computing_a_prefix_again_for_its_second_use(shape, policy):
+    settings = POOLS | {"shape": shape, "policy": policy}
+    with serving_with_host("write_through_selective", **settings) as server:
+        prompt, found = [], []
+        for _ in range(2):
+            prompt += text(LENGTH)
+            server.serve(prompt)
+            server.engine.drain()
+            found.append(server.host.resumes_at(prompt))
+        assert found == [0, 2 * LENGTH]
 
 
 def test_only_what_the_device_lacks_is_loaded(server):
@@ -272,6 +290,70 @@ def test_write_back_gives_up_what_the_device_has_before_what_it_lacks(shape, pol
         server.link.finish()
         server.engine.cache.evict_host(LENGTH + 128)
         assert server.host.used()[PoolName.KV] == server.host.resumes_at(old) == LENGTH
+
+
+def test_under_write_back_a_prefix_that_the_device_holds_takes_no_room_on_the_host(shape, policy):
+    with serving_with_host("write_back", policy=policy, shape=shape, **POOLS) as server:
+        system = list(server.serve(text(LENGTH)).prompt)
+        prompts = [server.serve(system + text(64)).prompt for _ in range(3)]
+        lock = server.hold(prompts[-1])
+        server.evict(full=POOLS["tokens"])
+        assert server.host.used()[PoolName.KV] == 2 * 64
+        assert [server.host.resumes_at(prompt) for prompt in prompts] == [LENGTH + 64] * 3
+
+        server.cache.unlock(lock)
+        server.evict(full=POOLS["tokens"])
+        assert server.host.used()[PoolName.KV] == LENGTH + 3 * 64
+        assert [server.serve([*prompt, *text(1)]).hit for prompt in prompts] == [LENGTH + 64] * 3
+
+
+@pytest.mark.parametrize("ratio", [0.4, 1.2])
+def test_a_write_back_that_finds_no_room_leaves_no_point_that_cannot_be_loaded(ratio, monkeypatch):
+    rng, failed, drop_from = random.Random(1), [], Tier.drop_from
+    monkeypatch.setattr(Tier, "drop_from", lambda *args: failed.append(drop_from(*args)))
+    with serving_with_host("write_back", ratio, **POOLS) as server:
+        server.check, host = lambda: None, server.engine.cache.contents.host
+        histories = [text(40) for _ in range(5)]
+        for user in rng.choices(range(5), k=300):
+            prompt = histories[user] if len(histories[user]) <= 1500 else text(30)
+            if rng.random() < 0.2:
+                prompt = prompt[: rng.randint(1, len(prompt))]
+            turn = server.serve(prompt + text(rng.choice([20, 100, 400])))
+            histories[user] = [*turn.prompt, *turn.output]
+            borrowed = {node for node in host.tier.tree.nodes() if isinstance(node.kv, Borrowed)}
+            assert borrowed == host.loans.lenders.keys()
+    assert failed
+
+
+def test_the_scheduler_waits_for_a_write_back_only_where_stocks_does(shape):
+    """SGLang 1.0.1 has the device's streams wait instead."""
+
+    def unfinished(backend):
+        settings = POOLS | {"shape": shape, "server_args": host_tier("write_back")}
+        with serving(policy=None, backend=backend, **settings) as server:
+            server.check, link = lambda: None, server.engine.link
+            link.delay = math.inf
+            prompts = [server.serve(text(LENGTH)).prompt for _ in range(14)]
+            copies = len(link.writes)
+            assert server.serve([*prompts[0], *text(1)]).hit == LENGTH
+            link.delay = 0
+            server.flush()
+        return copies > 0
+
+    assert unfinished(None) <= unfinished(BACKEND) == (not BEFORE_1_0)
+
+
+def test_ranks_exchange_no_message_while_no_copy_is_under_way(monkeypatch):
+    messages, agree = [], Ranks.agree
+    monkeypatch.setattr(Ranks, "agree", lambda *args: messages.append(args) or agree(*args))
+    with serving_with_host("write_through", **POOLS) as server:
+        server.submit(text(LENGTH), 100)
+        server.prefill()
+        server.link.finish()
+        sent = len(messages)
+        for _ in range(10):
+            server.step(1)
+        assert len(messages) == sent > 0
 
 
 def test_a_flush_empties_both_tiers(server):

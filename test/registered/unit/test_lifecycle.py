@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.scheduler import TRACK_INTERVAL, follow_up, serving, text
 
 register_cpu_ci(est_time=30, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 MODELS = {
     "full": {"shape": "full"},

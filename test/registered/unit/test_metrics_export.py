@@ -80,8 +80,11 @@ def test_checkpoints_that_find_no_free_state_are_counted():
         assert skipped(server) == [4, 0]
 
 
+@pytest.mark.usefixtures("whole_prompts")
 def test_checkpoints_that_the_policy_declines_are_counted():
     with exporting("adaptive") as server:
+        server.serve(text(64))
+        server.evict(state=1)  # none is declined unless a pool has been short
         server.serve(text(24 * 256))
         points = server.engine.evictable().state
         assert 0 < points < 24

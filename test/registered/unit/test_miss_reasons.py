@@ -4,6 +4,7 @@ import logging
 import re
 import sys
 from argparse import ArgumentParser
+from collections import Counter
 
 import pytest
 from sglang.srt.environ import envs
@@ -14,10 +15,18 @@ from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
 from unified_cache.adapter.request import record_of
 from unified_cache.core.misses import REASONS, short_pool
+from unified_cache.core.node import key_of
+from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 EVERYTHING = 1 << 20
+
+
+def shared_length(first, second):
+    pairs = list(zip(first, second, strict=False))
+    return next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))
 
 
 def why(request):
@@ -89,6 +98,64 @@ def test_a_prefix_that_is_still_being_computed_was_not_evicted(policy):
         twins = [server.submit(shared + text(11)) for _ in range(2)]
         server.run()
         assert why(twins[1]) == {"no_checkpoint": 96, "never_seen": 10, "alignment": 1}
+
+
+def test_nor_was_one_that_many_requests_are_computing(policy):
+    with serving(policy=policy, max_running=64, chunk=8192) as server:
+        shared = text(96)
+        server.submit(shared + text(11))
+        for _ in range(50):
+            server.submit(text(20))
+        late = [server.submit(shared + text(11)) for _ in range(2)]
+        server.run()
+        assert [why(request)["no_checkpoint"] for request in late] == [96, 96]
+
+
+def test_only_what_an_aborted_prefill_had_stored_can_have_been_evicted(policy):
+    with serving(policy=policy) as server:
+        aborted = server.submit(text(1025))
+        server.prefill()
+        server.prefill()
+        server.abort(aborted)
+        stored = server.cached(aborted.prompt)
+        for _ in range(50):
+            server.serve(text(20))
+        server.evict(full=EVERYTHING)
+        reasons = why(server.serve(aborted.prompt))
+        assert 0 < stored < 1024
+        assert reasons == {"kv_evicted": stored, "no_checkpoint": 1024 - stored, "alignment": 1}
+
+
+@pytest.mark.parametrize(
+    ("shape", "short", "reason"),
+    [
+        *[(shape, {}, None) for shape in SHAPES],
+        *[(shape, {"tokens": 3072}, "kv_evicted") for shape in SHAPES],
+        *[(shape, {"window_tokens": 768}, "window_evicted") for shape in ("swa", "swa+mamba")],
+        *[(shape, {"states": 22}, "state_evicted") for shape in ("mamba", "swa+mamba")],
+    ],
+    ids=str,
+)
+def test_an_eviction_is_blamed_only_for_what_it_really_took(shape, short, reason):
+    ample = {"tokens": 1 << 17, "window_tokens": 1 << 17, "states": 1024}
+    with serving(policy=None, shape=shape, page=16, max_running=4, **ample | short) as server:
+        server.check, evicted, requests = lambda: None, [], []
+        server.engine.cache.contents.device.on_drop.append(
+            lambda point, _: evicted.append(list(key_of(point).data.cast("q")))
+        )
+        for seed in range(3):
+            requests += server.converse(40, seed)
+        requests += [server.serve(follow_up(request)) for request in requests[::5]]
+    blamed = Counter()
+    for request in requests:
+        reasons = why(request) if request.hit is not None else {}
+        lost = {name: tokens for name, tokens in reasons.items() if name.endswith("_evicted")}
+        blamed.update(lost)
+        if lost:
+            shared = [(shared_length(path, request.prompt), path) for path in evicted]
+            deepest = max(n for n, path in shared if n == len(path) or "mamba" not in shape)
+            assert request.hit + sum(lost.values()) <= deepest
+    assert list(blamed) == [reason] * bool(reason)
 
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])

@@ -78,7 +78,8 @@ def test_no_slot_is_freed_while_it_is_being_sent(shape, traffic, policy, eagle):
 
 
 @pytest.mark.parametrize("shape", ["swa", "mamba", "swa+mamba"])
-def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape):
+def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape, monkeypatch):
+    monkeypatch.setattr(Adaptive, "wants_chunk_end", lambda *_: False)  # as in a short pool
     with prefill_server(shape=shape) as server:
         prompt = text(4000)
         request = server.submit(prompt, 2)

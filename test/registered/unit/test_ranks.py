@@ -17,6 +17,7 @@ from torch import distributed
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving
+from support.storage import serving_with_puppet
 from unified_cache.replay import engine
 from unified_cache.replay.host import host_tier
 
@@ -61,17 +62,45 @@ def profile(server, rank):
     return " ".join(event.name for event in profiler.events())
 
 
+def play_with_storage(server, rank):
+    """As `play`, while each rank's store has its own pace and faults, and its own clock."""
+    script, luck, tokens = random.Random(0), random.Random(rank), count(1)
+    histories, requests, steps = [[] for _ in range(8)], [], []
+    cache, puppet = server.engine.cache, server.puppet
+    for _ in range(60):
+        history = script.choice(histories)
+        history += [next(tokens) for _ in range(script.randint(30, 70))]
+        del history[400:]
+        requests.append(server.submit(history, [next(tokens) for _ in range(8)]))
+        while server.unfinished:
+            puppet.fault = luck.choice([None] * 60 + ["fail", "garbage", "refuse"])
+            puppet.now += luck.choice([0] * 30 + [1.5])
+            puppet.advance(luck.choice([0, 3, 30, 100]))
+            server.link.delay = luck.choice([0, 1, 4])
+            server.prefill() or server.decode(3)
+            host = cache.contents.host.tier
+            held = [(node.end, node.kv.tolist(), node.locks) for node in host.tree.nodes()]
+            steps.append((cache.all_values_flatten().tolist(), held, server.host.used()))
+        if puppet.objects and luck.random() < 0.3:
+            del puppet.objects[luck.choice(list(puppet.objects))]
+        if script.random() < 0.4:
+            puppet.heal()
+            server.flush()
+    puppet.heal()
+    return steps, [request.hit for request in requests], server.counts()["hits"]
+
+
 def run_rank(meeting, layout, write_policy, script, rank):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", meeting, timedelta(seconds=60), 2, rank)
     params = partial(engine.CacheInitParams, **groups(layout, rank))
-    with (
-        patch.object(engine, "CacheInitParams", params),
-        serving(
-            policy=None, shape="swa+mamba", server_args=host_tier(write_policy, 4), **SMALL
-        ) as server,
-    ):
+    settings = {"policy": None, "server_args": host_tier(write_policy, 4), **SMALL}
+    if script is play_with_storage:
+        opened = serving_with_puppet("timeout", **settings)
+    else:
+        opened = serving(shape="swa+mamba", **settings)
+    with patch.object(engine, "CacheInitParams", params), opened as server:
         result = script(server, rank)
     distributed.barrier()
     return result
@@ -98,8 +127,16 @@ def test_ranks_hold_the_same_slots_after_every_step(tmp_path, layout, write_poli
     assert first[-1] > 0, "nothing was loaded from the host"
 
 
-def test_without_agreement_they_would_not(tmp_path):
-    first, second = run_both(tmp_path, "alone", "write_through")
+@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
+def test_ranks_load_the_same_whatever_their_stores_do(tmp_path, write_policy):
+    first, second = run_both(tmp_path, "tp", write_policy, play_with_storage)
+    assert first[:2] == second[:2]
+    assert first[2] > 0, "nothing came from storage"
+
+
+@pytest.mark.parametrize("script", [play, play_with_storage])
+def test_without_agreement_they_would_not(tmp_path, script):
+    first, second = run_both(tmp_path, "alone", "write_through", script)
     assert first[0] != second[0]
 
 

@@ -6,14 +6,17 @@ from importlib import import_module
 
 import pytest
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
 from unified_cache.adapter import StartupError, refusals
+from unified_cache.adapter.storage.backend import UNUSABLE
 from unified_cache.names import BACKEND
 from unified_cache.replay.engine import MODEL_CONFIG
+from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -33,7 +36,7 @@ def assert_refused(feature, **settings):
     [
         ("--enable-lmcache", {"enable_lmcache": True}),
         ("--enable-flexkv", {"enable_flexkv": True}),
-        ("--hicache-storage-backend", HOST | {"hicache_storage_backend": "file"}),
+        ("without --enable-hierarchical-cache", {"hicache_storage_backend": "file"}),
         ("buffer_only", HOST | {"hicache_host_memory_mode": "buffer_only"}),
     ],
 )
@@ -41,11 +44,35 @@ def test_storage_behind_the_host(feature, server_args):
     assert_refused(feature, server_args=server_args)
 
 
-def test_storage_cannot_be_attached_later_either():
+@pytest.mark.parametrize("name", sorted(UNUSABLE))
+def test_a_store_that_cannot_hold_our_objects(name):
+    server_args = host_tier() | {"hicache_storage_backend": name}
+    assert_refused(f"--hicache-storage-backend {name}", server_args=server_args)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("pp_size", 2),
+        ("dcp_size", 2),
+        ("enable_kv_cache_sharding", True),
+        ("disaggregation_decode_enable_offload_kvcache", True),
+        pytest.param("hicache_storage_key_scheme", "unified", marks=from_1_0),
+    ],
+)
+def test_what_a_store_cannot_be_used_with(name, value):
+    with serving(policy=None, server_args=host_tier()) as server:
+        get_context().override("test", **{name: value})
+        attached, message = server.engine.cache.attach_storage_backend("file")
+    assert not attached
+    assert f"with --{name.replace('_', '-')}," in message
+
+
+def test_storage_cannot_be_attached_without_a_host_tier():
     with serving(policy=None) as server:
         attached, message = server.engine.cache.attach_storage_backend(storage_backend="file")
         assert not attached
-        assert "no storage back end" in message
+        assert "needs --enable-hierarchical-cache" in message
 
 
 def test_a_host_tier_for_a_pure_swa_model():

@@ -19,6 +19,7 @@ else:
     from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 IMAGE_TOKEN = 149_999
 MODELS = {"eagle": {"shape": "swa", "eagle": True}, "hybrid": {"shape": "swa+mamba", "page": 16}}

@@ -1,6 +1,7 @@
 """A decode server parks a request in the host pools, and it resumes with all that it had."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -81,12 +82,11 @@ def test_a_backup_evicts_prefixes_from_the_host_tier():
     ],
 )
 def test_a_state_that_cannot_be_saved_is_refused_at_start_up(setting, cause):
-    with decode_server(shape="mamba", server_args=HOST_POOL | setting) as server:
-        if cause is None:
-            server.cache.validate_retraction_host_capacity()
-        else:
-            with pytest.raises(StartupError, match=cause):
-                server.cache.validate_retraction_host_capacity()
+    with (
+        pytest.raises(StartupError, match=cause) if cause else nullcontext(),
+        decode_server(shape="mamba", server_args=HOST_POOL | setting) as server,
+    ):
+        server.cache.validate_retraction_host_capacity()
 
 
 if __name__ == "__main__":

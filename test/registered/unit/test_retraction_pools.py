@@ -103,10 +103,10 @@ def test_latent_kv_and_index_keys_come_back_in_other_slots(kv_pool):
 @pytest.mark.parametrize(("kv_pool", "shape"), [(compressing_dsa, "full"), (qsa, "mamba")])
 def test_an_indexer_with_keys_outside_the_slots_is_refused(kv_pool, shape):
     with (
-        serving_on(kv_pool, 4 * PAGE, shape) as server,
         pytest.raises(StartupError, match=r"host_pool cannot be used .* indexer's newest keys"),
+        serving_on(kv_pool, 4 * PAGE, shape),
     ):
-        server.cache.validate_retraction_host_capacity()
+        pass
 
 
 @pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 waits for every backup")

@@ -16,6 +16,7 @@ from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=10, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 @contextmanager

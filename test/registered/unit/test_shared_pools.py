@@ -13,6 +13,7 @@ from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=30, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 TIGHT = {"shared": True, "tokens": 2048, "window_tokens": 768, "states": 20, "max_running": 4}
 MODELS = {
@@ -103,7 +104,9 @@ def test_a_window_moves_onto_slots_that_another_request_has_locked(shape, policy
         assert server.serve(shared + text(5)).hit == 128
 
 
-STOCK_STOPS = pytest.mark.xfail(BEFORE_1_0, reason="it admits both", strict=True, raises=ValueError)
+STOCK_STOPS = pytest.mark.xfail(
+    BEFORE_1_0, reason="it admits too much", strict=True, raises=(ValueError, AssertionError)
+)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +125,18 @@ def test_a_last_chunk_that_is_cut_short_lets_no_other_prefill_be_chunked(cache):
         server.abort(running)
         server.run()
         assert long.remaining == newcomer.remaining == 0
+
+
+@pytest.mark.parametrize(
+    "cache", [{}, pytest.param({"backend": None}, marks=STOCK_STOPS)], ids=["ours", "stock"]
+)
+def test_a_prefill_is_admitted_only_with_room_for_its_tracking_slots(cache, large_states):
+    pools = large_states | {"max_running": 4, "states": 20, "chunk": 16384}
+    for length in range(1400, 2500, 100):
+        with serving(policy=None, **pools, **cache, shape="mamba", page=16) as server:
+            requests = [server.submit(text(length), 2) for _ in range(4)]
+            server.run()
+            assert [request.remaining for request in requests] == [0] * 4
 
 
 @from_1_0

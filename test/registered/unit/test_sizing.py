@@ -16,8 +16,10 @@ from support.release import BEFORE_1_0
 from unified_cache.adapter.sizing import choice, hooks, report
 from unified_cache.adapter.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
 from unified_cache.adapter.sizing.choice import SIZING_VARIABLE
+from unified_cache.launch.line import LaunchError
+from unified_cache.launch.pools import size_pools
+from unified_cache.launch.server import launched
 from unified_cache.names import BACKEND
-from unified_cache.plan.launch_line import LaunchError, launched, size_pools
 
 register_cpu_ci(est_time=25, suite="unit")
 

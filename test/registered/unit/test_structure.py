@@ -24,8 +24,9 @@ MAY_IMPORT = {
     "cpu": CACHE,
     "traces": {"names", "core"},
     "replay": CACHE | {"cpu", "traces"},
-    "plan": CACHE | {"cpu", "traces", "replay"},
-    "tools": CACHE | {"cpu", "traces", "replay", "plan"},
+    "launch": CACHE | {"cpu", "traces", "replay"},
+    "plan": CACHE | {"cpu", "traces", "replay", "launch"},
+    "tools": CACHE | {"cpu", "traces", "replay", "launch", "plan"},
     "__main__": {"tools"},
 }
 FOREIGN_PRIVATE_NAMES = {
@@ -34,11 +35,13 @@ FOREIGN_PRIVATE_NAMES = {
     "SGLang's leak check": "_check_all_pools _check_req_pool _check_tree_cache",
     "SGLang's host transfers": """
         _l2_load_transfers _l2_transfers _move_op_indices _move_write_operation
+        _generate_storage_config
     """,
     "SGLang's pools and settings": """
         _allocator _radix_eviction_policy_explicitly_set _static_tree_shape
-        _cell_size _full_cell_bytes _swa_cell_bytes
+        _cell_size _full_cell_bytes _swa_cell_bytes _unified
         _calculate_mamba_ratio _handle_max_mamba_cache _profile_available_bytes _unified_sized
+        _fused_draft_for_mamba_factory _fused_draft_for_swa_factory _mamba_slot_cost
     """,
     "Prometheus's histogram": "_buckets _sum _upper_bounds",
 }

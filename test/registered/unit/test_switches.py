@@ -9,6 +9,7 @@ from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=20, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 TIGHT = {"tokens": 3072, "window_tokens": 1024, "states": 20, "max_running": 4, "page": 16}
 RELEASE_WINDOW = {"SGLANG_OPT_RELEASE_PREFILL_SWA": "1"}

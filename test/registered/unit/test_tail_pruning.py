@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
+pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 SHORT_POOLS = pytest.mark.parametrize(
     ("shape", "pool"),

@@ -19,6 +19,7 @@ class Ranks:
         attention = _with_peers(params.attn_cp_cache_group, params.attn_tp_cache_group)
         self._groups = attention or _with_peers(params.tp_cache_group)
         self._pipeline = params.pp_cache_group if params.pp_size > 1 else None
+        self.is_pipelined = self._pipeline is not None
         self._stage, self._stages = params.pp_rank, params.pp_size
         self._sends: deque[tuple[distributed.Work, torch.Tensor]] = deque()
 

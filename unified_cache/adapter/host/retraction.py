@@ -10,8 +10,6 @@ from dataclasses import replace
 from sglang.srt.managers.cache_controller import CacheOperation
 from sglang.srt.mem_cache.common import RetractionBackup
 from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
-from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
-from sglang.srt.runtime_context import get_exec, get_parallel, get_schedule
 from torch import Tensor
 
 from unified_cache.adapter import StartupError
@@ -19,7 +17,7 @@ from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 
-_FLAG = "--disaggregation-decode-retraction-backup host_pool"
+BACKUP_FLAG = "--disaggregation-decode-retraction-backup host_pool"
 
 
 class Retraction:
@@ -34,7 +32,7 @@ class Retraction:
 
     def validate(self) -> None:
         if (obstacle := self._obstacle()) is not None:
-            raise StartupError(f"{_FLAG} cannot be used {obstacle}.")
+            raise StartupError(f"{BACKUP_FLAG} cannot be used {obstacle}.")
 
     def _obstacle(self) -> str | None:
         pools, entries = self._pools, self._host.group.entry_map
@@ -43,15 +41,6 @@ class Retraction:
             needed.append(PoolName.MAMBA)
         if pools.all_window or any(name not in entries for name in needed):
             return "with this model, since SGLang builds no host pool for a part of it"
-        if _keeps_keys_by_row(pools.allocator.get_kvcache()):
-            return "with this model, since no host pool holds its indexer's newest keys"
-        if self._has_state:
-            # In both cases the slot does not hold the state after the request's last token.
-            if not get_schedule().disable_overlap_schedule and get_parallel().pp_size == 1:
-                return "on a mamba model without --disable-overlap-schedule"
-            mamba = get_exec().mamba
-            if mamba.enable_linear_replayssm or mamba.enable_linear_replayssm_spec:
-                return "with ReplaySSM"
         for spec in self._host.sidecars:
             sidecar, source = entries[spec.pool_name], entries[spec.indices_from_pool]
             if sidecar.host_pool.logical_size < source.host_pool.logical_size:
@@ -111,12 +100,6 @@ class Retraction:
             state = req.kv.mamba_pool_idx.unsqueeze(0)
             parts.append(PoolTransfer(name=PoolName.MAMBA, device_indices=state))
         return kv, parts
-
-
-def _keeps_keys_by_row(kv_pool: object) -> bool:
-    """An indexer that compresses keys in groups keeps the open group by request, not by slot."""
-    attention = getattr(kv_pool, "full_kv_pool", kv_pool)
-    return isinstance(kv_pool, QSATokenToKVPool) or getattr(attention, "kpool_use_compress", False)
 
 
 def _operation(host: Tensor, device: Tensor, parts: list[PoolTransfer] | None) -> CacheOperation:

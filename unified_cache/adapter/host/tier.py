@@ -7,17 +7,21 @@ copy is under way, a lock on either side keeps its slots, however the nodes are 
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from unified_cache.adapter.host.transfers import Transfers
-from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.pools import Pools, concatenate
 from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.core.attempt import Attempt
 from unified_cache.core.hits import HitCounts
-from unified_cache.core.mirror import Payload, copy_point, shared_depth
-from unified_cache.core.node import Node, previous_point
+from unified_cache.core.key import Key
+from unified_cache.core.loans import Loans
+from unified_cache.core.mirror import Payload, copy_point, place_point, shared_depth
+from unified_cache.core.node import Node
 from unified_cache.core.protection import Protection
 from unified_cache.core.record import Kind
-from unified_cache.core.slots import FULL, Slots
+from unified_cache.core.shortcuts import is_locked
+from unified_cache.core.slots import FULL, Borrowed, Slots
 from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
 
@@ -28,6 +32,16 @@ class HostHit(NamedTuple):
     node: Node
     depth: int
     device_depth: int
+
+
+class Backing(Protocol):
+    """The storage tier. It is given points of the host."""
+
+    def saved(self, point: Node, attempt: Attempt | None) -> None:
+        """The device is copying it here. `attempt` has just made it, if it is not None."""
+
+    def used(self, point: Node) -> None:
+        """A request has a use for it."""
 
 
 class HostTier:
@@ -50,6 +64,10 @@ class HostTier:
         self._pools = pools
         self._reclaimer = reclaimer
         self._write_back = transfers.write_policy == "write_back"
+        self.loans = Loans(device.tree, tier.tree, self._recall) if self._write_back else None
+        self._lends = self._write_back
+        self._usage = usage
+        self._backing: Backing | None = None
         self._twins: dict[Node, Node] = {}
         self._originals: dict[Node, Node] = {}
         # Write-back can copy a point again when the time comes, so there a twin is only in the
@@ -64,11 +82,36 @@ class HostTier:
         device.on_drop.append(self._device_drops)
         tier.on_drop.append(self._host_drops)
 
-    def offer(self, point: Node, restored: bool) -> None:
-        """A device point has just been stored or restored."""
-        wanted = self._counts is None or restored or self._counts.hits(point) > 1
-        if wanted and not self._write_back:
-            self._back_up(point, hold_source=True)
+    def back_with(self, backing: Backing | None) -> None:
+        """A store reads only the host, which therefore borrows nothing while there is one."""
+        self._backing, self._lends = backing, self._write_back and backing is None
+        if self.loans is not None and not self._lends:
+            self.loans.recall_all()
+
+    def stored(self, attempt: Attempt, point: Node) -> None:
+        """A request has left a point on the device."""
+        if self.loans is not None:
+            if self._lends and point.end and point.kind == Kind.FORK:
+                self.loans.note_doubled(point)  # its KV may have been computed for want of a state
+        elif self._counts is None or self._counts.hits(point) > 1:
+            self._back_up(point, attempt if self._counts is None else None)
+        elif (
+            point.kind == Kind.PROMPT_END and attempt.origin and attempt.origin.depth > attempt.hit
+        ):
+            self._back_up(point)  # computing an evicted prefix again is a second use too
+
+    def restored(self, attempt: Attempt, point: Node) -> None:
+        """A request resumes from a point on the device."""
+        attempt.resumes_output = point.kind == Kind.OUTPUT_END
+        if not self._write_back:
+            self._back_up(point)
+        if self._backing is not None and point in self._twins:
+            self._backing.used(self._twins[point])
+
+    def released(self, attempt: Attempt) -> None:
+        """Its next turn needs its last point, even if that is not the end of its output."""
+        if self._backing is not None and attempt.point in self._twins:
+            self._backing.used(self._twins[attempt.point])
 
     def loadable(self, handle: object) -> Node | None:
         """The point of a hit. It may be gone already: making room on the device writes over it."""
@@ -87,19 +130,25 @@ class HostTier:
     def evict(self, pool: int, amount: int) -> int:
         if pool >= len(self.tier.components):
             return 0  # SGLang has a host pool for a window that no hit needs
-        component = self.tier.components[pool]
-        before = component.size
-        if self._write_back and pool == FULL:
-            self._drop_duplicates(before - amount)
-        self.tier.evict(pool, amount - (before - component.size))
+        tier, before = self.tier, self._slots_held(pool)
+        if self.loans is not None and pool == FULL:
+            self.loans.reclaim(before - amount)
+        while (left := amount - before + self._slots_held(pool)) > 0:
+            size = tier.components[pool].size
+            tier.evict(pool, left)  # part of which may have been borrowed
+            if tier.components[pool].size == size:
+                break
         self._reclaimer.free_host()
-        return before - component.size
+        return before - self._slots_held(pool)
+
+    def _slots_held(self, pool: int) -> int:
+        return self.tier.components[pool].size - (self.tier.tree.borrowed if pool == FULL else 0)
 
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
         """Queue a host point's way back to the device, its state also into a request's slot."""
         self._reclaimer.free_all()  # a waiting window's partners may be about to get another
         # A copy on the device would run before the state has arrived there.
-        state_copy = None if working_slot is None else (self.tier.states.slots[point], working_slot)
+        state_copy = None if working_slot is None else (point.state, working_slot)
         holds = ExitStack()
         holds.callback(self.tier.unlock, self.tier.lock(point))
         target = copy_point(
@@ -118,9 +167,34 @@ class HostTier:
         holds.callback(self._device.unlock, target)
         self._expect(target.node, holds)
         self._pair(target.node, point)
+        if self.loans is not None and self._lends:
+            holds.callback(self.loans.note_doubled, target.node)
         return target.node
 
-    def _back_up(self, point: Node, hold_source: bool) -> None:
+    def allocate(self, sizes: dict[int, int]) -> Payload | None:
+        """Slots for a point that is coming from a store."""
+        return self.transfers.allocate(sizes) if self._make_room(sizes) else None
+
+    def receive(
+        self,
+        anchor: Node,
+        key: Key,
+        depth: int,
+        kind: Kind,
+        payload: Payload,
+        arrived: Callable[[], None],
+    ) -> Node:
+        """Take those slots in, as in `place_point`. Call `arrived` when the point can be loaded."""
+        point, holds = place_point(self.tier, anchor, key, depth, kind, payload), ExitStack()
+        point.accessed = point.used = self._usage.clock
+        # What the host had already may still be on its way from the device.
+        holds.callback(arrived)
+        holds.callback(self.tier.unlock, self.tier.lock(point))
+        self._expect(point, holds)
+        self.transfers.after_writes(holds)
+        return point
+
+    def _back_up(self, point: Node, attempt: Attempt | None = None) -> None:
         if not point.end or point in self._twins:
             return
         windows = self._device.windows if self.tier.windows else []
@@ -134,17 +208,39 @@ class HostTier:
             copying = True
             return self.transfers.write(payload, holds) if self._make_room(sizes) else None
 
-        target = copy_point(self._device, point, starts, self.tier, self._host_anchor(point), write)
+        anchor = self._host_anchor(point)
+        lend = self.loans.lend if self.loans and self._lends else None
+        target = copy_point(self._device, point, starts, self.tier, anchor, write, lend=lend)
         if target is not None:
             self._pair(point, target.node)
+            if self._backing is not None:
+                self._backing.saved(target.node, attempt)
             holds.callback(self.tier.unlock, target)
             if not copying:
                 holds.close()
-            elif hold_source:
+            elif not self._write_back:
                 holds.callback(
                     self._device.unlock, self._device.lock(point, window_starts=starts or None)
                 )
                 self._expect(target.node, holds)
+
+    def _recall(self, lender: Node, borrowers: list[Node]) -> None:
+        """The device is giving up KV that the host has borrowed."""
+        assert self.loans is not None
+        tier, holds = self.tier, ExitStack()
+        holds.callback(tier.unlock, tier.lock(borrowers[-1], False, ()))
+        pieces = [lender.kv[n.start - lender.start : n.end - lender.start] for n in borrowers]
+        payload, arrived = Payload(concatenate(pieces), [None] * len(tier.windows), None), None
+        if self._make_room(payload.sizes()):
+            arrived = self.transfers.write(payload, holds)
+        if arrived is not None and arrived.kv is not None:
+            self.loans.repay(borrowers, arrived.kv)
+            return
+        if self.on_lost is not None:
+            self.on_lost(sum(map(len, pieces)))
+        self.transfers.finish_writes()  # so that their locks keep nothing below
+        holds.close()
+        tier.drop_from(borrowers[0])
 
     def _host_anchor(self, point: Node) -> Node:
         """The deepest node of the host that is known to lie on the way to a device point."""
@@ -156,22 +252,20 @@ class HostTier:
         """Evict what the host's pools lack, but nothing for a copy that would fail even then."""
         self._reclaimer.free_host()
         shortfall = self.transfers.host_shortfall
-        if any(shortfall(pool, size) > self.tier.evictable(pool) for pool, size in sizes.items()):
+        if not all(self._can_evict(pool, shortfall(pool, size)) for pool, size in sizes.items()):
             return False
         for pool, size in sizes.items():
             self.evict(pool, shortfall(pool, size))
         return True
 
-    def _drop_duplicates(self, size: int) -> None:
-        """Shrink towards `size` by KV that the device has too: twins and the turns before them."""
-        tier, queue = self.tier, self.tier.queues[FULL]
-        while tier.tree.size > size and (point := queue.peek()) in self._originals:
-            while point and queue.evictable(point):
-                above = point.parent if tier.shape.resumes_anywhere else previous_point(point)
-                tier.drop(point, FULL)
-                # The device may lack a fork's snapshot, which others will want.
-                goes_too = tier.shape.resumes_anywhere or above.kind != Kind.FORK
-                point = above if goes_too else None
+    def _can_evict(self, pool: int, amount: int) -> bool:
+        slots = self.tier.evictable(pool)
+        if pool == FULL and self.loans is not None:
+            slots -= self.tier.tree.borrowed
+            if max(slots, 0) < amount:  # what is both borrowed and locked has been taken off twice
+                borrowed = (n for n in self.tier.tree.nodes() if isinstance(n.kv, Borrowed))
+                slots += sum(len(node.kv) for node in borrowed if is_locked(node))
+        return amount <= max(slots, 0)
 
     def _expect(self, node: Node, holds: ExitStack) -> None:
         self.loading[node] += 1
@@ -194,7 +288,7 @@ class HostTier:
 
     def _device_drops(self, point: Node, short: int | None) -> None:
         if self._write_back and short is not None:
-            self._back_up(point, hold_source=False)
+            self._back_up(point)
         twin = self._twins.get(point)
         if twin is not None:
             self._part(point, twin)

@@ -1,8 +1,10 @@
 """Copies between device and host through SGLang's transfer controller."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
+from typing import Protocol
 
 import torch
 from sglang.srt.managers.cache_controller import HiCacheAck
@@ -16,6 +18,11 @@ from unified_cache.core.mirror import Payload
 from unified_cache.core.slots import FULL, STATE, WINDOW
 
 
+class Event(Protocol):
+    def query(self) -> bool:
+        """Whether the copy before it has ended."""
+
+
 class Transfers:
     """Queues copies, and closes what each one `holds` once every rank has finished it."""
 
@@ -26,6 +33,7 @@ class Transfers:
         windows: list[PoolName],
         make_room_for_load: Callable[[int], bool],
         monitor: Monitor,
+        streams_to_fence: Callable[[], list[torch.Stream]],
     ) -> None:
         self.write_policy: str = host.controller.write_policy
         self.writes: dict[int, ExitStack] = {}
@@ -37,6 +45,8 @@ class Transfers:
         self._make_room_for_load = make_room_for_load
         self._monitor = monitor
         self._names = {FULL: None, STATE: PoolName.MAMBA, **dict(enumerate(windows, WINDOW))}
+        self._streams_to_fence = streams_to_fence
+        self._fenced: deque[HiCacheAck] = deque()
         self._numbers = count(1)
         self._loaded_windows: list[PoolTransfer | None] = []
 
@@ -64,6 +74,30 @@ class Transfers:
             return None
         self.writes[number] = holds
         return self._payload(host_kv, {name: part.host_indices for name, part in parts.items()})
+
+    def allocate(self, sizes: dict[int, int]) -> Payload | None:
+        """Host slots that something other than the device will fill. None if there is no room."""
+        # The controller asks for as many as there are device slots.
+        wanted = {pool: torch.empty(size, dtype=torch.int8) for pool, size in sizes.items()}
+        kv = wanted.pop(FULL, torch.empty(0, dtype=torch.int8))
+        parts = [PoolTransfer(name=self._names[p], device_indices=n) for p, n in wanted.items()]
+        if (room := self._controller.allocate_host_transfers(kv, parts or None)) is None:
+            return None
+        payload = self._payload(room[0], {part.name: part.host_indices for part in parts})
+        return payload if len(kv) else payload._replace(kv=None)
+
+    def last_write(self) -> Event | None:
+        """Once this has passed, no copy that has been queued so far writes to the host."""
+        self._controller.start_writing()
+        acks = self._controller.ack_write_queue or self._fenced
+        return acks[-1].finish_event if acks else None
+
+    def after_writes(self, holds: ExitStack) -> None:
+        """Close it when a load may read all that has been queued for the host so far."""
+        if self.writes:
+            self.writes[next(reversed(self.writes))].push(holds)
+        else:
+            holds.close()
 
     def load(
         self, payload: Payload, holds: ExitStack, state_copy: tuple[Tensor, Tensor] | None
@@ -121,7 +155,12 @@ class Transfers:
 
     def poll(self) -> None:
         """Every rank must call this equally often."""
-        controller = self._controller
+        controller, fenced = self._controller, self._fenced
+        while fenced and fenced[0].finish_event.query():
+            self._monitor.copied(fenced.popleft(), "backup")
+        # Ranks that take each step together have the same copies under way, so all skip together.
+        if not (self.writes or self.loads or self._host.ranks.is_pipelined):
+            return
         controller.start_writing()
         queues = controller.ack_write_queue, controller.ack_load_queue
         writes, loads = self._host.ranks.agree([_finished(queue) for queue in queues])
@@ -135,10 +174,30 @@ class Transfers:
             queue = self._controller.ack_write_queue
             self._complete(queue, len(queue), self.writes, "backup")
 
-    def finish_write_backs(self) -> None:
-        """Their sources have been evicted, so no lock keeps those slots."""
-        if self.write_policy == "write_back":
+    def guard_write_backs(self) -> None:
+        """Their sources have been evicted, so no lock keeps those slots. Whatever writes there next
+        must wait for the copies: on the device if possible, or else here.
+        """
+        if not (self.writes and self.write_policy == "write_back"):
+            return
+        controller, streams = self._controller, self._streams_to_fence()
+        if not streams:
             self.finish_writes()
+            return
+        controller.start_writing()
+        for ack in controller.ack_write_queue:
+            for stream in streams:
+                stream.wait_event(ack.finish_event)
+            for number in ack.node_ids:
+                self.writes.pop(number).close()
+        self._fenced += controller.ack_write_queue
+        controller.ack_write_queue.clear()
+
+    def finish_fenced(self) -> None:
+        """Wait for the copies that only the device has been waiting for."""
+        while self._fenced:
+            self._fenced[0].finish_event.synchronize()
+            self._monitor.copied(self._fenced.popleft(), "backup")
 
     def finish_loads(self) -> None:
         """Likewise for the loads that have started. The rest wait for their batch."""

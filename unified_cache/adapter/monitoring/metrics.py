@@ -63,22 +63,6 @@ class Metrics:
         threading.Thread(target=_keep_publishing, args=[reference], name=name, daemon=True).start()
 
     def _declare(self) -> None:
-        counter = type(self._collector.eviction_num_tokens)
-        histogram = type(self._collector.eviction_duration_seconds)
-
-        def series(
-            kind: type[Series],
-            name: str,
-            text: str,
-            by: str,
-            values: Sequence[str],
-            **options: object,
-        ) -> list[Series]:
-            labels = self._collector.labels
-            names = [*labels, by] if by else [*labels]
-            family = kind(name=_PREFIX + name, documentation=text, labelnames=names, **options)
-            return [family.labels(**labels, **({by: value} if by else {})) for value in values]
-
         # In the order of `Counts`.
         counters = (
             ("hit_tokens_total", "Prompt tokens that were cached.", "", [""]),
@@ -91,15 +75,15 @@ class Metrics:
                 ["no_room", "declined"],
             ),
         )
-        self._counters = [child for row in counters for child in series(counter, *row)]
+        self._counters = [child for row in counters for child in declare(self._collector, *row)]
         self._published = [0] * len(self._counters)
-        self._ages = series(
-            histogram,
+        self._ages = declare(
+            self._collector,
             "eviction_age_seconds",
             "Time from a resume point's last use to its eviction, by the pool that was short.",
             "pool",
             _POOLS,
-            buckets=_AGE_BUCKETS,
+            _AGE_BUCKETS,
         )
 
     def watch(self, device: Tier, usage: Usage) -> None:
@@ -139,6 +123,22 @@ class Metrics:
                 ages.setdefault(min(pool, WINDOW), []).append(now - self._calendar.time_of(clock))
             for pool, values in ages.items():
                 _observe(self._ages[pool], values)
+
+
+def declare(
+    collector: RadixCacheMetricsCollector,
+    name: str,
+    text: str,
+    by: str,
+    values: Sequence[str],
+    buckets: Sequence[float] = (),
+) -> list[Series]:
+    """A counter, or with `buckets` a histogram: one series for each value of the label `by`."""
+    like = collector.eviction_duration_seconds if buckets else collector.eviction_num_tokens
+    labels, options = collector.labels, {"buckets": buckets} if buckets else {}
+    names = [*labels, by] if by else [*labels]
+    family = type(like)(name=_PREFIX + name, documentation=text, labelnames=names, **options)
+    return [family.labels(**labels, **({by: value} if by else {})) for value in values]
 
 
 class _Calendar:

@@ -9,6 +9,7 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.pool_configurator import (
     DefaultPoolConfigurator,
+    DSV4PoolConfigurator,
     HybridSWAPoolConfigurator,
     compute_swa_request_cap,
     create_memory_pool_configurator,
@@ -124,6 +125,14 @@ def slot_bytes_of(configurator: KVCacheConfigurator) -> Sizes:
         state = state * max(here, 1) // len(layers)
     if isinstance(pools, HybridSWAPoolConfigurator):
         return Sizes(int(pools._full_cell_bytes()), int(pools._swa_cell_bytes()), int(state))
+    if isinstance(pools, DSV4PoolConfigurator):
+        # Unless the window pool has a size of its own, a FULL token's price includes its share.
+        window, is_fixed = (
+            pools.bytes_per_swa_token,
+            pools._unified or pools.swa_cap_tokens is not None,
+        )
+        full = pools.bytes_per_full_token - (0 if is_fixed else pools.swa_ratio * window)
+        return Sizes(round(full), round(window))
     return Sizes(int(pools._cell_size), 0, int(state))
 
 

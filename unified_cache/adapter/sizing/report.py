@@ -8,7 +8,7 @@ from sglang.srt.arg_groups.kv_shard_hook import handle_kv_cache_sharding
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.arg_groups.overrides import collect_model_override_declarations, declare_resolution
 from sglang.srt.configs.model_config import AttentionArch
-from sglang.srt.runtime_context import get_memory, get_schedule, get_server_args
+from sglang.srt.runtime_context import get_memory, get_schedule, get_server_args, get_spec
 
 from unified_cache.adapter.sizing.budget import flag_of, quietly
 from unified_cache.adapter.sizing.choice import SIZING_VARIABLE, Choice, Split, sizing_is_on
@@ -26,7 +26,9 @@ def report(choice: Choice | None, leads: bool) -> None:
             " apply hooks'. `unified-cache plan` gives flags to use meanwhile."
         )
     elif choice is not None and leads:
-        better = " For more hits, add --enable-unified-memory." if allows_shared_memory() else ""
+        # Whether a draft fits there shows only as the pools are built.
+        may_share = get_spec().speculative_algorithm is None and allows_shared_memory()
+        better = " For more hits, add --enable-unified-memory." if may_share else ""
         logger.info("unified-cache: %s%s", describe(choice), better)
 
 

@@ -23,12 +23,16 @@ class Policy(TierObserver):
     """Whether a running request keeps the window and state of its last checkpoint locked."""
     frees_in_batches = False
     """Whether, once the pools are full, slots may go back a little early or late to save calls."""
+    leaves_margins = False
+    """Whether to ask `wants_margin`."""
 
     def attach(self, device: Tier) -> None:
         """Called once, before anything else."""
 
-    def attach_host(self, host: Tier) -> None:
-        """Called next, if there is a host tier. `rank` orders its nodes too."""
+    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
+        """Called next, if there is a host tier. `rank` orders its nodes too. An exclusive one
+        holds what the device does not.
+        """
 
     def rank(self, pool: int, node: Node) -> Rank:
         """When `pool` is short, the lowest rank goes first, and of equals the deepest."""
@@ -56,7 +60,7 @@ class Policy(TierObserver):
         """A finished request is stored down to `node`. Its prompt's whole pages end at `prompt`."""
 
     def passed_over(self, attempt: Attempt, record: Record) -> None:
-        """A fork or an output's end gets no checkpoint, but the history remembers it."""
+        """A position gets no checkpoint, but the history remembers it."""
 
     def released(self, attempt: Attempt) -> None:
         """A request has ended, or gone back to the queue."""
@@ -77,17 +81,17 @@ class Policy(TierObserver):
         """Whether to take a periodic checkpoint. The request's last one is `anchor`."""
         return True
 
-    def wants_output_end(self, attempt: Attempt) -> bool:
-        """Whether to keep what the request has generated."""
+    def wants_margin(self) -> bool:
+        """Whether a prompt's point should be usable by a request that lacks its last tokens."""
+        return False
+
+    def may_follow_prompt(self, attempt: Attempt) -> bool:
+        """False if the next turn is far likelier to go on from the output than from the prompt."""
         return True
 
     def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
         """Whether a state at the fork is better than one at the prompt's end."""
         return True
-
-    def redundant_point(self, node: Node) -> Node | None:
-        """A point above the new point `node` that is not worth keeping even if there is room."""
-        return None
 
 
 def last_use(pool: int, node: Node) -> int:

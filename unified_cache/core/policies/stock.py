@@ -10,27 +10,40 @@ from unified_cache.core.hits import HitCounts
 from unified_cache.core.node import Node, previous_point
 from unified_cache.core.policies.base import Policy, last_use
 from unified_cache.core.policies.lru import Lru
-from unified_cache.core.policies.restores import CountsRestores
 from unified_cache.core.slots import FULL, STATE
 from unified_cache.core.tier import Tier
 
 
-class _CountsUses(CountsRestores):
+class _CountsUses(Policy):
+    """KV counts the requests that pass it, and a snapshot those that restore it."""
+
     def __init__(self) -> None:
-        super().__init__()
         self._counts = HitCounts()
+        self._restores: dict[Node, int] = {}
 
     def attach(self, device: Tier) -> None:
         device.observe(self._counts)
 
-    def attach_host(self, host: Tier) -> None:
+    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
         host.observe(self._counts)
 
     def reached(self, attempt: Attempt, node: Node) -> None:
         self._counts.reached(attempt, node)
 
+    def admitted(self, attempt: Attempt, node: Node) -> None:
+        self._restores[node] = self._restores.get(node, 0) + 1
+
+    def stored(self, attempt: Attempt, node: Node) -> None:
+        self._restores.pop(node, None)
+
+    def copied(self, tier: Tier, copy: Node, original: Node) -> None:
+        self._restores[copy] = max(self._restores.get(node, 0) for node in (copy, original))
+
+    def retiring(self, node: Node) -> None:
+        self._restores.pop(node, None)
+
     def uses(self, pool: int, node: Node) -> int:
-        return self._counts.hits(node) if pool == FULL else 1 + self.restores(node)
+        return self._counts.hits(node) if pool == FULL else 1 + self._restores.get(node, 0)
 
 
 class Lfu(_CountsUses):

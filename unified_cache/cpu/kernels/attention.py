@@ -17,6 +17,8 @@ from unified_cache.releases.objects import (
     SglangObject,
 )
 
+_PADDING_ROW = 0
+
 
 def softmax_attention(
     layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, window: int | None
@@ -42,6 +44,10 @@ class ReferenceAttention(TorchNativeAttnBackend):
 
     def init_forward_metadata(self, batch: Batch) -> None:
         """The batch already says where to write."""
+
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """The length of the requests with which DP attention pads a batch."""
+        return 1
 
     def forward_extend(
         self,
@@ -96,11 +102,13 @@ class ReferenceAttention(TorchNativeAttnBackend):
         requests = zip(
             rows.tolist(),
             self._lengths.tolist(),
-            queries.split(counts),
-            output.split(counts),
+            queries[: sum(counts)].split(counts),
+            output.zero_()[: sum(counts)].split(counts),
             strict=True,
         )
         for row, length, query, result in requests:
+            if row == _PADDING_ROW:
+                continue
             start = 0 if window is None else max(0, length - len(query) - window)
             slots = RELEASE.locate(self, req_to_token[row, start:length].long(), in_window)
             keys, values = key_pool[slots], value_pool[slots]

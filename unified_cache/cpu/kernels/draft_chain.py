@@ -1,6 +1,6 @@
 """The kernels of speculative decoding, for drafts that are chains and not trees.
 
-The signatures are those of the CPU kernels in `sgl_kernel`. Each fills tensors that it is given.
+The signatures are those of SGLang's own kernels. Each fills tensors that it is given.
 """
 
 import torch
@@ -68,3 +68,13 @@ def verify_greedily(
 
 def pick_last_accepted(tokens: Tensor, counts: Tensor, last: Tensor, stride: int) -> None:
     last.copy_(tokens.reshape(-1, stride)[torch.arange(len(counts)), counts.long() - 1])
+
+
+def commit_states(
+    states: Tensor, scratch: Tensor, slots: Tensor, steps: Tensor, rows: Tensor | None = None
+) -> None:
+    """Copy the state after each request's step into its slot. A negative step copies nothing."""
+    rows = torch.arange(len(steps)) if rows is None else rows.long()
+    slots, steps = slots[: len(steps)].long(), steps.long()
+    wanted = (steps >= 0) & (slots >= 0)
+    states[:, slots[wanted]] = scratch[:, rows[wanted], steps[wanted]]

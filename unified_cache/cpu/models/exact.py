@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import torch
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import MambaAttnBackendBase
@@ -46,6 +47,8 @@ class ExactAttention(RadixAttention):
 class ExactMambaBackend(MambaAttnBackendBase):
     """SGLang's metadata chooses the slots and snapshot positions; only the arithmetic is ours."""
 
+    supports_request_scratch = True  # shared memory asks for this before it allows drafts
+
     def __init__(self, runner: SglangObject) -> None:
         super().__init__(runner)
         self.conv_states_shape = (WIDTH, arithmetic.CONV_HISTORY)  # SGLang reads only the last
@@ -53,8 +56,10 @@ class ExactMambaBackend(MambaAttnBackendBase):
     def run(self, layer_id: int, x: Integers, batch: Batch) -> Integers:
         metadata = self.forward_metadata
         cache = RELEASE.state_layer(self, layer_id)
+        if batch.forward_mode.is_target_verify():
+            return self._verify(cache, x.reshape(batch.batch_size, -1, WIDTH))
         conv, states, slots = cache.conv[0], cache.temporal, metadata.mamba_cache_indices
-        output = torch.empty(x.shape, dtype=states.dtype)
+        output = torch.zeros(x.shape, dtype=states.dtype)
         chunk_start_states = []
         spans = pairwise(metadata.query_start_loc.tolist())
         for slot, (start, end) in zip(slots.tolist(), spans, strict=True):
@@ -79,6 +84,20 @@ class ExactMambaBackend(MambaAttnBackendBase):
                 chunks = torch.cat(chunk_start_states)[None, :, :, None, None]
                 self._track_mamba_state_extend(batch, chunks, states, metadata)
         return _integers(output)
+
+    def _verify(self, cache: SglangObject, guesses: Integers) -> Integers:
+        """Leave the state after each guess in SGLang's scratch, from which it commits one."""
+        slots, outputs = self.forward_metadata.mamba_cache_indices, []
+        rows = getattr(self.forward_metadata, "verify_scratch_rows", None)
+        for position, (slot, chain) in enumerate(zip(slots.tolist(), guesses, strict=True)):
+            row = position if rows is None else rows[position]
+            history, state = _integers(cache.conv[0][slot].T), _integers(cache.temporal[slot])
+            for step, guess in enumerate(chain):
+                (state,), history = arithmetic.recur(guess[None], history, state.flatten())
+                cache.intermediate_ssm[row, step] = torch.from_numpy(state).view(-1, 1, 1)
+                cache.intermediate_conv_window[0][row, step] = torch.from_numpy(history).T
+                outputs.append(state)
+        return np.stack(outputs)
 
 
 class UnifiedCacheExactForCausalLM(torch.nn.Module):
@@ -121,6 +140,8 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
         else:
             x = self.embedding[input_ids.numpy()]
         for layer, kind in self.config.letters:
+            if forward_batch.forward_mode.is_idle() or not len(x):
+                break
             if not self.start_layer <= layer < self.end_layer:
                 continue
             if kind == "M":

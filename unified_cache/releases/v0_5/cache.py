@@ -22,12 +22,12 @@ from torch import Tensor, distributed
 from unified_cache.adapter.cache import Cache, then_free
 from unified_cache.adapter.host.tier import HostHit
 from unified_cache.adapter.protocols import Req
-from unified_cache.adapter.refusals import Refusal, c128_sidecar
+from unified_cache.adapter.refusals import Model, Refusal, c128_sidecar
 from unified_cache.adapter.setup import Traits
 from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.releases.v0_5 import chunks
 from unified_cache.releases.v0_5.pools import AllocatorPools
-from unified_cache.releases.v0_5.shared_admission import SharedAdmission
+from unified_cache.releases.v0_5.shared_admission import SharedAdmission, budget_for_tracking
 
 
 class UnifiedRadixCache(Cache):
@@ -47,6 +47,7 @@ class UnifiedRadixCache(Cache):
         traits = Traits(
             one_state_within=params.chunked_prefill_size or inf,
             sessions_resume_from_checkpoints=False,
+            streams_to_fence=list,
             pipeline_lag=params.pp_size,
             isend=distributed.isend,
         )
@@ -56,6 +57,8 @@ class UnifiedRadixCache(Cache):
         self.tree_core.build_hicache_transfers = self._describe_load
         if pools.shares_memory():
             chunks.admit_one_at_a_time()
+        if self._shares_with_states:
+            budget_for_tracking()
 
     @classmethod
     def from_context(cls, context: TreeCacheBuildContext) -> Self:
@@ -67,8 +70,8 @@ class UnifiedRadixCache(Cache):
         return cls(context.params)
 
     @staticmethod
-    def refusals(context: TreeCacheBuildContext) -> list[Refusal]:
-        return [c128_sidecar(hasattr(context.params.req_to_token_pool, "req_to_c128_sidecar"))]
+    def refusals(model: Model) -> list[Refusal]:
+        return [c128_sidecar(model.has_c128_table)]
 
     # Match
 

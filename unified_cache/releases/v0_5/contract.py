@@ -7,7 +7,7 @@ USES: Uses = {
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
-        disagg_decode_prefix_len start_send_idx sampling_params
+        disagg_decode_prefix_len start_send_idx sampling_params cache_request_handle
         finished()
     """,
     "managers.schedule_batch:ReqKvInfo": """
@@ -20,6 +20,7 @@ USES: Uses = {
         swa_dead_lo(page_size)
     """,
     "managers.schedule_policy": "AddReqResult CLIP_MAX_NEW_TOKENS PrefillAdder",
+    "managers.schedule_policy:PrefillAdder": "_mamba_slot_cost _request_slot_reserve_for_req(req)",
     "mem_cache.allocator.unified_mamba:UnifiedMambaTokenToKVPoolAllocator": """
         create_prefill_budget(tree_cache)
         flush_deferred_full_frees()
@@ -62,7 +63,7 @@ USES: Uses = {
             eviction_interval=)
     """,
     "mem_cache.memory_pool:HybridReqToTokenPool": """
-        mamba_allocator mamba_pool
+        mamba_allocator mamba_initial_tracking_slots mamba_pool
         donate_mamba_ping_pong_slot(req, new_slot)
         free_mamba_cache(req, mamba_ping_pong_track_buffer_to_keep=)
         translate_mamba_indices(mamba_indices)

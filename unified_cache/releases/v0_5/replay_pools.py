@@ -25,6 +25,14 @@ class ReplayPools(interfaces.ReplayPools):
     def choose_kernels(self, model_config: SglangObject) -> None:
         """Sizing does not ask for them."""
 
+    def check_shared(self, configurator: SglangObject) -> None:
+        if configurator.mambaish_config is not None:
+            configurator._fused_draft_for_mamba_factory()
+        elif configurator.is_hybrid_swa:
+            configurator._fused_draft_for_swa_factory()
+        else:
+            raise ValueError("--enable-unified-memory needs a model with windows or states.")
+
     def state_slots(self, configurator: SglangObject) -> int:
         return get_schedule().max_mamba_cache_size
 

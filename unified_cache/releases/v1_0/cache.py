@@ -27,7 +27,7 @@ from sglang.srt.server_args import ServerArgs
 
 from unified_cache.adapter.cache import Cache, then_free
 from unified_cache.adapter.protocols import Req
-from unified_cache.adapter.refusals import Refusal, c128_sidecar
+from unified_cache.adapter.refusals import Model, Refusal, c128_sidecar
 from unified_cache.adapter.setup import Traits
 from unified_cache.core.node import Node
 from unified_cache.core.slots import FULL, STATE, WINDOW
@@ -45,6 +45,7 @@ class UnifiedRadixCache(Cache):
     def __init__(self, params: CacheInitParams) -> None:
         pools = StoragePools(params)
         self.logical_page_size = params.token_to_kv_pool_allocator.page_size
+        self._copies_states = pools.has_state and not params.enable_mamba_extra_buffer
         self.request_mamba_only = params.request_mamba_only
         self._window_lengths = tuple(zip(pools.window_names, pools.windows, strict=True))
         self._pool_numbers = {name: WINDOW + n for n, name in enumerate(pools.window_names)}
@@ -55,11 +56,23 @@ class UnifiedRadixCache(Cache):
         traits = Traits(
             one_state_within=0,  # the scheduler splits the prefill, and takes both
             sessions_resume_from_checkpoints=True,
+            streams_to_fence=self._streams_to_fence,
             pipeline_lag=params.pp_size + params.pp_async_batch_depth,
             # Waiting for a profiled send after the profiler has stopped writes to freed memory.
             isend=isend_outside_profiler,
         )
         super().__init__(params, pools, traits)
+
+    def _streams_to_fence(self) -> list[torch.Stream]:
+        controller = self.cache_controller
+        forward = controller.write_fence_stream
+        # A load waits for that stream too, so it cannot read a host slot too soon either.
+        if forward is None or controller.load_fence_stream is not forward:
+            return []
+        writes_here = self._copies_states or self.pools.allocator.frees_act_at_once
+        if controller.forward_on_fence_stream and not writes_here:
+            return [forward]
+        return [forward, torch.get_device_module(self.pools.no_slots.device).current_stream()]
 
     @classmethod
     def from_context(cls, context: registry.TreeCacheBuildContext) -> Self:
@@ -73,13 +86,12 @@ class UnifiedRadixCache(Cache):
         return cls(params)
 
     @staticmethod
-    def refusals(context: registry.TreeCacheBuildContext) -> list[Refusal]:
+    def refusals(model: Model) -> list[Refusal]:
         host_only = envs.SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT
-        stateless = context.is_hybrid_ssm and get_exec().mamba.decode_state_free_radix
-        ratios = getattr(context.model_config, "compress_ratios", None) or ()
+        stateless = model.has_state and get_exec().mamba.decode_state_free_radix
         return [
             (
-                context.is_hybrid_ssm and host_only.get(),
+                model.has_state and host_only.get(),
                 host_only.name,
                 "it leaves no device slot for a checkpoint, and ours begin on the device",
             ),
@@ -93,9 +105,7 @@ class UnifiedRadixCache(Cache):
                 "a sharded --cp-kv-layout",
                 "SGLang allows no prefix cache with it",
             ),
-            c128_sidecar(
-                128 in ratios and hasattr(context.params.req_to_token_pool, "req_to_c128_sidecar")
-            ),
+            c128_sidecar(128 in model.compress_ratios and model.has_c128_table),
         ]
 
     def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
@@ -116,6 +126,10 @@ class UnifiedRadixCache(Cache):
 
     def get_prefetch_load_stats(self) -> PrefetchLoadStats:
         return PrefetchLoadStats()
+
+    def storage_kv_hint_sources(self) -> list[dict[str, object]]:
+        """Only back ends that this cache refuses have any."""
+        return []
 
     def path_token_lens(self, nodes: Sequence[object]) -> list[tuple[tuple[int, int], ...]]:
         paths = []

@@ -10,7 +10,7 @@ USES: Uses = {
     "managers.req:Req": """
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
-        session_generation session_id swa_branching_seqlen bidir_prefix_len
+        session_generation session_id swa_branching_seqlen bidir_prefix_len cache_request_handle
         finished()
     """,
     "managers.req:ReqKvInfo": """
@@ -25,7 +25,7 @@ USES: Uses = {
         window_dead_lo(page_size)
     """,
     "mem_cache.allocator.swa:SWATokenToKVPoolAllocator": """
-        hands_out_virtual_ids
+        frees_act_at_once hands_out_virtual_ids
         get_kvcache()
         owner_available_size()
         window_pool_names()
@@ -48,6 +48,9 @@ USES: Uses = {
     "mem_cache.capacity": "owner_rows_ready(tree_cache, allocator, full_tokens, available)",
     "mem_cache.common": """
         free_kv_row_segments(allocator, segments, window_evicted_seqlen=, window_dead_lo=)
+    """,
+    "mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController": """
+        forward_on_fence_stream load_fence_stream
     """,
     "mem_cache.kv.advance": "coalesce_ranges(ranges)",
     "mem_cache.kv.sizing": "size_plan(plan, inp, frozen=)",

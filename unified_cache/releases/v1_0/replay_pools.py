@@ -26,6 +26,9 @@ class ReplayPools(interfaces.ReplayPools):
         configs = resolve_model_execution_configs({ModelRole.TARGET: model_config})
         install_model_execution_configs(configs)
 
+    def check_shared(self, configurator: SglangObject) -> None:
+        """Sizing has done it."""
+
     def state_slots(self, configurator: SglangObject) -> int:
         shared = configurator._unified_sized
         return get_schedule().max_mamba_cache_size if shared is None else shared.state_units[0][1]

@@ -5,16 +5,18 @@ import sys
 import openai
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.kl import OUR_CACHE, KlChecks
 from unified_cache.cpu.server import CpuServer
 
 register_cpu_ci(est_time=80, suite="server")
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "distilbert/distilgpt2"
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # it has none
 
 
-class TestSmolLM2(KlChecks):
+class TestDistilGpt2(KlChecks):
     pool_tokens = 256
     scale = 8
     conversations = 2
@@ -22,8 +24,11 @@ class TestSmolLM2(KlChecks):
 
     @pytest.fixture(scope="class")
     @classmethod
-    def server(cls):
+    def server(cls, tmp_path_factory):
+        template = tmp_path_factory.mktemp("chat") / "template.jinja"
+        template.write_text(TEMPLATE)
         flags = f"--max-total-tokens {cls.pool_tokens} --chunked-prefill-size 32"
+        flags += f" --chat-template {template}"
         with CpuServer(MODEL, [*OUR_CACHE, *flags.split(), "--enable-cache-report"]) as server:
             yield server
 
@@ -31,16 +36,22 @@ class TestSmolLM2(KlChecks):
         messages, replies = [], []
         direct = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", http_client=direct) as api:
-            for question in ("What is the capital of France?", "And of Italy?", "And of Spain?"):
-                messages.append({"role": "user", "content": question})
+            for mayor in ("The mayor of Paris", " but the mayor of Rome", " and that of Madrid"):
+                messages.append({"role": "user", "content": f"{mayor} said that he would"})
                 reply = api.chat.completions.create(
                     model=MODEL, messages=messages, temperature=0, max_tokens=10
                 )
                 messages.append({"role": "assistant", "content": reply.choices[0].message.content})
                 replies.append(reply)
 
-        for reply, city in zip(replies, ("Paris", "Rome", "Madrid"), strict=True):
-            assert city in reply.choices[0].message.content
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        model, history = AutoModelForCausalLM.from_pretrained(MODEL), ""
+        for message in messages:
+            if message["role"] == "assistant":
+                prompt = tokenizer(history, return_tensors="pt")
+                output = model.generate(**prompt, do_sample=False, max_new_tokens=10)[0]
+                assert message["content"] == tokenizer.decode(output[prompt.input_ids.numel() :])
+            history += message["content"]
         first, *later = (reply.usage for reply in replies)
         assert not (first.prompt_tokens_details and first.prompt_tokens_details.cached_tokens)
         for before, usage in zip([first, *later], later, strict=False):

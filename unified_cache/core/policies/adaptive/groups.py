@@ -21,6 +21,8 @@ _TRAITS = [len(starts) + 1 for starts in (_TURNS, _NEW_TOKENS, _PROMPT_TOKENS, _
 # The roles of all other points.
 CHUNK_END, FORK, USED_ONCE, USED_TWICE, USED_OFTEN = range(5)
 _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
+# Admissions after a start at which both models are fitted out of turn.
+_FIRST_FITS = 8, 16, 24, 48
 
 
 class Groups:
@@ -33,6 +35,9 @@ class Groups:
         if self._shifts.shifted(attempt.turn > 0):
             self._turn_ends.forget(now)
             self._others.forget(now)
+        elif now - self._others.since in _FIRST_FITS:
+            self._turn_ends.fit()
+            self._others.fit()
         elif now % FIT_EVERY == 0:
             self._turn_ends.fit()
         elif now % FIT_EVERY == FIT_EVERY // 2:

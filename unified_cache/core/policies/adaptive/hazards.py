@@ -94,8 +94,9 @@ class Hazards:
             factors = others * old[values]
         group_uses *= self._memory
         trials *= self._memory
-        for stale in "curves", "_table":
-            vars(self).pop(stale, None)
+        # A curve for each role and scale that has been asked for.
+        self._table: dict[int, list[float]] = {}
+        vars(self).pop("curves", None)
 
     @cached_property
     def curves(self) -> list[list[float]]:
@@ -108,22 +109,24 @@ class Hazards:
 
     def plain_curve(self, group: int) -> list[float]:
         """The curve of a group's role, whatever its traits."""
-        return self._table[self._kinds[0, group] * len(self._scales) + self._plain_scale]
-
-    @cached_property
-    def _table(self) -> list[list[float]]:
-        """A curve for each role and scale."""
-        rates = (self._rates.T[:, :, None] * self._scales).reshape(STAGES, -1)
-        survives = 1 / (1 + rates + rates * rates / 2)
-        table = np.zeros((STAGES + 2, rates.shape[1]))
-        table[:STAGES], table[-1] = _worth(rates, survives), 1 - survives.cumprod(0)[-1]
-        return table.T.tolist()
+        row = int(self._kinds[0, group]) * len(self._scales) + self._plain_scale
+        return self._table.get(row) or self._look_up([row])[0]
 
     def _curves_from(self, first: int) -> list[list[float]]:
-        scales, table = self._scales, self._table
+        scales = self._scales
         rounded = np.minimum(np.searchsorted(scales, self._products(first)), len(scales) - 1)
         rows = self._kinds[0, first : len(self._groups)] * len(scales) + rounded
-        return [table[row] for row in rows.tolist()]
+        return self._look_up(rows.tolist())
+
+    def _look_up(self, rows: list[int]) -> list[list[float]]:
+        if missing := [row for row in dict.fromkeys(rows) if row not in self._table]:
+            roles, scales = np.divmod(missing, len(self._scales))
+            rates = self._rates.T[:, roles] * self._scales[scales]
+            survives = 1 / (1 + rates + rates * rates / 2)
+            curves = np.zeros((STAGES + 2, len(missing)))
+            curves[:STAGES], curves[-1] = _worth(rates, survives), 1 - survives.cumprod(0)[-1]
+            self._table.update(zip(missing, curves.T.tolist(), strict=True))
+        return [self._table[row] for row in rows]
 
     def _products(self, first: int) -> Floats:
         products = np.ones(len(self._groups) - first)

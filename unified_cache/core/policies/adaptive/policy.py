@@ -1,44 +1,40 @@
 """Keeps the resume points that are expected to save the most for what they hold."""
 
-from typing import cast
-
 from unified_cache.core.attempt import Attempt
 from unified_cache.core.node import Node, nearest_point, previous_point
 from unified_cache.core.policies.adaptive import groups
 from unified_cache.core.policies.adaptive.footprint import Footprint
 from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.policies.adaptive.margin import MarginGain
+from unified_cache.core.policies.adaptive.referee import Referee
 from unified_cache.core.policies.adaptive.valuation import Valuation
-from unified_cache.core.policies.adaptive.watches import Watch, Watches
-from unified_cache.core.policies.restores import CountsRestores
+from unified_cache.core.policies.adaptive.watches import Watch, Watches, watch_of
+from unified_cache.core.policies.base import Policy, last_use
 from unified_cache.core.record import Kind, Record
 from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.core.tier import Tier
 
 # A pool counts as short for this many admissions after an eviction.
 _SHORT_FOR = 64
-# A path keeps this many of its latest points, and one for each such share that it has grown by.
-_RECENT_POINTS = 4
-_SHARES = 12
 # A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
 _LEAST_GAIN = 1 / 256
-# An output's end is kept if it is used at least this often for each use of the prompt's end.
-_LEAST_USE = 1 / 16
 
 
-class Adaptive(CountsRestores):
+class Adaptive(Policy):
     """A point's worth is that of its watch when the watch last changed stage."""
 
     ranks_per_byte = True
     holds_snapshots = False
     frees_in_batches = True
+    leaves_margins = True
 
     def __init__(self) -> None:
-        super().__init__()
         self.worths: dict[Node, float] = {}
         self.valuations: dict[Tier, Valuation] = {}
         self._node_watches: dict[Node, Watch] = {}
         self._watches = Watches()
         self._groups = Groups()
+        self._margin = MarginGain()
         # For each window or state pool, the value of its last victim and until when that counts.
         # Shared memory has one bar, which is kept as FULL's.
         self._bars: dict[int, tuple[float, int]] = {}
@@ -46,10 +42,13 @@ class Adaptive(CountsRestores):
     def attach(self, device: Tier) -> None:
         self._device, self._on_device = device, self._value(device)
         self._shares_memory = bool(device.shape.slot_bytes)
+        self._anywhere = device.shape.resumes_anywhere
         self._footprint = Footprint(device)
+        self._referee = Referee(device)
 
-    def attach_host(self, host: Tier) -> None:
+    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
         host.on_drop.append(self._value(host).dropping)
+        self._referee.capacity.attach_host(host, is_exclusive)
 
     def _value(self, tier: Tier) -> Valuation:
         self.valuations[tier] = Valuation(tier, self.worths, self._node_watches)
@@ -58,7 +57,7 @@ class Adaptive(CountsRestores):
     def rank(self, pool: int, node: Node) -> tuple[float, int]:
         worth = self.worths.get(node, 0.0)
         if pool == FULL:  # KV saves as many tokens as it holds
-            return worth, node.used
+            return worth, node.accessed
         saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
         return worth * self.saved_per_slot(pool, saved), node.used
 
@@ -68,7 +67,7 @@ class Adaptive(CountsRestores):
         freed = self._footprint.snapshot(saved)
         if pool == FULL:
             freed += self._footprint.tail(node)
-        return self.worths.get(node, 0.0) * saved / freed, node.used
+        return self.worths.get(node, 0.0) * saved / freed, last_use(pool, node)
 
     def saved_per_slot(self, pool: int, saved: int) -> float:
         """Of a state or a window. Neighbours share the part where their windows meet."""
@@ -80,47 +79,73 @@ class Adaptive(CountsRestores):
     # What happens
 
     def admitted(self, attempt: Attempt, node: Node) -> None:
-        super().admitted(attempt, node)
-        aged = self._watches.tick()
+        watches, origin, record = self._watches, attempt.origin, node.record
+        if origin is None and record is not None and len(node.children) == 1:
+            # A hit just short of a point, as for the same prompt again, is a use of that point.
+            (below,) = node.children.values()
+            if watch_of(record) is None and below.kind == Kind.PROMPT_END and not self._anywhere:
+                record.policy_data = watch_of(below.record)
+        aged = watches.tick()
+        self._groups.learn(watches.now, attempt)
+        aged += watches.move_frontier(self._referee.admitted(watches.now, attempt, record))
         for valuation in self.valuations.values():
             valuation.refresh(aged)
-        self._groups.learn(self._watches.now, attempt)
+        if attempt.kept_margin:
+            self._margin.charge()
 
-        origin, record = attempt.origin, node.record
+        # A point is used too if it stands in for a position that was passed over in its favour.
+        stands_in = origin is None or watch_of(origin) is None or origin.kind == Kind.CHUNK_END
         if origin is not None:
-            self._renew(origin, self._groups.of(origin, attempt), used=True)
+            self._margin.add(origin.margin_gain)
+            origin.margin_gain = 0
+            self._renew(attempt, origin, self._groups.of(origin, attempt), used=True)
         if record is not None:
             if record is not origin:
-                # A chunk's end exists to be fallen back on, so for it that counts as a use.
-                self._renew(record, self._groups.of(record, attempt), node.kind == Kind.CHUNK_END)
+                self._renew(attempt, record, self._groups.of(record, attempt), stands_in)
             self._assign(node, record)
 
     def stored(self, attempt: Attempt, node: Node) -> None:
-        super().stored(attempt, node)
         record = node.record
         assert record is not None
+        if node.kind == Kind.CHUNK_END and self._anywhere:
+            return  # it cannot go before the next chunk has, and then inherits that one's worth
         if node.kind == Kind.PROMPT_END and not record.reuses and attempt.admitted:
             # The next turn waits for this one to end, so the point does not age until then.
-            self.released(attempt)  # of an earlier prompt end, if it has one
+            self._start_prompt_end(attempt)  # an earlier one, if it has one
             attempt.prompt_end = record
             lone = self._groups.turn_end(attempt, groups.LONE_PROMPT_END)
             followed = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
-            self._renew(record, max(lone, followed, key=Watch.worth), start=False)
+            watch = followed if followed.worth() > lone.worth() else lone
+            watch.is_recent = self._watches.frontier < self._watches.now
+            self._renew(attempt, record, watch, start=False)
         elif record is not attempt.origin:
-            self._renew(record, self._groups.of(record, attempt))
+            self._renew(attempt, record, self._groups.of(record, attempt))
+        self._referee.stored(attempt, record)
         self._assign(node, record)
 
     def passed_over(self, attempt: Attempt, record: Record) -> None:
-        if _watch_of(record) is None:
-            self._renew(record, self._groups.of(record, attempt))
+        if (watch := watch_of(record)) is None or not watch.points:
+            watch = self._groups.of(record, attempt)
+            watch.is_forgone = True
+            self._renew(attempt, record, watch)
+            self._referee.stored(attempt, record)
 
     def released(self, attempt: Attempt) -> None:
-        watch = _watch_of(attempt.prompt_end)
+        self._start_prompt_end(attempt)
+        point = attempt.point
+        if point is not None and point.record and point.resumable and point not in self.worths:
+            self._renew(attempt, point.record, self._groups.of(point.record, attempt))
+            self._assign(point, point.record)  # the prefill was cut short there
+        self._referee.released(attempt)
+
+    def _start_prompt_end(self, attempt: Attempt) -> None:
+        watch = watch_of(attempt.prompt_end)
         if watch is not None and watch.open and not watch.born:
             role = groups.FOLLOWED_PROMPT_END if attempt.output > 0 else groups.LONE_PROMPT_END
             watch.group = self._groups.turn_end_group(attempt, role)
             self._watches.start(watch)
-            self._on_device.refresh([watch])
+            for valuation in self.valuations.values():
+                valuation.refresh([watch])
 
     def dropping(self, node: Node, short: int | None) -> None:
         until = self._watches.now + _SHORT_FOR
@@ -131,25 +156,28 @@ class Adaptive(CountsRestores):
         self._on_device.dropping(node, short)
 
     def copied(self, tier: Tier, copy: Node, original: Node) -> None:
-        super().copied(tier, copy, original)
         inherited = map(self._node_watches.get, (original, copy))
-        self.valuations[tier].copied(copy, [_watch_of(original.record), *inherited])
+        self.valuations[tier].copied(copy, [watch_of(original.record), *inherited])
 
     def retiring(self, node: Node) -> None:
-        super().retiring(node)
         self._node_watches.pop(node, None)
 
     def _assign(self, point: Node, record: Record) -> None:
-        watch = _watch_of(record)
+        watch = watch_of(record)
         assert watch is not None
         self._on_device.assign(point, watch)
 
-    def _renew(self, record: Record, watch: Watch, used: bool = False, start: bool = True) -> None:
-        if (before := _watch_of(record)) is not None:
+    def _renew(
+        self, attempt: Attempt, record: Record, watch: Watch, used: bool = False, start: bool = True
+    ) -> None:
+        if (before := watch_of(record)) is not None:
             before.close(used)
             if not before.born:  # it may still value a node
                 self._watches.start(before)
-        record.policy_data = watch
+        record.policy_data, watch.mark = watch, attempt.mark
+        if record.kind == Kind.CHUNK_END and not record.reuses:
+            # One long prompt has enough of these to push every conversation out.
+            watch.yields = not (self._anywhere or self._referee.is_behind)
         if start:
             self._watches.start(watch)
 
@@ -163,8 +191,10 @@ class Adaptive(CountsRestores):
         """Only if it would repay its cost and outrank the last victims. Each one skipped adds to
         the next one's value, so those taken are evenly spaced.
         """
-        if self._device.shape.resumes_anywhere:
+        if self._anywhere:
             return True  # it holds nothing extra, and lets other requests share the prefill
+        if self._referee.is_behind or not any(map(self.is_short, self._bars)):
+            return True
         saved = depth - nearest_point(anchor).end
         watch = self._groups.other(groups.CHUNK_END)
         near_end = attempt.length - depth <= saved  # where prompts most often part
@@ -179,13 +209,18 @@ class Adaptive(CountsRestores):
             for pool, (bar, _) in self._bars.items()
         )
 
-    def wants_output_end(self, attempt: Attempt) -> bool:
-        """Not once it is plain that next turns resume from the prompt's end instead."""
+    def wants_margin(self) -> bool:
+        is_free = not (self._device.shape.has_state or self.is_short(WINDOW))
+        return is_free or self._margin.is_positive()
+
+    def may_follow_prompt(self, attempt: Attempt) -> bool:
         output_end = self._groups.turn_end(attempt, groups.OUTPUT_END)
-        prompt_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
-        return output_end.chance() >= prompt_end.chance() * _LEAST_USE
+        at_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
+        return self._referee.is_behind or 2 * at_end.chance() >= output_end.chance()
 
     def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
+        if self._referee.is_behind:
+            return True
         output_end = self._groups.turn_end(attempt, groups.OUTPUT_END)
         at_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
         if at_end.chance() <= output_end.chance():
@@ -194,20 +229,3 @@ class Adaptive(CountsRestores):
             return True  # a third request passes here, and one checkpoint will serve all the rest
         at_fork = self._groups.other(groups.FORK)
         return at_fork.worth() * (fork - attempt.hit) > at_end.worth() * (attempt.length - fork)
-
-    def redundant_point(self, node: Node) -> Node | None:
-        """Thin a long conversation's old turns, which would make every walk down it longer."""
-        below = point = above = node
-        for _ in range(_RECENT_POINTS + 1):
-            if not above.end:
-                return None
-            below, point, above = point, above, previous_point(above)
-        close = (below.end - above.end) * _SHARES < node.end
-        if not close or point in self._device.protections:
-            return None
-        return None if len(point.children) > 1 or self.restores(point) > 1 else point
-
-
-def _watch_of(record: Record | None) -> Watch | None:
-    """The wait for the point's next use."""
-    return None if record is None else cast("Watch | None", record.policy_data)

@@ -23,18 +23,19 @@ class Valuation:
         self._detach(point)
         watch.points += watch not in self.points
         self.points[watch], self._watches[point] = point, watch
-        self._revalue(point, watch.worth())
+        self._revalue(point, watch.value())
 
     def refresh(self, watches: list[Watch]) -> None:
         """Their worth has changed."""
         for watch in watches:
             if (point := self.points.get(watch)) is not None:
-                self._revalue(point, watch.worth())
+                self._revalue(point, watch.value())
 
     def dropping(self, point: Node, short: int | None) -> None:
         """Whoever would have resumed from a dropped point will resume from the one before it."""
         worth = self._worths.pop(point, 0.0)  # a match may make it a point again
         if (watch := self._detach(point)) is not None:
+            watch.is_forgone |= not watch.is_recent
             before = previous_point(point)
             if before.end and worth > self._worths.get(before, 0.0):
                 self.assign(before, watch)
@@ -43,7 +44,7 @@ class Valuation:
         """Give a copy the best of the watches that value nothing deeper in this tier."""
         free = [watch for watch in candidates if watch and self.points.get(watch, copy) is copy]
         if free:
-            self.assign(copy, max(free, key=Watch.worth))
+            self.assign(copy, max(free, key=Watch.value))
         else:
             self._worths.pop(copy, None)
 

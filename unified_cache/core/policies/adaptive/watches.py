@@ -1,27 +1,45 @@
 """Follows resume points as they age, cached or not, and tells the model what becomes of them."""
 
+from collections.abc import Iterator
+from math import inf
+from typing import cast
+
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
+from unified_cache.core.record import Record
+from unified_cache.core.untracked import Untracked
 
 _MOST_WATCHES = 1 << 16
+# Moving the frontier reorders points, so a long way takes several admissions.
+_FRONTIER_STEP = 32
 _LIKELY = 1 / 16
 _MILESTONES = tuple(enumerate(AGES))[1:-1]
 
 
-class Watch:
+class Watch(Untracked):
     """One wait for a point's next use."""
 
-    __slots__ = ("born", "group", "hazards", "likely", "open", "points", "stage")
+    hazards: Hazards
+    group: int
+    born: int = 0
+    """The admission at which it began to age, or 0 if it has not."""
+    stage: int = 0
+    open: bool = True
+    likely: bool = True
+    points: int = 0
+    """How many cached points it values."""
+    mark: int = 0
+    """Of the request that stored or last used the point."""
+    is_recent: bool = False
+    """Whether it lies past the frontier, where the order is LRU's."""
+    yields: bool = False
+    """Whether it is ranked by its worth even there, until the frontier goes back past it."""
+    is_forgone: bool = False
+    """Whether the learned order has dropped or skipped its point."""
+    peer: "Watch | None" = None
+    """The next of its cohort."""
 
-    def __init__(self, hazards: Hazards, group: int) -> None:
-        self.hazards = hazards
-        self.group = group
-        self.born = 0
-        """The admission at which it began to age, or 0 if it has not."""
-        self.stage = 0
-        self.open = True
-        self.likely = True
-        self.points = 0
-        """How many cached points it values."""
+    def value(self) -> float:
+        return inf if self.is_recent else self.worth()
 
     def worth(self) -> float:
         hazards = self.hazards
@@ -33,13 +51,22 @@ class Watch:
     def chance(self) -> float:
         return self.hazards.curves[self.group][-1]
 
-    def close(self, used: bool) -> None:
-        if used and self.open and not 0 < self.born < self.hazards.since:
+    def credit(self, uses: float) -> None:
+        if self.open and not 0 < self.born < self.hazards.since:
             at = self.group * STAGES + self.stage
-            self.hazards.uses[at] += 1
+            self.hazards.uses[at] += uses
             if not self.born:
-                self.hazards.trials[at] += 0.5
+                self.hazards.trials[at] += uses / 2
+
+    def close(self, used: bool) -> None:
+        if used:
+            self.credit(1)
         self.open = False
+
+
+def watch_of(record: Record | None) -> Watch | None:
+    """The wait for the point's next use."""
+    return None if record is None else cast("Watch | None", record.policy_data)
 
 
 class Watches:
@@ -49,15 +76,18 @@ class Watches:
 
     def __init__(self) -> None:
         self.now = 1
-        self._cohorts: dict[int, list[Watch]] = {}
+        self.frontier = 0
+        self._cohorts: dict[int, Watch] = {}
         self._oldest = 1
         self._count = 0
 
     def start(self, watch: Watch) -> None:
-        watch.born, watch.likely = self.now, watch.chance() >= _LIKELY
+        now = watch.born = self.now
+        watch.likely = watch.chance() >= _LIKELY
+        watch.is_recent = self.frontier < now and not watch.yields
         if watch.open:
             watch.hazards.trials[watch.group * STAGES] += 0.5
-        self._cohorts.setdefault(self.now, []).append(watch)
+        watch.peer, self._cohorts[now] = self._cohorts.get(now), watch
         self._count += 1
 
     def tick(self) -> list[Watch]:
@@ -67,19 +97,42 @@ class Watches:
         for stage, age in _MILESTONES:
             if age >= now:
                 break
-            for watch in cohorts.get(now - age, ()):
+            watch = cohorts.get(now - age)
+            while watch is not None:
                 watch.stage = stage
                 if watch.open and watch.born >= watch.hazards.since:
                     trials, at = watch.hazards.trials, watch.group * STAGES + stage
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
                 # The order of unlikely points matters too little to mend at every stage.
-                if watch.points and (watch.likely or stage % 2 == 0):
+                if watch.points and not watch.is_recent and (watch.likely or stage % 3 == 0):
                     aged.append(watch)
+                watch = watch.peer
         while now - self._oldest >= AGES[-1] or self._count > _MOST_WATCHES:
-            for watch in cohorts.pop(self._oldest, ()):
+            for watch in list(self._cohort(self._oldest)):
                 self._count -= 1
-                watch.stage, watch.open = STAGES, False
+                watch.stage, watch.open, watch.is_recent, watch.peer = STAGES, False, False, None
                 aged.append(watch)
+            cohorts.pop(self._oldest, None)
             self._oldest += 1
         return aged
+
+    def move_frontier(self, target: int) -> list[Watch]:
+        """Return the cached watches that it has passed."""
+        before = self.frontier
+        after = self.frontier = min(max(target, before - _FRONTIER_STEP), before + _FRONTIER_STEP)
+        passed: list[Watch] = []
+        if after == before:
+            return passed
+        for born in range(min(before, after) + 1, max(before, after) + 1):
+            for watch in self._cohort(born):
+                watch.is_recent = after < before
+                if watch.points:
+                    passed.append(watch)
+        return passed
+
+    def _cohort(self, born: int) -> Iterator[Watch]:
+        watch = self._cohorts.get(born)
+        while watch is not None:
+            yield watch
+            watch = watch.peer

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_parallel, get_schedule
+from sglang.srt.runtime_context import (
+    get_context,
+    get_exec,
+    get_memory,
+    get_schedule,
+    mamba_cache_chunk_size,
+)
 from sglang.srt.server_args import ServerArgs
 
-from unified_cache.adapter.sizing.budget import flag_of, has_plain_pools, slot_bytes_of
+from unified_cache.adapter.sizing.budget import flag_of, slot_bytes_of
 from unified_cache.core.sizing import Sizes
-from unified_cache.names import OWN_POLICIES
-from unified_cache.plan.launch_line import LaunchError, launched, size_pools
+from unified_cache.launch.line import LaunchError
+from unified_cache.launch.pools import ServerPools, server_pools
+from unified_cache.launch.server import launched
+from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings
 
@@ -18,6 +26,7 @@ from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings
 _CARRIED = (
     "disable_overlap_schedule",
     "disable_radix_cache",
+    "enable_decoder_swa_bounded_replay",
     "mamba_max_states_per_path",
     "mamba_track_interval",
     "max_prefill_tokens",
@@ -34,7 +43,6 @@ _IGNORED = (
 )
 _NOT_PLAYED = {
     "disaggregation_mode": "null",
-    "hicache_storage_backend": None,
     "enable_lmcache": False,
     "enable_hisparse": False,
 }
@@ -42,24 +50,17 @@ _NOT_PLAYED = {
 
 class Serving(NamedTuple):
     settings: Settings
-    notes: list[str]
-    """Where the replay differs from that server."""
+    pools: ServerPools
+    has_storage: bool
+    """Whether that server has a store, which the settings leave out."""
 
 
-def serving(
-    flags: Sequence[str], memory: int, concurrency: int, cache: str | None, longest: int = 0
-) -> Serving:
-    """`cache` is our name, or None for stock's. `longest` is of the requests to be played.
-
-    Raises LaunchError.
-    """
+def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | None) -> Serving:
+    """`cache` is our name, or None for stock's. Raises LaunchError."""
+    sizes, rows, _ = pools = server_pools(flags, cache, memory)
     with launched(flags, cache) as configurator:
-        _check_playable(configurator)
-        sizes, rows = size_pools(configurator, memory)
         schedule, memory_flags, model = get_schedule(), get_memory(), configurator.model_config
         slot_bytes, shared = slot_bytes_of(configurator), memory_flags.enable_unified_memory
-        if shared and not (sizes.window_tokens or configurator.mambaish_config):
-            raise LaunchError("--enable-unified-memory needs a model with windows or states.")
         policy = _policy(configurator, cache)
         chunk = schedule.chunked_prefill_size
         caches_states = sizes.states and not memory_flags.disable_radix_cache
@@ -67,11 +68,13 @@ def serving(
             backend=cache,
             policy=policy,
             policy_config=memory_flags.radix_eviction_policy_config if policy else None,
-            shape=_shape(configurator, sizes),
+            shape=_shape(slot_bytes, sizes),
             window=configurator.sliding_window_size or Settings.window,
             strategy=get_exec().mamba.mamba_radix_cache_strategy
             if caches_states
             else Settings.strategy,
+            state_chunk=mamba_cache_chunk_size() if caches_states else Settings.state_chunk,
+            window_gates=not get_exec().features.enable_encoder_swa_bounded_replay,
             eagle=configurator.spec_algorithm.is_eagle(),
             shared=shared,
             slot_bytes=slot_bytes,
@@ -86,19 +89,20 @@ def serving(
             states_per_request=0,  # SGLang has allowed for them in `rows`
             server_args=_server_args(configurator, slot_bytes, sizes),
         )
-        return Serving(settings, _notes(configurator, longest))
+        return Serving(settings, pools, memory_flags.hicache_storage_backend is not None)
 
 
-def _check_playable(configurator: KVCacheConfigurator) -> None:
-    for name, unset in _NOT_PLAYED.items():
-        if get_context().config_leaf(name) != unset:
-            raise LaunchError(f"a replay cannot play {flag_of(name)}. Remove it.")
-    if not has_plain_pools(configurator):
-        raise LaunchError("a replay cannot play this model's compressed KV pools.")
+def differences(flags: Sequence[str], longest: int) -> list[str]:
+    """Between that server and a replay of requests so long. Raises LaunchError if too great."""
+    with launched(flags, BACKEND, reasons=[]) as configurator:
+        for name, unset in _NOT_PLAYED.items():
+            if get_context().config_leaf(name) != unset:
+                raise LaunchError(f"a replay cannot play {flag_of(name)}. Remove it.")
+        return _notes(configurator, longest)
 
 
-def _shape(configurator: KVCacheConfigurator, sizes: Sizes) -> str:
-    if configurator.is_hybrid_swa and not configurator.layer_info.full_attention_layer_ids:
+def _shape(slot_bytes: Sizes, sizes: Sizes) -> str:
+    if not slot_bytes.tokens:
         return PURE_SWA
     return "+".join(["swa"] * bool(sizes.window_tokens) + ["mamba"] * bool(sizes.states)) or "full"
 
@@ -136,8 +140,10 @@ def _notes(configurator: KVCacheConfigurator, longest: int) -> list[str]:
     notes = [f"{flag_of(name)} is not played." for name in changed]
     if longest > (context := configurator.model_config.context_len):
         notes.append(f"requests over {context:,} tokens are played, though the server takes none.")
-    if (replicas := max(get_parallel().dp_size, configurator.attn_dp_size)) > 1:
-        notes.append(f"the whole trace is played on one of the {replicas} replicas.")
+    if get_memory().hicache_storage_backend:
+        notes.append("storage is played only by `replay`, in a row of its own.")
+    if configurator.pp_size > 1:
+        notes.append("the pipeline's stages are played as one.")
     if not configurator.spec_algorithm.is_none():
         notes.append("the pools allow for speculation, but no drafts are played.")
     return notes

@@ -1,0 +1,264 @@
+"""`unified-cache check` on configs of real architectures, and of the exact model."""
+
+import os
+import re
+import shlex
+import sys
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support import configs
+from support.checking import check, findings
+from support.commands import ROOT
+from support.refused import BACKUP, CASES
+from support.release import BEFORE_1_0
+from unified_cache.cpu.exact import ExactModel
+from unified_cache.launch.features import SWITCHES
+from unified_cache.launch.line import Line
+
+register_cpu_ci(est_time=25, suite="unit")
+
+DRAFTS = "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-num-draft-tokens 4"
+
+
+@pytest.fixture(scope="module")
+def window(tmp_path_factory):
+    return configs.window_model(tmp_path_factory.mktemp("window"))
+
+
+@pytest.fixture(scope="module")
+def state(tmp_path_factory):
+    return configs.state_model(tmp_path_factory.mktemp("state"))
+
+
+def test_layers_bytes_and_pools(window):
+    found = findings("--model-path", window, "--page-size", 64, memory="16GiB")
+    assert (found["format_version"], found["verdict"]) == (1, "works")
+    assert found["model"]["layers"] == {"full": 1, "window": 5, "state": 0}
+    sizes = {"full_token": 2 << 10, "swa_token": 10 << 10, "window": 10 << 20, "state": 0}
+    assert found["bytes"] == {"memory": 16 << 30, **sizes}
+    ours, stock = found["pools"]["unified-cache"], found["pools"]["stock"]
+    # SGLang's ratio of 0.8 makes a FULL token cost 10 KiB.
+    assert (stock["tokens"], stock["states"]) == ((16 << 20) // 10 // 64 * 64, None)
+    assert ours["tokens"] > 2 * stock["tokens"]
+    assert 128 <= ours["running_requests"] < stock["running_requests"]
+    assert findings("--model-path", window)["pools"] is None
+
+
+def test_the_tables(state):
+    result = check("--memory", "16GiB", "--", "--model-path", state, "--kv-cache-dtype", "fp8_e5m2")
+    assert result.exit_code == 0
+    assert result.stdout.startswith("This launch line works")
+    for pattern in (
+        "1 full attention, 3 recurrent",
+        "2 KiB per FULL token",
+        r"stock +[\d,]+ +[\d,]+ +\d+\n",
+        "recurrent states +tested on a server",
+        "quantized KV +untested",
+        "checked with --radix-cache-backend unified-cache",
+    ):
+        assert re.search(pattern, result.stdout)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "python -m sglang.launch_server --model-path {model} --tp-size 2 --page-size 16",
+        "CUDA_VISIBLE_DEVICES=0,1 /opt/bin/python3 -u -m sglang.launch_server --model {model}"
+        " --tensor-parallel-size=2 --page-s 16",
+        "sglang serve {model} --model-type llm --tp 2 --page-size 16",
+        "docker run --gpus all image sglang serve --model-path {model} --tp 2 --page-size 16",
+        "'sglang serve {model} \\\r\n  --tp 2 \\\n  --page-size 16  # two GPUs\n'",
+        "--config {file} --page-size 16",
+    ],
+)
+def test_the_forms_of_a_line(state, tmp_path, line):
+    file = tmp_path / "flags.yaml"
+    file.write_bytes(f"\ufeffmodel-path: {state}\r\n\r\ntp-size: 2\r\npage-size: 64\r\n".encode())
+    plain = findings("--model-path", state, "--tp-size", 2, "--page-size", 16, memory="8GiB")
+    assert findings(*shlex.split(line.format(model=state, file=file)), memory="8GiB") == plain
+
+
+def test_variables_in_the_line_count_and_then_go(window):
+    before = dict(os.environ)
+    line = "UNIFIED_CACHE_SIZE_POOLS=0", "UNIFIED_CACHE_EVICTION_POLICY=lfu", "--model", window
+    found = findings(*line, memory="8GiB")
+    assert found["pools"]["unified-cache"] == found["pools"]["stock"]
+    assert (found["settings"]["policy"], dict(os.environ)) == ("lfu", before)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_the_manual_refuses(tmp_path, name):
+    pattern, line, named = CASES[name]
+    reasons = findings(*line.split(), "--model-path", ExactModel(pattern).save(tmp_path))["reasons"]
+    assert [sum(each in reason for reason in reasons) for each in named] == [1] * len(named), (
+        reasons
+    )
+    assert len(reasons) == len(named), reasons
+
+
+def test_sglangs_objections_and_ours_come_at_once(state):
+    line = "--enable-int8-mamba-checkpoint --enable-unified-cache-external-linker --enable-flexkv"
+    reasons = findings("--model-path", state, *line.split(), "--tp", 3)["reasons"]
+    for flag in (*line.split(), "--tp-size"):
+        assert any(flag in reason for reason in reasons), reasons
+
+
+def test_what_depends_on_the_model_is_read_from_its_config(tmp_path):
+    model = configs.grouped_index_model(tmp_path)
+    (reason,) = findings("--model-path", model, *BACKUP.split())["reasons"]
+    assert "indexer's newest keys" in reason
+
+
+def test_the_gpu_matters(state):
+    line = (
+        "--",
+        "--model-path",
+        state,
+        "--attention-backend",
+        "trtllm_mha",
+        "--kv-cache-dtype=nvfp4",
+    )
+    assert [check(*gpu, *line).exit_code for gpu in (("--gpu", "B200"), ())] == [0, 1]
+
+
+def test_more_stages_than_layers_are_refused_at_once(state):
+    (reason,) = findings("--model-path", state, "--pp-size", 10**8, memory="1GiB")["reasons"]
+    assert "cannot share 4 layers" in reason
+
+
+def test_too_little_memory_is_a_refusal(state):
+    found = findings("--model-path", state, memory="20MiB")
+    assert (found["verdict"], found["pools"]) == ("refused", {"unified-cache": None, "stock": None})
+
+
+def test_drafts_take_memory_and_stages_share_the_layers(state):
+    def pools(flags):
+        line = "--model-path", state, "--max-mamba-cache-size", 240, *flags.split()
+        return findings(*line, memory="8GiB")["pools"]["stock"]
+
+    state_in_tokens = findings("--model-path", state)["bytes"]["state"] / 4096
+    drafted = pools(f"{DRAFTS} --speculative-eagle-topk 1")
+    # SGLang 1.0.1 keeps no state for each guess on this model.
+    scratch = 4 * drafted["max_running_requests"] * state_in_tokens if BEFORE_1_0 else 0
+    assert drafted["tokens"] < pools("")["tokens"] - scratch
+    assert pools("--pp-size 2")["tokens"] > pools("")["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "Missing argument"),
+        ("''", "has no flags"),
+        ("vllm serve {model}", "begins with 'vllm'"),
+        ('"--model-path \'x"', "No closing quotation"),
+        ("--tp 2", "--model-path"),
+        ("--model-path ./nowhere", "a folder with a config.json"),
+        ("--model-path {model} --no-such-flag", "--no-such-flag"),
+        ("--model-path {model} --tp x\x1b[2J", "invalid int value"),
+        ("--model-path {model} --help", "start no server"),
+        ("--model-path {model} --config /no/such.yaml", "such.yaml"),
+        ("--model-path {model} --config=a.yaml", "with a space"),
+        ("--model-path {model} --speculative-draft-model-path ./nowhere", "'./nowhere'"),
+    ],
+)
+def test_bad_input(state, line, cause):
+    result = check("--", *shlex.split(line.format(model=state)))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr.splitlines()[-1]
+    assert "\x1b" not in result.stderr
+
+
+@pytest.mark.parametrize("config", ["{", "[]", "{}", '{"model_type": "llama"}'])
+def test_a_broken_config_is_bad_input(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    result = check("--", "--model-path", tmp_path)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "config" in result.stderr.splitlines()[-1]
+
+
+def test_a_line_keeps_its_meaning_in_a_shell():
+    words = ["A=b c", "sglang", "serve", "--model-path", "$(x) 'y'", "--seed", "-1", "--api-key=k"]
+    line = Line.parse(words)
+    assert line.for_shell(0).startswith("A='b c' sglang serve \\\n")
+    assert Line.parse([line.for_shell(0)]) == line
+    assert line.without_secrets().flags == (*words[3:-1], "--api-key=HIDDEN")
+
+
+@pytest.mark.parametrize(
+    ("flags", "memory", "reason"),
+    [
+        ("--radix-cache-backend unified_cache", None, "'unified_cache' is not registered"),
+        ("--max-mamba-cache-size 100000", "1GiB", "no memory for KV"),
+        ("--max-mamba-cache-size 2", None, "mamba"),
+        ("--page-size 48 --chunked-prefill-size 4800", None, "page_size"),
+    ],
+)
+def test_what_a_server_finds_only_late_is_refused(state, flags, memory, reason):
+    found = findings("--model-path", state, *flags.split(), memory=memory)
+    assert reason in " ".join(found["reasons"])
+
+
+def test_shared_memory_is_neither_passed_nor_advised_where_the_pools_cannot_be_built(tmp_path):
+    full, windows = (ExactModel(pattern).save(tmp_path / pattern) for pattern in ("F", "SF"))
+    assert findings("--model-path", full, "--enable-unified-memory")["verdict"] == "refused"
+    line = ["--model-path", windows, "--speculative-algorithm", "EAGLE"]
+    line += ["--speculative-draft-model-path", ExactModel("SF").save_draft(tmp_path / "draft")]
+    line += ["--speculative-draft-kv-cache-dtype", "fp8_e5m2"]
+    plain, shared = findings(*line), findings(*line, "--enable-unified-memory")
+    assert plain["verdict"] == "works"
+    is_advised = any("--enable-unified-memory" in note for note in plain["notes"])
+    # Only 1.0 can keep a draft of another dtype in the target's pages.
+    assert (is_advised, shared["verdict"]) == (
+        (False, "refused") if BEFORE_1_0 else (True, "works")
+    )
+
+
+def test_only_a_word_that_begins_with_a_hash_is_a_comment():
+    line = Line.parse(["# mine\n--api-key a#b --x ' #c' # it's d\n--y"])
+    assert line.flags == ("--api-key", "a#b", "--x", " #c", "--y")
+
+
+# A feature, a line that has it, and the test that the manual names for it.
+EVIDENCE = [
+    ("recurrent states", "", "test_replies_are_the_oracles"),
+    ("tensor parallelism", "--tp 2", "test_two_ranks_are_exact_under_eviction"),
+    ("pipeline parallelism", "--pp-size 2", "test_two_ranks_are_exact_under_eviction"),
+    ("DP attention", "--tp 2 --attn-dp-size 2", "test_replicas_are_exact_under_eviction"),
+    ("EAGLE or MTP with top-k 1", "--speculative-algorithm NEXTN", "test_mtp_is_exact"),
+    ("--enable-mixed-chunk", "--enable-mixed-chunk", "test_replies_are_exact`"),
+    ("--schedule-policy lpm", "--schedule-policy lpm", "under_each_schedule"),
+    ("the eviction policy lfu", "--radix-eviction-policy lfu", "test_full_attention_victims"),
+    ("the host tier with write_through", "--enable-hierarchical-cache", "TestHiCache"),
+    (
+        "the storage back end mooncake",
+        "--enable-hierarchical-cache --hicache-storage-backend mooncake",
+        "test_a_conversation_alternates",
+    ),
+    ("prefill/decode disaggregation", "--disaggregation-mode prefill", "the_decode_server_reuses"),
+]
+PAGE = (ROOT / "docs" / "compatibility.md").read_text()
+
+
+def entries(text):
+    """What the manual's rows with that text say of the installed release."""
+    rows = (line.split(" | ") for line in PAGE.splitlines() if line[:2] == "| " and text in line)
+    return {row[1 if BEFORE_1_0 else 2] for row in rows if len(row) > 3}
+
+
+@pytest.mark.parametrize(("name", "flags", "test"), EVIDENCE)
+def test_the_evidence_is_the_manuals(state, name, flags, test):
+    features = findings("--model-path", state, *flags.split())["features"]
+    assert [{each["evidence"]} for each in features if each["name"] == name] == [entries(test)]
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_switch_has_the_best_evidence_that_the_manual_gives_it(name):
+    found = entries(f"`--{name.replace('_', '-')}`")
+    best = next((each for each in ("server", "in process") if each in found), "untested")
+    assert SWITCHES[name] == best
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

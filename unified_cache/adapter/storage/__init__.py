@@ -1,0 +1,1 @@
+"""The storage tier, behind the host. Only worker threads ever call the store."""

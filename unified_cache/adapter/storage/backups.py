@@ -1,0 +1,114 @@
+"""Points on their way from the host to the store."""
+
+from collections import deque
+from typing import NamedTuple
+
+from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.host.transfers import Event
+from unified_cache.adapter.pools import concatenate
+from unified_cache.adapter.storage.catalog import Catalog
+from unified_cache.adapter.storage.jobs import Write
+from unified_cache.adapter.storage.pages import Lease
+from unified_cache.adapter.storage.store import Store
+from unified_cache.adapter.storage.weights import Provenance, Weights
+from unified_cache.core.node import Node, key_of
+from unified_cache.core.record import Kind
+from unified_cache.core.slots import FULL, STATE, WINDOW
+from unified_cache.core.tier import Lock
+
+_MOST_WRITES = 256
+_MOST_LOCKED = 1 / 2
+
+
+class Backup(NamedTuple):
+    job: Write
+    lock: Lock
+
+
+class Backups:
+    """Every rank queues the same, and unlocks each when all have finished it."""
+
+    def __init__(
+        self, store: Store, catalog: Catalog, host: HostTier, provenance: Provenance
+    ) -> None:
+        self.queue: deque[Backup] = deque()
+        self._store = store
+        self._catalog = catalog
+        self._host = host
+        self._tier = host.tier
+        self._provenance = provenance
+        self._new: list[Write] = []
+        self._arriving: deque[tuple[Event | None, list[Write]]] = deque()
+
+    def offer(self, point: Node) -> None:
+        if point.end >= self._store.options.threshold:
+            self._provenance.follow(is_empty=False)
+            if self._provenance.weights is not None and self._has_room():
+                self._add(point, self._provenance.weights)
+            else:
+                self._store.metrics.error("skipped")
+
+    def _has_room(self) -> bool:
+        """A slow store must leave the host tier room to work."""
+        parts = self._tier.components
+        return not self.queue or (
+            len(self.queue) < _MOST_WRITES
+            and all(parts[p].locked < n * _MOST_LOCKED for p, n in self._catalog.capacity.items())
+        )
+
+    def _add(self, point: Node, computed_with: Weights) -> None:
+        tier, depth = self._tier, point.end
+        starts = [window.claimed_from[point] for window in tier.windows]
+        slots = {FULL: (0, concatenate(tier.tree.pieces(point)))}
+        for pool, (window, start) in enumerate(zip(tier.windows, starts, strict=True), WINDOW):
+            slots[pool] = start, concatenate(window.pieces(point, start, depth))
+        depths = {depth}
+        if point.state is not None:
+            slots[STATE] = depth - 1, point.state
+        elif starts and point.kind == Kind.PROMPT_END and all(starts):
+            # Its windows reach back far enough for a request that lacks the prompt's margin.
+            depths.add(max(s + w.length for s, w in zip(starts, tier.windows, strict=True)))
+        target = self._catalog.target(key_of(point), computed_with)
+        job = Write(
+            target, Lease(self._catalog.pages, slots), sorted(depths), point.kind == Kind.OUTPUT_END
+        )
+        self.queue.append(Backup(job, tier.lock(point, window_starts=starts or None)))
+        self._new.append(job)
+
+    def start(self) -> None:
+        """Hand the workers what has reached the host."""
+        if self._new:
+            self._arriving.append((self._host.transfers.last_write(), self._new))
+            self._new = []
+        while self._arriving and ((event := self._arriving[0][0]) is None or event.query()):
+            for job in self._arriving.popleft()[1]:
+                if not job.is_done:
+                    self._store.writers.submit(job)
+
+    def finished(self) -> int:
+        """How many this rank is done with. A write that has stalled must not keep its slots."""
+        writers = self._store.writers
+        for count, (job, _) in enumerate(self.queue):
+            if not job.is_done:
+                if writers.is_up() or job.heard_at is None:
+                    return count
+                self._store.drop(job)
+        return len(self.queue)
+
+    def release(self, count: int) -> None:
+        for _ in range(count):
+            self._tier.unlock(self.queue.popleft().lock)
+
+    def drop_all(self) -> None:
+        for job, _ in self.queue:
+            self._store.drop(job)
+        self.release(len(self.queue))
+
+    def close(self) -> None:
+        """No write reads a slot after this."""
+        self.start()
+        for _, jobs in self._arriving:
+            for job in jobs:
+                self._store.drop(job)
+        self._store.take_over([job for job, _ in self.queue])
+        self.release(len(self.queue))

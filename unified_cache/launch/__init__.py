@@ -1,0 +1,1 @@
+"""What a launch line would start, from the model's config and SGLang's own code."""

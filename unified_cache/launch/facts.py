@@ -1,0 +1,136 @@
+"""What a launch line and its model settle, whatever the memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule
+
+from unified_cache.adapter.refusals import idle_switches
+from unified_cache.adapter.settings import policy_name
+from unified_cache.adapter.sizing.budget import has_plain_pools, slot_bytes_of
+from unified_cache.adapter.sizing.report import allows_shared_memory
+from unified_cache.core.sizing import Sizes
+from unified_cache.launch import arguments
+from unified_cache.launch.costs import Costs
+from unified_cache.launch.features import Feature, features_in_use
+from unified_cache.launch.line import LaunchError
+from unified_cache.launch.pools import reasons_at_any_size
+from unified_cache.launch.server import launched
+from unified_cache.names import BACKEND
+from unified_cache.releases.objects import SglangObject
+
+
+class Layers(NamedTuple):
+    """How many the model has of each kind. Compressed KV counts as full, and has a window too."""
+
+    full: int
+    window: int
+    state: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    given: SglangObject
+    """The line's `ServerArgs`, with no default settled."""
+    architecture: str
+    layers: Layers
+    costs: Costs
+    """With pipeline stages, each is that of the stage where it is highest."""
+    kv_dtype: str
+    page: int
+    chunk: int | None
+    strategy: str
+    policy: str | None
+    """None if there is no prefix cache."""
+    attention_replicas: int
+    """SGLang divides the chunk, the states and the running requests between these."""
+    replicas: int
+    """Each has a cache of its own."""
+    most_running: int | None
+    """In each replica, if the line or SGLang's defaults for it set a limit."""
+    is_shared: bool
+    may_share: bool
+    features: list[Feature]
+    warnings: list[str]
+
+
+def read_facts(flags: Sequence[str], reasons: list[str] | None = None) -> Facts:
+    """For a server with this cache. `reasons` and the errors are as for `launched`."""
+    facts = _of_first_stage(flags, reasons)
+    costs = facts.costs
+    for stage in range(1, 1 if reasons else facts.given.pp_size):
+        with launched(flags, BACKEND, stage) as configurator:
+            slot_bytes = Sizes(*map(max, costs.slot_bytes, slot_bytes_of(configurator)))
+            costs = _costs(configurator, slot_bytes)
+    shared = [*flags, "--enable-unified-memory"]
+    may_share = facts.may_share and not reasons and not reasons_at_any_size(shared, BACKEND)
+    return replace(facts, costs=costs, may_share=may_share)
+
+
+def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
+    given = arguments.parse(flags)
+    with launched(flags, BACKEND, 0, reasons) as configurator:
+        _check_config(configurator)
+        costs = _costs(configurator, slot_bytes_of(configurator))
+        memory, parallel = get_memory(), get_parallel()
+        chunk, caches = get_schedule().chunked_prefill_size, not memory.disable_radix_cache
+        limit = get_schedule().max_running_requests
+        return Facts(
+            given=given,
+            architecture=configurator.model_config.hf_config.architectures[0],
+            layers=_layers(configurator),
+            costs=costs,
+            kv_dtype=str(configurator.kv_cache_dtype).removeprefix("torch."),
+            page=get_schedule().page_size,
+            chunk=chunk if chunk and chunk > 0 else None,
+            strategy=get_exec().mamba.mamba_radix_cache_strategy,
+            policy=policy_name(memory.radix_eviction_policy) if caches else None,
+            attention_replicas=parallel.attn_dp_size,
+            replicas=parallel.dp_size * parallel.attn_dp_size,
+            most_running=limit and limit // parallel.attn_dp_size,
+            is_shared=memory.enable_unified_memory,
+            may_share=caches and not costs.has_one_pool and allows_shared_memory(),
+            features=features_in_use(configurator, costs),
+            warnings=idle_switches(),
+        )
+
+
+def _costs(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Costs:
+    full, swa, state = slot_bytes
+    if not (full or swa or configurator.pp_size > 1):
+        raise LaunchError("the model has no layer with attention.")
+    return Costs(
+        full_token=full,
+        swa_token=swa,
+        state=state,
+        window=configurator.sliding_window_size if swa else 0,
+        context=configurator.model_config.context_len,
+        states_per_request=configurator._calculate_mamba_ratio() if state else 0,
+    )
+
+
+def _check_config(configurator: KVCacheConfigurator) -> None:
+    """SGLang multiplies whatever the config holds."""
+    model = configurator.model_config
+    sizes = {"KV heads": model.get_total_num_kv_heads(), "tokens of context": model.context_len}
+    sizes["numbers per head"] = model.head_dim
+    if configurator.is_hybrid_swa:
+        sizes["tokens per window"] = configurator.sliding_window_size or 0
+    for name, size in sizes.items():
+        if size < 1:
+            raise LaunchError(f"the model's config gives {size:,} {name}.")
+
+
+def _layers(configurator: KVCacheConfigurator) -> Layers:
+    model, recurrent = configurator.model_config, configurator.mambaish_config
+    states = len(recurrent.mamba2_cache_params.layers) if recurrent else 0
+    if not has_plain_pools(configurator):
+        ratios = model.compress_ratios[: model.num_hidden_layers]
+        return Layers(sum(map(bool, ratios)), len(ratios), states)
+    if model.is_hybrid_swa:
+        full, window = model.full_attention_layer_ids, model.swa_attention_layer_ids
+        return Layers(len(full), len(window), states)
+    full = len(recurrent.full_attention_layer_ids) if recurrent else model.num_hidden_layers
+    return Layers(full, 0, states)

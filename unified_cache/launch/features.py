@@ -1,0 +1,110 @@
+"""The features that bear on the cache, and how each has been tested with it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sglang.srt.configs.model_config import is_deepseek_dsa
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.runtime_context import get_context
+
+from unified_cache.adapter.settings import policy_name
+from unified_cache.adapter.sizing.budget import flag_of, has_plain_pools
+from unified_cache.adapter.storage.backend import TESTED
+from unified_cache.launch.costs import Costs
+
+SERVER, IN_PROCESS, UNTESTED = "server", "in process", "untested"
+
+# Settings that are off by default. A release may lack one.
+SWITCHES = {
+    "enable_unified_memory": SERVER,
+    "enable_metrics": SERVER,
+    "kv_events_config": SERVER,
+    "enable_streaming_session": SERVER,
+    "enable_session_radix_cache": SERVER,
+    "enable_priority_scheduling": SERVER,
+    "disaggregation_decode_enable_radix_cache": SERVER,
+    "enable_lora": IN_PROCESS,
+    "strip_thinking_cache": IN_PROCESS,
+    "enable_linear_replayssm": IN_PROCESS,
+    "enable_linear_replayssm_spec": IN_PROCESS,
+    "enable_decoder_swa_bounded_replay": IN_PROCESS,
+    "enable_pd_role_switch": IN_PROCESS,
+    "disable_radix_cache": IN_PROCESS,
+    "enable_encoder_swa_bounded_replay": UNTESTED,
+    "enable_hisparse": UNTESTED,
+    "enable_pdmux": UNTESTED,
+    "enable_two_batch_overlap": UNTESTED,
+    "enable_prefill_cp": UNTESTED,
+    "enable_dynamic_chunking": UNTESTED,
+    "enable_deterministic_inference": UNTESTED,
+    "disaggregation_decode_enable_offload_kvcache": UNTESTED,
+    "dllm_algorithm": UNTESTED,
+}
+
+
+class Feature(NamedTuple):
+    name: str
+    evidence: str
+
+
+_Row = tuple[object, str, str]
+"""Whether it is in use, and then a `Feature`."""
+
+
+def features_in_use(configurator: KVCacheConfigurator, costs: Costs) -> list[Feature]:
+    settings = get_context().resolved_server_args_dict()
+    rows = (
+        *_of_the_model(configurator, costs),
+        *_of_scheduling(configurator, costs),
+        *_of_tiers(),
+        *((settings.get(name), flag_of(name), how) for name, how in SWITCHES.items()),
+    )
+    return [Feature(name, evidence) for in_use, name, evidence in rows if in_use]
+
+
+def _of_the_model(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[_Row]:
+    model, is_plain = configurator.model_config, has_plain_pools(configurator)
+    yield costs.full_token, "full attention", SERVER
+    yield costs.full_token and costs.swa_token, "sliding windows", SERVER
+    yield not costs.full_token, "sliding windows alone", IN_PROCESS
+    yield costs.state, "recurrent states", SERVER
+    yield configurator.use_mla_backend and is_plain, "latent KV (MLA)", UNTESTED
+    yield is_deepseek_dsa(model.hf_config), "sparse attention's index (DSA)", UNTESTED
+    yield not is_plain, "compressed KV", UNTESTED
+    yield configurator.kv_cache_dtype.itemsize < 2, "quantized KV", UNTESTED
+    yield model.is_multimodal, "images and other media", IN_PROCESS
+
+
+def _of_scheduling(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[_Row]:
+    setting = get_context().config_leaf
+    yield setting("tp_size") > 1, "tensor parallelism", SERVER
+    yield setting("pp_size") > 1, "pipeline parallelism", SERVER
+    yield setting("attn_dp_size") > 1, "DP attention", SERVER
+    yield setting("dp_size") > 1, "data-parallel replicas", UNTESTED
+    yield max(setting("attn_cp_size"), setting("dcp_size")) > 1, "context parallelism", UNTESTED
+    yield setting("disaggregation_mode") != "null", "prefill/decode disaggregation", SERVER
+    if algorithm := setting("speculative_algorithm"):
+        is_chain = algorithm == "EAGLE" and setting("speculative_eagle_topk") == 1
+        yield is_chain, "EAGLE or MTP with top-k 1", SERVER
+        yield not is_chain, "speculation other than EAGLE or MTP with top-k 1", UNTESTED
+    is_tested = costs.shape == "mamba"
+    yield setting("enable_mixed_chunk"), "--enable-mixed-chunk", SERVER if is_tested else UNTESTED
+    policy, schedule = policy_name(setting("radix_eviction_policy")), setting("schedule_policy")
+    yield policy != "adaptive", f"the eviction policy {policy}", IN_PROCESS
+    yield schedule != "fcfs", f"--schedule-policy {schedule}", IN_PROCESS
+
+
+def _of_tiers() -> Iterator[_Row]:
+    setting = get_context().config_leaf
+    backs_up = setting("disaggregation_decode_retraction_backup") == "host_pool"
+    yield backs_up, "retraction to the host", SERVER
+    if not setting("enable_hierarchical_cache"):
+        return
+    writes, store = setting("hicache_write_policy"), setting("hicache_storage_backend")
+    is_selective = writes == "write_through_selective"
+    yield True, f"the host tier with {writes}", IN_PROCESS if is_selective else SERVER
+    yield setting("enable_unified_memory"), "the host tier behind shared memory", IN_PROCESS
+    yield store, f"the storage back end {store}", SERVER if store in TESTED else UNTESTED
+    yield store and writes != "write_through", f"storage with {writes}", IN_PROCESS
+    is_split = setting("disaggregation_mode") != "null"
+    yield store and is_split, "storage with disaggregation", UNTESTED

@@ -1,0 +1,106 @@
+"""The pools that a server makes of an amount of memory, by its own sizing code."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.runtime_context import get_memory, get_parallel
+from torch.distributed import ReduceOp
+
+from unified_cache.adapter.sizing.budget import needs_of
+from unified_cache.core.sizing import Sizes
+from unified_cache.cpu import memory as fixed_memory
+from unified_cache.launch.gpus import assumed_gpu
+from unified_cache.launch.line import RefusedError
+from unified_cache.launch.server import launched
+from unified_cache.releases import module
+from unified_cache.replay import stand_ins
+from unified_cache.replay.release import POOLS
+
+
+class ServerPools(NamedTuple):
+    sizes: Sizes
+    rows: int
+    """The most requests that the server runs at once."""
+    room: int
+    """How many of those can be longer than the window."""
+
+
+class _Waiting(BaseException):
+    """A stage has come to an exchange that the others have yet to reach."""
+
+    def __init__(self, offer: torch.Tensor, op: ReduceOp) -> None:
+        self.offer, self.op = offer, op
+
+
+def server_pools(flags: Sequence[str], cache: str | None, memory: int) -> ServerPools:
+    """Raises LaunchError.
+
+    Pipeline stages agree on their sizes. Here they take turns, and restart after each exchange.
+    """
+    agreed: list[torch.Tensor] = []
+    waiting: list[_Waiting] = []
+    while True:
+        try:
+            with launched(flags, cache, len(waiting)) as configurator:
+                stages = configurator.pp_size
+                with _exchanges(agreed) if stages > 1 else nullcontext():
+                    return size_pools(configurator, memory)
+        except _Waiting as stage:
+            waiting.append(stage)
+        if len(waiting) == stages:
+            offers = torch.stack([stage.offer for stage in waiting])
+            agreed.append(offers.amax(0) if waiting[0].op == ReduceOp.MAX else offers.amin(0))
+            waiting = []
+
+
+def reasons_at_any_size(flags: Sequence[str], cache: str | None) -> list[str]:
+    """Why the pools cannot be built even of a whole GPU. Raises LaunchError."""
+    try:
+        server_pools(flags, cache, assumed_gpu.get().gib << 30)
+    except RefusedError as refusal:
+        return refusal.reasons
+    return []
+
+
+def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
+    """As a server does that has so many bytes for them on each GPU."""
+    module("sizing").install()
+    with (
+        stand_ins.replaced(fixed_memory.replacements(memory)),
+        get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),
+    ):
+        try:
+            budget = configurator._profile_available_bytes(0)
+        except ZeroDivisionError:  # SGLang's own complaint gives a share of the GPU's memory
+            raise ValueError(
+                "The states leave no memory for KV. Lower --max-mamba-cache-size or"
+                " --max-running-requests, or give more memory."
+            ) from None
+        config = configurator.config_from_budget(budget)
+    if get_memory().enable_unified_memory:
+        POOLS.check_shared(configurator)
+    room = rows = configurator.resolve_max_num_reqs(config.max_total_num_tokens)
+    sizes = Sizes(config.max_total_num_tokens, config.swa_max_total_num_tokens or 0)
+    if configurator.mambaish_config is not None:
+        sizes = sizes._replace(states=POOLS.state_slots(configurator))
+    if sizes.window_tokens and not get_memory().enable_unified_memory:
+        room = min(rows, needs_of(configurator).requests_in(sizes.window_tokens))
+    return ServerPools(sizes, rows, room)
+
+
+@contextmanager
+def _exchanges(agreed: list[torch.Tensor]) -> Iterator[None]:
+    results = iter(agreed)
+
+    def all_reduce(tensor: torch.Tensor, op: ReduceOp, group: object) -> None:
+        if (result := next(results, None)) is None:
+            raise _Waiting(tensor, op)
+        tensor.copy_(result)
+
+    replacements = {"all_reduce": all_reduce, "is_initialized": lambda: True}
+    with stand_ins.replaced({f"torch.distributed.{k}": v for k, v in replacements.items()}):
+        yield

@@ -1,0 +1,47 @@
+"""The part of a trace that one replica of a server sees, and how much of it is in flight."""
+
+from itertools import accumulate
+
+from unified_cache.replay.settings import Settings
+from unified_cache.traces.workload import Workload
+
+
+def is_recording(workload: Workload) -> bool:
+    return all(record.recorded for record in workload.records)
+
+
+def usual_concurrency(workload: Workload) -> int:
+    """The most that the server ran at once, if a server recorded the trace."""
+    times = [record.recorded for record in workload.records if record.recorded]
+    changes = sorted(change for each in times for change in ((each.start, 1), (each.end, -1)))
+    return max(1, *accumulate(step for _, step in changes)) if times else Settings.max_running
+
+
+def one_replica(
+    workload: Workload, concurrency: int, replicas: int
+) -> tuple[Workload, int, list[str]]:
+    """Its requests, its concurrency, and notes."""
+    if replicas == 1:
+        return workload, concurrency, []
+    played = f"one of the {replicas} replicas is played"
+    if is_recording(workload):
+        return workload, concurrency, [f"{played}, with all of the recording: each makes its own."]
+    note = (
+        f"{played}, with its share of the requests. That assumes a cache-aware router, which keeps"
+        " a conversation on one replica; SGLang's own round robin hits less."
+    )
+    return workload.only(_first_share(workload, replicas)), -(-concurrency // replicas), [note]
+
+
+def _first_share(workload: Workload, replicas: int) -> list[int]:
+    """A conversation stays where it began, which is on the replica that had been used least."""
+    homes: list[int] = []
+    loads, followed = [0] * replicas, set[int | None]()
+    for parent in workload.parents():
+        # What several requests go on from is a system prompt, and must not draw them all.
+        homes.append(
+            loads.index(min(loads)) if parent is None or parent in followed else homes[parent]
+        )
+        loads[homes[-1]] += 1
+        followed.add(parent)
+    return [number for number, home in enumerate(homes) if not home]

@@ -1,0 +1,180 @@
+"""Goes through a server's start-up as far as the sizing of its pools, with no weights or GPU."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import MISSING, fields
+from types import SimpleNamespace
+
+from sglang.srt.arg_groups.model_override_base import resolving_view
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import (
+    AttentionArch,
+    ModelConfig,
+)
+from sglang.srt.distributed.utils import get_pp_indices
+from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.registry import get_radix_cache_factory
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.model_runner_components.layer_setup import resolve_layer_indices
+from sglang.srt.model_executor.model_runner_components.spec_aux_hidden_state import (
+    resolve_spec_aux_hidden_state_config,
+)
+from sglang.srt.model_loader.weight_utils import get_quant_config
+from sglang.srt.runtime_context import (
+    SpawnRanks,
+    create_context,
+    get_memory,
+    get_parallel,
+    get_schedule,
+    get_spec,
+    use_context,
+)
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from unified_cache.adapter.preflight import reasons_from_config
+from unified_cache.adapter.sizing.budget import quietly
+from unified_cache.adapter.sizing.choice import sizing_is_on
+from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.launch import arguments
+from unified_cache.launch.line import LaunchError, RefusedError
+from unified_cache.launch.model_files import read_config
+from unified_cache.launch.platform import on_a_gpu
+from unified_cache.names import BACKEND
+from unified_cache.releases import cache_class
+from unified_cache.releases.objects import SglangObject
+from unified_cache.replay.environment import environment
+from unified_cache.replay.release import POOLS
+
+
+@contextmanager
+def launched(
+    flags: Sequence[str], cache: str | None, stage: int = 0, reasons: list[str] | None = None
+) -> Iterator[KVCacheConfigurator]:
+    """Within this, SGLang's settings are those of a server with that cache, or with stock's.
+
+    Raises LaunchError. Given a list for the `reasons` to refuse, it goes on where it can.
+    """
+    found = [] if reasons is None else reasons
+    with environment({}), on_a_gpu(), quietly(), ExitStack() as stack:
+        server_args = arguments.parse(["--device", "cuda", *flags])
+        if (name := server_args.radix_cache_backend) and not get_radix_cache_factory(name):
+            found.append(f"--radix-cache-backend={name!r} is not registered. Write {BACKEND}.")
+        server_args.radix_cache_backend = cache
+        stack.callback(setattr, ExactConfig, "on_shared_memory", False)
+        ExactConfig.on_shared_memory = server_args.enable_unified_memory
+        trusted = server_args.trust_remote_code
+        if isinstance(
+            read_config(server_args.model_path, server_args.revision, trusted), ExactConfig
+        ):
+            _as_in_cpu_mode(server_args)
+        if draft := server_args.speculative_draft_model_path:
+            read_config(draft, server_args.speculative_draft_model_revision, trusted)
+        try:
+            configurator = _start(server_args, stage, stack, found)
+            if configurator is None or (found and reasons is None):
+                raise RefusedError(found)
+            yield configurator
+        except LaunchError:
+            raise
+        except Exception as error:  # a config can be wrong in any way, and so can what reads it
+            if arguments.is_refusal(error):
+                raise RefusedError([arguments.reason_of(error)]) from error
+            cause = f"{type(error).__name__}: {str(error).strip()}"
+            raise LaunchError(f"SGLang fails on this launch line and config. {cause}") from error
+
+
+def _as_in_cpu_mode(server_args: SglangObject) -> None:
+    """The exact model runs nowhere else."""
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
+    if server_args.dtype == "auto":
+        server_args.dtype = "float32"
+    if server_args.speculative_algorithm:  # SGLang may then look up the model's class
+        from sglang.srt.models.registry import ModelRegistry
+
+        ModelRegistry.register("unified_cache.cpu.models", overwrite=True)
+
+
+def _start(
+    server_args: SglangObject, stage: int, stack: ExitStack, reasons: list[str]
+) -> KVCacheConfigurator | None:
+    arguments.resolve(server_args, reasons)
+    try:
+        ranks = SpawnRanks(world_rank=stage * resolving_view(server_args).tp_size)
+        stack.enter_context(use_context(create_context(server_args, role="scheduler", ranks=ranks)))
+        config = ModelConfig.from_server_args(server_args)  # afresh, as a worker reads it
+        reasons += _misfits(config)
+        if server_args.radix_cache_backend:
+            with arguments.collecting(reasons):
+                _ask_the_cache(config, reasons)
+        return _configurator(server_args, config, stage)
+    except Exception:
+        if reasons:  # it follows from one of those
+            return None
+        raise
+
+
+def _misfits(model: ModelConfig) -> Iterator[str]:
+    """A server finds these as it builds the model."""
+    heads, ranks = model.num_attention_heads, get_parallel().attn_tp_size
+    if heads % ranks:
+        yield f"{ranks} ranks cannot share {heads} attention heads. Change --tp-size."
+    if (stages := get_parallel().pp_size) > model.num_hidden_layers:
+        yield f"{stages} stages cannot share {model.num_hidden_layers} layers. Lower --pp-size."
+
+
+def _ask_the_cache(config: ModelConfig, reasons: list[str]) -> None:
+    reasons += reasons_from_config(cache_class(), config)
+    if not get_memory().disable_radix_cache and (uses_ssm_state(config) or config.is_hybrid_swa):
+        sizing_is_on()
+
+
+def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> KVCacheConfigurator:
+    """As a model runner builds it, less the weights and the device."""
+    stages = get_parallel().pp_size
+    speculation = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
+    if not speculation.is_none():
+        POOLS.choose_kernels(model)
+    # A checkpoint may declare FP8 KV.
+    quantization = model.quantization and get_quant_config(model, LoadConfig(), {})
+    layers = SimpleNamespace(quant_config=quantization)
+    if stages > 1:
+        layers.start_layer, layers.end_layer = get_pp_indices(
+            model.num_hidden_layers, stage, stages
+        )
+    runner = SimpleNamespace(
+        model=layers,
+        model_config=model,
+        dtype=model.dtype,
+        spec_algorithm=speculation,
+        draft_attention_backend=None,
+    )
+    ModelRunner.configure_kv_cache_dtype(runner)
+    given = {
+        "device": "cpu",
+        "attn_dp_size": get_parallel().attn_dp_size,
+        "pp_size": stages,
+        "pp_group": SimpleNamespace(rank_in_group=stage),
+        "page_size": get_schedule().page_size,
+        "model_config": model,
+        "server_args": server_args,
+        "model_dtype": model.dtype,
+        "kv_cache_dtype": runner.kv_cache_dtype,
+        "kv_cache_dtype_str": runner.kv_cache_dtype_str,
+        "spec_algorithm": speculation,
+        "spec_aux_config": resolve_spec_aux_hidden_state_config(
+            server_args=server_args,
+            model_config=model,
+            spec_algorithm=speculation,
+            is_draft_worker=False,
+        ),
+        "is_hybrid_swa": model.is_hybrid_swa,
+        "sliding_window_size": model.sliding_window_size or model.attention_chunk_size,
+        "use_mla_backend": model.attention_arch == AttentionArch.MLA,
+        "layer_info": resolve_layer_indices(
+            model=layers, model_config=model, is_draft_worker=False
+        ),
+    }
+    required = (each for each in fields(KVCacheConfigurator) if each.default is MISSING)
+    return KVCacheConfigurator(**{each.name: None for each in required if each.init} | given)

@@ -1,0 +1,52 @@
+"""One launch line, replayed."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from unified_cache.launch.line import Line
+from unified_cache.names import BACKEND
+from unified_cache.plan.splits import Split
+
+CACHE_FLAG, SHARED_FLAG = "--radix-cache-backend", "--enable-unified-memory"
+
+
+class Candidate(NamedTuple):
+    line: Line
+    is_ours: bool
+    memory: int
+
+    @property
+    def cache(self) -> str:
+        return BACKEND if self.is_ours else "stock"
+
+
+class Trial(NamedTuple):
+    """It has a hit rate, or else the reason why that server cannot serve the trace."""
+
+    candidate: Candidate
+    split: Split = Split(0)
+    """As SGLang has sized the pools. On shared memory the sizes are only nominal."""
+    room: int = 0
+    """How many requests the server can run at once."""
+    hit_rate: float | None = None
+    computed: int = 0
+    """Prompt tokens that were not hits."""
+    misses: Mapping[str, int] | None = None
+    """Those by reason. Stock's cache tells none."""
+    mean_running: float = 0
+    most_running: int = 0
+    failure: str | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self.candidate.line.has(SHARED_FLAG)
+
+    @property
+    def shown(self) -> str:
+        return "too small" if self.hit_rate is None else f"{self.hit_rate:.1%}"
+
+
+def with_cache(line: Line, is_ours: bool) -> Line:
+    if is_ours and (CACHE_FLAG, BACKEND) in line.groups():
+        return line
+    return line.plus(CACHE_FLAG, BACKEND) if is_ours else line.without(CACHE_FLAG)
