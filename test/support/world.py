@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from support import shared_pools
 from support.decode_server import DecodeServer
 from support.engine import Scheduler, open_engine
+from support.hints import check_hints, release, retain, set_clock
 from support.inventory import Text
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
@@ -48,9 +49,12 @@ CHOICES = {
     "shared": (False, False, True),
     # With a host tier: the prefetch policy of a store behind it.
     "storage": (None, None, None, "wait_complete", "timeout", "timeout", "best_effort"),
+    "tenant_share": ("", "", "0.3", "0.6"),
 }
 HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
+HINTS = {None: {}, "brief": retain(20), "long": retain(), "release": release()}
+"""A step takes a second."""
 _LONGEST_PROMPT = 56
 _COMPACT_EVERY = 13
 """Steps. A server closes the holes in shared pools when it is idle, or between batches."""
@@ -69,6 +73,7 @@ def settings_for(
     sends,
     shared,
     storage,
+    tenant_share,
     **lengths,
 ):
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
@@ -104,6 +109,7 @@ def settings_for(
         states=states,
         max_running=min(3, states // 4),  # each holds up to three states, and locks one
         head_dim=HEAD_DIM,
+        environment={"UNIFIED_CACHE_TENANT_SHARE": tenant_share},
         server_args=server_args | (host_tier(host, 1.5) if host else {}),
         **{name: length * grid // 8 for name, length in lengths.items()},
     )
@@ -136,8 +142,8 @@ _PART = (8, 8, 8, 7, 6, 4, 2, 0)
 class World:
     """Backing up and loading back happen within `prefill`, `decode` and `evict`."""
 
-    def __init__(self, engine, checked, sends_early, puppet):
-        self.puppet = puppet
+    def __init__(self, engine, checked, sends_early, puppet, clock):
+        self.puppet, self._clock = puppet, clock
         self.engine, self.settings, self.link = engine, engine.settings, engine.link
         self.link.wait_for_store = puppet.advance
         self.server = Scheduler(engine, Oracle(engine))
@@ -159,12 +165,14 @@ class World:
             if self.settings.shared and next(self._steps) % _COMPACT_EVERY == 0:
                 self.engine.allocator.flush_opportunistic()
         self.seen[name] += 1
+        self._clock.seconds += 1
         if self._sends:
             self._sends.check()
             self.seen["sends"] += bool(self._sends.in_flight)
             self.seen["holds"] += bool(self.engine.cache.contents.reclaimer.held)
         if self.reference:
             self.reference.check()
+            check_hints(self.engine.cache.contents)
 
     @contextmanager
     def _counting_moves(self):
@@ -194,8 +202,9 @@ class World:
         wording=(0, 1, 2),
         namespace=(None,) * 12 + (0, 1, 2),
         priority=(0, 1, 2),
+        hint=(None,) * 4 + ("brief", "long", "release"),
     )
-    def submit(self, after, part, more, output, wording, namespace, priority):
+    def submit(self, after, part, more, output, wording, namespace, priority, hint):
         """Queue a prompt that continues, repeats or forks from an earlier text."""
         prompt, fields = self._recall(after, part)
         fields = fields if namespace is None else NAMESPACES[namespace]
@@ -205,7 +214,8 @@ class World:
         length = 2 if self.role == "prefill" else (output - 1) * self._scale + 1 + bool(self.role)
         output = self._words(len(prompt), length, wording)
         self._texts.append((prompt + output, fields))
-        self.requests.append(self.server.submit(prompt, output, priority=priority, **fields))
+        fields = {"priority": priority, **fields, **HINTS[hint]}
+        self.requests.append(self.server.submit(prompt, output, **fields))
         if self.engine.has_storage and priority:  # often the store is quick
             self.work_store(calls=999, rounds=2)
 
@@ -398,6 +408,7 @@ class World:
         self._finish_all()
         self.link.finish()
         self.engine.check_idle()
+        self.seen.update(self.engine.cache.monitor.counters.hints)
         self.engine.drain()
         self.link.finish()
         if self.engine.has_storage:
@@ -425,6 +436,7 @@ def open_world(choices, checked=True):
         copies,
         spares,
         puppet_store() as puppet,
+        set_clock() as clock,
         open_engine(settings) as engine,
     ):
-        yield World(engine, checked, choices["sends"] == "early", puppet)
+        yield World(engine, checked, choices["sends"] == "early", puppet, clock)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from unified_cache.adapter.hints.service import Hints
 from unified_cache.adapter.host.tier import HostHit, HostTier
 from unified_cache.adapter.margins import Margins
 from unified_cache.adapter.matching import Hit, Matcher
@@ -17,6 +18,8 @@ from unified_cache.core.key import Key
 from unified_cache.core.misses import Misses
 from unified_cache.core.node import Node
 from unified_cache.core.policies.base import Policy
+from unified_cache.core.priorities import Priorities
+from unified_cache.core.tenant_cap import TenantCap
 from unified_cache.core.tier import Match, Tier
 from unified_cache.core.usage import Usage
 from unified_cache.core.waiting import Waiting
@@ -34,6 +37,9 @@ class Admission:
     _margins: Margins | None
     _misses: Misses
     _monitor: Monitor
+    _priorities: Priorities
+    _hints: Hints
+    _caps: list[TenantCap]
     _one_state_within: float
 
     def __post_init__(self) -> None:
@@ -96,9 +102,11 @@ class Admission:
 
     def allocated(self, req: Req) -> None:
         """A chunk has its slots: the first sure sign that a match is really used."""
+        record = record_of(req)
+        if req.kv_hints is not None and record.misses is None:
+            record.hint = self._hints.read(req.kv_hints)
         # A streaming session's turn resumes from the session, whatever the tree has.
         attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
-        record = record_of(req)
         if record.misses is None:  # a request counts at its first admission only
             record.misses = ()
             if self._monitor.counts_request(req):
@@ -106,7 +114,7 @@ class Admission:
                 hit = req.prefix_len if req.prefix_len < prompt else prompt
                 key_of = partial(self._pools.request_key, req)
                 record.misses = self._misses.explain(attempt, prompt, hit, key_of)
-                self._monitor.admitted(req, record, hit, key_of)
+                self._monitor.admitted(req, record, hit, attempt.seen, key_of)
 
     def admit(self, req: Req) -> Attempt:
         """Record that the request resumes from its last node, unless that has been done."""
@@ -123,7 +131,12 @@ class Admission:
                 point = self._device.tree.root
             if self._margins is not None and not pools.has_state:
                 self._margins.place(req, attempt, point.end)
+            self._priorities.admitting(attempt)
             self._usage.admit(attempt, key, point)
             if self._host is not None:
                 self._host.restored(attempt, point)
+            for cap in self._caps:
+                cap.admitted(pools.tenant(key.namespace))
+            if req.kv_hints is not None or self._hints.retention is not None:
+                self._hints.admitted(record_of(req).hint, attempt, key, point)
         return attempt

@@ -34,19 +34,21 @@ from sglang.srt.session.streaming_session import StreamingSession
 from torch import Tensor
 
 from unified_cache.adapter.contents import Contents
+from unified_cache.adapter.hints import clock
 from unified_cache.adapter.host.pools import HostPools, build_host_pools, describe_components
-from unified_cache.adapter.host.ranks import Ranks
 from unified_cache.adapter.host.retraction import Retraction
 from unified_cache.adapter.host.tier import HostHit
 from unified_cache.adapter.matching import Handle, Hit
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req, RequestLock, Row
+from unified_cache.adapter.ranks import Ranks
 from unified_cache.adapter.role import Role, current_role
 from unified_cache.adapter.settings import choose_policy
 from unified_cache.adapter.setup import Setup, Traits
 from unified_cache.adapter.storage.attachment import Attachment
 from unified_cache.adapter.storage.metrics import StorageMetrics
+from unified_cache.adapter.tenancy import read_tenancy
 from unified_cache.core.node import Node
 from unified_cache.core.slots import FULL, STATE
 from unified_cache.core.tier import Lock, Match
@@ -105,14 +107,17 @@ class Cache(BasePrefixCache):
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        new_policy = choose_policy(params)  # a bad one must not leave a recording behind
+        # A bad setting must not leave a recording behind.
+        new_policy, tenancy = choose_policy(params), read_tenancy()
         self.pools = pools
-        self.monitor = Monitor(params, pools)
+        self.monitor = Monitor(params, pools, tenancy)
         self._setup = Setup(
             pools=pools,
             traits=traits,
             new_policy=new_policy,
             monitor=self.monitor,
+            tenancy=tenancy,
+            clock=clock.SharedClock(Ranks(params, clock.LAG, traits.isend, clock.TAG)),
             sessions=self.session,
             kv_events=self.kv_events,
             state_grid=mamba_checkpoint_grid(self.page_size) if pools.has_state else 0,
@@ -129,7 +134,7 @@ class Cache(BasePrefixCache):
 
     def init_metrics_collector(self) -> None:
         super().init_metrics_collector()
-        self.monitor.export(self.metrics_collector, self.contents.device, self.contents.usage)
+        self.monitor.export(self.metrics_collector, self.contents.usage)
 
     def reset(self) -> None:
         """Forget everything. The caller clears the device pools."""
@@ -304,7 +309,7 @@ class Cache(BasePrefixCache):
 
     @then_free
     def on_release(self, req: Req, *, checkpointed: bool) -> None:
-        self.contents.release.end(req)
+        self.contents.release.end(req, checkpointed)
 
     # Sessions
 

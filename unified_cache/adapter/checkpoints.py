@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from sglang.srt.mem_cache.base_prefix_cache import TreeLock
 
 from unified_cache.adapter.eviction import Evictor
+from unified_cache.adapter.hints.service import Hints
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.margins import Margins
 from unified_cache.adapter.placement import Checkpoint, Placement
@@ -36,6 +37,7 @@ class Checkpoints:
     _windows: RequestWindows
     _snapshots: Snapshots
     _evictor: Evictor
+    _hints: Hints
     _policy: Policy
     _counters: Counters
     _role: Role
@@ -94,6 +96,8 @@ class Checkpoints:
     def _after_point(self, attempt: Attempt, point: Node) -> None:
         if self._host is not None:
             self._host.stored(attempt, point)
+        if self._hints.retention is not None:
+            self._hints.stored(attempt, point)
         if self._states_per_path > 0:
             self._device.cap_path(point, self._states_per_path)
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 import torch
 from sglang.srt.disaggregation.kv_events import StorageMedium
 from sglang.srt.environ import envs
+from sglang.srt.runtime_context import get_schedule
 
 from unified_cache.adapter.accounts import Accounts
 from unified_cache.adapter.admission import Admission
 from unified_cache.adapter.checkpoints import Checkpoints
 from unified_cache.adapter.events import Events
 from unified_cache.adapter.eviction import Evictor
+from unified_cache.adapter.hints.service import Hints
 from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.host.transfers import Transfers
@@ -33,6 +35,8 @@ from unified_cache.adapter.windows import RequestWindows
 from unified_cache.core.counters import Counters
 from unified_cache.core.history import History
 from unified_cache.core.misses import Misses
+from unified_cache.core.priorities import Priorities
+from unified_cache.core.tenant_cap import TenantCap
 from unified_cache.core.tier import Shape, Tier
 from unified_cache.core.usage import Usage
 
@@ -43,6 +47,8 @@ class Contents:
         self.storage: StorageTier | None = None
         self._provenance = Provenance()
         self._pools, self._host_pools = setup.pools, host_pools
+        self._tenant_share = setup.tenancy.tenant_share
+        self._caps: list[TenantCap] = []
         pools, traits, monitor = setup.pools, setup.traits, setup.monitor
         counters = monitor.counters
 
@@ -51,12 +57,10 @@ class Contents:
         shape = Shape(pools.page, pools.windows, pools.has_state, needs_windows, slot_bytes)
         self.policy = policy = setup.new_policy()
         rank = policy.rank_in_shared_memory if slot_bytes else policy.rank
-        self.device = device = Tier(shape, rank, torch.cat, counters)
+        self.device = device = Tier(shape, rank, torch.cat, counters, self._new_cap(shape))
         device.observe(policy)
         policy.attach(device)
-        # A hybrid allocator's size is that of its smallest pool.
-        tokens = max(getattr(pools.allocator, "size_full", 0), pools.allocator.size)
-        history = History(pools.page, max(tokens, host_pools.tokens if host_pools else 0))
+        history = History(pools.page, max(pools.tokens(), host_pools.tokens if host_pools else 0))
         self.usage = usage = Usage(device, history, policy, counters)
 
         # The host tier, and the way back to the pools.
@@ -68,6 +72,15 @@ class Contents:
         tiers = [device] if host is None else [device, host.tier]
         self.evictor = Evictor(device, host, policy, reclaimer, monitor)
         self.accounts = Accounts(tiers, pools, reclaimer)
+
+        # What clients say of their requests.
+        lowest_first = get_schedule().schedule_low_priority_values_first
+        self.priorities = Priorities(
+            tiers if policy.yields_to_priority else [], usage, lowest_first
+        )
+        self.hints = hints = Hints(
+            device, host, pools, usage, setup.tenancy, setup.clock, counters.hints
+        )
 
         # A request's way in.
         snapshots = Snapshots(pools, reclaimer, setup.tracks_states, setup.make_room_for_state)
@@ -88,6 +101,9 @@ class Contents:
             margins,
             misses,
             monitor,
+            self.priorities,
+            hints,
+            self._caps,
             traits.one_state_within,
         )
 
@@ -117,6 +133,7 @@ class Contents:
             windows,
             snapshots,
             self.evictor,
+            hints,
             policy,
             counters,
             role,
@@ -124,10 +141,10 @@ class Contents:
 
         # Its way out.
         turns = StreamingTurns(setup.sessions, pools, traits.sessions_resume_from_checkpoints)
-        self.release = Release(device, host, usage, policy, turns, reclaimer, monitor)
+        self.release = Release(device, host, usage, policy, turns, reclaimer, monitor, hints)
 
         # Those who watch.
-        monitor.watch(device, usage)
+        monitor.watch(tiers, usage)
         self.radix_sessions = RadixSessions(*tiers)
         self.events = [
             Events(tier.tree, setup.kv_events, medium, pools.radix_key, pools.bigram)
@@ -144,15 +161,23 @@ class Contents:
         is_partial = self.role is Role.DECODE and pools.windows and host and not host.tier.windows
         if store and host and self._host_pools and not is_partial:
             self.storage = StorageTier(
-                store, host, self._host_pools, pools, self.usage, self._provenance
+                store, host, self._host_pools, pools, self.usage, self._provenance, self.priorities
             )
         self.admission.storage = self.storage
+
+    def _new_cap(self, shape: Shape) -> TenantCap | None:
+        if self._tenant_share is None:
+            return None
+        cap = TenantCap(self._tenant_share, self._pools.tenant, shape.pools, shape.slot_bytes)
+        self._caps.append(cap)
+        return cap
 
     def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
         device, pools, policy = self.device, setup.pools, self.policy
         windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
         shape = replace(device.shape, windows=pools.windows if windows else (), slot_bytes=())
-        tier = Tier(shape, policy.rank, torch.cat, Counters())  # the metrics are the device's
+        counters = Counters()  # the metrics are the device's
+        tier = Tier(shape, policy.rank, torch.cat, counters, self._new_cap(shape))
         tier.observe(policy)
         # A decode server's slots are written from the network, and shared memory moves its pages.
         is_plain = self.role in (Role.STANDALONE, Role.PREFILL) and not device.shape.slot_bytes

@@ -9,7 +9,6 @@ from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.reclaim import Reclaimer
 from unified_cache.core.policies.base import Policy
-from unified_cache.core.protection import UNPROTECTED
 from unified_cache.core.slots import FULL
 from unified_cache.core.tier import Tier
 
@@ -112,13 +111,14 @@ class Evictor:
         before = self._bytes(part.size for part in device.components)
         while freed <= batch:
             victims = [
-                (queue.entries[victim], pool)
-                for pool, queue in device.queues.items()
-                if (victim := queue.peek())
+                (first, pool) for pool, queue in device.queues.items() if (first := queue.first())
             ]
-            if not victims or (freed and min(victims)[0][0] > UNPROTECTED):
+            if not victims:
                 break
-            device.evict(min(victims)[1], 1)
+            (_, entry), pool = min(victims)
+            if freed and device.protections.is_awaited(entry[-1]):
+                break
+            device.evict(pool, 1)
             freed = before - self._bytes(part.size for part in device.components)
         return freed
 
@@ -128,11 +128,11 @@ class Evictor:
     def _next_pool(self, sizes: Amounts) -> int | None:
         device = self._device
         ranks = [
-            (device.protections.get(victim, UNPROTECTED), self._policy.rank(pool, victim), pool)
+            (first[0], first[1][0], self._policy.rank(pool, first[1][-1]), pool)
             for pool, size in sizes
             if device.components[pool].size > size
             and pool in device.queues
-            and (victim := device.queues[pool].peek())
+            and (first := device.queues[pool].first())
         ]
         if not ranks:
             return None

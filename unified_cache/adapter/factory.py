@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_disagg, publish_role
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.monitoring import server_info
+from unified_cache.adapter.monitoring import explanation, server_info
 from unified_cache.adapter.refusals import (
     Model,
     Refusal,
@@ -20,14 +20,19 @@ from unified_cache.adapter.refusals import (
     reasons_to_refuse,
     reasons_without_a_cache,
 )
+from unified_cache.adapter.sizing.budget import slot_bytes_of
 from unified_cache.adapter.sizing.hooks import chosen
 from unified_cache.adapter.sizing.report import report
+from unified_cache.adapter.tenancy import explains
 
 logger = logging.getLogger(__name__)
 
 
 class CacheClass(Hashable, Protocol):
     """One release's `UnifiedRadixCache`."""
+
+    hooks_all_tokenizers: bool
+    """Whether SGLang loads plugins in each of several tokenizer workers."""
 
     def refusals(self, model: Model, /) -> list[Refusal]: ...
 
@@ -56,7 +61,24 @@ def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefix
         report(chosen(), cache.monitor.leads)
     if publish_role() == "scheduler":
         server_info.publish(context)
+        _price_slots(cache, context)
+        if explains():
+            explanation.send_with_replies(cache_class.hooks_all_tokenizers)
     return cache
+
+
+def _price_slots(cache: Cache, context: TreeCacheBuildContext) -> None:
+    """Tell the tenants' gauge what a slot of each pool takes."""
+    metrics, pools = cache.monitor.metrics, cache.pools
+    if metrics is None or metrics.tenants is None:
+        return
+    try:
+        kv, window, state = slot_bytes_of(context.tp_worker.model_runner.kv_cache_configurator)
+    except Exception as error:
+        logger.warning("unified-cache: /metrics will lack the tenants' bytes (%r).", error)
+        return
+    own = window if pools.all_window else kv, state, *[window] * len(pools.windows)
+    metrics.tenants.slot_bytes = pools.slot_bytes() or own
 
 
 def _describe_model(context: TreeCacheBuildContext) -> Model:

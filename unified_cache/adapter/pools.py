@@ -78,6 +78,22 @@ class Pools(ABC):
         """What a slot of each pool takes of shared memory. Empty if each pool has its own."""
 
     @abstractmethod
+    def shared_bytes(self) -> int:
+        """The size of the shared memory, if there are `slot_bytes`."""
+
+    def capacity(self) -> tuple[int, ...]:
+        """The slots of each pool, or the bytes of the one memory that they share."""
+        if self.slot_bytes():
+            return (self.shared_bytes(),)
+        states = self.state_pool().size if self.has_state else 0
+        window = getattr(self.allocator, "size_swa", 0)
+        return self.tokens(), states, *[window] * len(self.windows)
+
+    def tokens(self) -> int:
+        """The size of the FULL pool. A hybrid allocator's own is that of its smallest."""
+        return max(getattr(self.allocator, "size_full", 0), self.allocator.size)
+
+    @abstractmethod
     def available_window_slots(self) -> int:
         """Of the first window pool."""
 
@@ -92,6 +108,14 @@ class Pools(ABC):
     @abstractmethod
     def radix_key(self, tokens: "array[int]", namespace: Namespace) -> RadixKey:
         """The reverse of `key`."""
+
+    @abstractmethod
+    def tenant(self, namespace: Namespace) -> str:
+        """The client's `cache_salt`, or else its `extra_key`, or else ""."""
+
+    def tenant_of(self, req: Req) -> str:
+        has_one = req.cache_salt or req.extra_key
+        return self.tenant(self.request_key(req, 0).namespace) if has_one else ""
 
     @abstractmethod
     def cacheable_length(self, req: Req, up_to: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -63,6 +63,16 @@ class TimeStats(Protocol):
     """By `perf_counter`."""
 
 
+class HintAction(Protocol):
+    action_type: str
+    action_version: str
+    payload: Mapping[str, object]
+
+
+class HintEnvelope(Protocol):
+    actions: Sequence[HintAction]
+
+
 class Req(Protocol):
     rid: str
     cache_request_handle: Hashable
@@ -70,6 +80,7 @@ class Req(Protocol):
     priority: int | None
     extra_key: str | None
     cache_salt: str | None
+    kv_hints: HintEnvelope | None
     origin_input_ids: array[int]
     output_ids: array[int]
     full_untruncated_fill_ids: array[int]
@@ -81,6 +92,8 @@ class Req(Protocol):
     """In a streaming session's turn it is the session's placeholder, and no `Node`."""
     prefix_len: int
     extend_end: int
+    cached_tokens_host: int
+    cached_tokens_storage: int
     swa_branching_seqlen: int | None
     mamba_branching_seqlen: int | None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from unified_cache.adapter.hints.service import Hints
 from unified_cache.adapter.host.tier import HostTier
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.protocols import Req
@@ -24,6 +25,7 @@ class Release:
     _turns: StreamingTurns
     _reclaimer: Reclaimer
     _monitor: Monitor
+    _hints: Hints
 
     def begin(self, req: Req) -> bool:
         """Return True if a streaming session keeps the row. Then nothing else is called."""
@@ -31,16 +33,19 @@ class Release:
             self._usage.touch(req.lock.node)
         kept = self._turns.end(req)
         if kept:
-            self._close_record(req)
+            self._close_record(req, req.finished())
         return kept
 
-    def end(self, req: Req) -> None:
-        self._close_record(req)
+    def end(self, req: Req, checkpointed: bool) -> None:
+        # A prefill server may mark a request as finished only afterwards.
+        self._close_record(req, checkpointed or req.finished())
         if req.kv.holds_mamba:
             self._reclaimer.free_request_states(req)
 
-    def _close_record(self, req: Req) -> None:
+    def _close_record(self, req: Req, is_over: bool) -> None:
         record = record_of(req)
+        if self._hints.retention is not None or record.hint is not None:
+            self._hints.ended(record.hint, record.attempt, req, is_over)
         if record.attempt is not None:
             self._policy.released(record.attempt)
             if self._host is not None:

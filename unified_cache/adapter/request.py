@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from unified_cache.adapter.hints.actions import Hint
 from unified_cache.adapter.protocols import Req
 from unified_cache.core.attempt import Attempt
 from unified_cache.core.key import Namespace
@@ -16,6 +17,11 @@ class RequestRecord:
     """None between a release and the next match."""
     misses: Sequence[int] | None = None
     """Tokens for each reason, from the first admission on. Empty if the request does not count."""
+    hit: int = 0
+    seen: int = 0
+    """How much of the prompt was known then. It and the hit are kept only to explain them."""
+    is_logged: bool = False
+    hint: Hint | None = None
     recording: tuple[float, Namespace] | None = None
     """When it was first admitted and under which namespace, if traffic is being recorded."""
 

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_context, get_memory, get_parallel, ge
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.monitoring.recorder import Recorder
+from unified_cache.adapter.tenancy import read_tenancy
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.names import BACKEND, OWN_POLICIES
@@ -28,10 +29,11 @@ _FLAG = "--radix-eviction-policy"
 
 
 def faults_in_settings() -> list[str]:
-    """What `choose_policy` and `open_recorder` would raise, but for the recording's path."""
+    """What reading them would raise, but for the recording's path."""
     memory, faults = get_memory(), []
     options = memory.radix_eviction_policy_config
-    for check in (partial(_policy_maker, memory.radix_eviction_policy, options), _recording_cap):
+    make = partial(_policy_maker, memory.radix_eviction_policy, options)
+    for check in make, _recording_cap, read_tenancy:
         try:
             check()
         except StartupError as error:

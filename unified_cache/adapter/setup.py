@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from sglang.srt.mem_cache.events import KVCacheEventRecorder
 from torch import Stream, distributed
 
+from unified_cache.adapter.hints.clock import SharedClock
 from unified_cache.adapter.monitoring.monitor import Monitor
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Sessions
+from unified_cache.adapter.tenancy import Tenancy
 from unified_cache.core.policies.base import Policy
 
 
@@ -34,6 +36,8 @@ class Setup:
     traits: Traits
     new_policy: Callable[[], Policy]
     monitor: Monitor
+    tenancy: Tenancy
+    clock: SharedClock
     sessions: Sessions
     kv_events: KVCacheEventRecorder
     state_grid: int

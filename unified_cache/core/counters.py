@@ -1,6 +1,9 @@
 """What the cache counts for the operator. The counts outlast a flush, and steer nothing."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+
+HINT_OUTCOMES = "retained", "released", "refused", "cut_short", "unknown", "malformed"
 
 
 @dataclass(slots=True)
@@ -11,3 +14,5 @@ class Counters:
     """Checkpoints that were due, but had no free state slot or no whole window."""
     declined: int = 0
     """Checkpoints that the policy did not want."""
+    hints: Counter[str] = field(default_factory=Counter)
+    """By their outcome."""

@@ -1,9 +1,11 @@
 """Recomputes everything that a tier maintains, and compares."""
 
+from unified_cache.core.holdings import Holdings
 from unified_cache.core.key import TOKEN_BYTES
 from unified_cache.core.node import Node
 from unified_cache.core.shortcuts import is_locked
 from unified_cache.core.slots import Borrowed
+from unified_cache.core.tenant_cap import CappedQueue
 from unified_cache.core.tier import Tier
 from unified_cache.core.window import Window
 
@@ -37,6 +39,8 @@ def check_integrity(tier: Tier) -> None:
         _expect(len(queue.heap) <= 2 * len(queue.entries), f"pool {pool}'s heap is not compacted")
         for node in nodes:
             _expect(node in queue.entries or not queue.evictable(node), "is not queued", node)
+    if tier.holdings is not None:
+        _check_tenants(tier, tier.holdings, nodes)
 
 
 def check_nothing_is_due(tier: Tier) -> None:
@@ -63,6 +67,22 @@ def _check_node(tier: Tier, node: Node) -> None:
         is_whole = len(shortcut.kv) == shortcut.last.end - shortcut.first.start
         _expect(is_linked and is_copied and is_whole, "has a stale shortcut", node)
     _expect(bool(node.resumable or node.children or node.locks), "is a dead tail", node)
+
+
+def _check_tenants(tier: Tier, holdings: Holdings, nodes: list[Node]) -> None:
+    recounted = Holdings(holdings.tenant_of, tier.shape.pools)
+    capped = [queue for queue in tier.queues.values() if isinstance(queue, CappedQueue)]
+    for node in nodes:
+        for pool, slots in enumerate(tier.slots_of(node)):
+            recounted.add(pool, node, slots)
+        for queue in capped:
+            own = queue.of_tenant.get(holdings.tenant_of(node.namespace))
+            is_queued = own is not None and node in own.entries
+            _expect(is_queued or not queue.evictable(node), "is not in its tenant's queue", node)
+    _expect(holdings.slots == recounted.slots, "the tenants' sizes are wrong")
+    tenants = {holdings.tenant_of(node.namespace) for node in nodes}
+    for queue in capped:
+        _expect(queue.of_tenant.keys() <= tenants, "a queue has outlived its tenant")
 
 
 def _check_window(window: Window, nodes: list[Node], points: set[Node]) -> None:

@@ -68,6 +68,11 @@ class EvictionQueue:
                 heapreplace(self.heap, entry)
         return None
 
+    def first(self) -> tuple[int, Entry] | None:
+        """Where the next victim stands among those of other pools. The lowest goes first."""
+        victim = self.peek()
+        return None if victim is None else (0, self.entries[victim])
+
     def _compact(self) -> None:
         self.heap = list(self.entries.values())
         heapify(self.heap)

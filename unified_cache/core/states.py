@@ -1,8 +1,9 @@
 """The mamba component: the recurrent state at the end of each resume point."""
 
 from unified_cache.core.backlog import Backlog
+from unified_cache.core.holdings import Meter
 from unified_cache.core.node import Node
-from unified_cache.core.slots import Slots
+from unified_cache.core.slots import STATE, Slots
 from unified_cache.core.untracked import untracked
 
 
@@ -11,6 +12,7 @@ class States:
         self.size = 0
         self.locks: dict[Node, int] = {}
         self.freed = Backlog()
+        self.meter: Meter | None = None
 
     @property
     def locked(self) -> int:
@@ -28,6 +30,8 @@ class States:
     def put(self, node: Node, state: Slots) -> None:
         node.state = untracked(state, self.size)
         self.size += 1
+        if self.meter is not None:
+            self.meter(STATE, node, 1)
 
     def can_free(self, node: Node) -> bool:
         return node.state is not None and node not in self.locks
@@ -37,3 +41,5 @@ class States:
         self.freed.add(node.state, 1)
         node.state = None
         self.size -= 1
+        if self.meter is not None:
+            self.meter(STATE, node, -1)

@@ -6,14 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 from unified_cache.core.counters import Counters
+from unified_cache.core.holdings import Holdings
 from unified_cache.core.key import Key
 from unified_cache.core.node import Node
-from unified_cache.core.protection import UNPROTECTED, Protections
+from unified_cache.core.protection import Protections
 from unified_cache.core.queue import EvictionQueue, Rank
 from unified_cache.core.record import Kind
 from unified_cache.core.shortcuts import undo_shortcut
 from unified_cache.core.slots import FULL, STATE, WINDOW, Borrowed, Join, Slots
 from unified_cache.core.states import States
+from unified_cache.core.tenant_cap import CappedQueue, TenantCap
 from unified_cache.core.tree import Tree, TreeObserver
 from unified_cache.core.window import Window
 
@@ -36,6 +38,10 @@ class Shape:
     @property
     def resumes_anywhere(self) -> bool:
         return not (self.has_state or (self.windows and self.needs_windows))
+
+    @property
+    def pools(self) -> int:
+        return WINDOW + len(self.windows)
 
 
 class Lock:
@@ -72,7 +78,12 @@ class Tier:
     """
 
     def __init__(
-        self, shape: Shape, rank: Callable[[int, Node], Rank], join: Join, counters: Counters
+        self,
+        shape: Shape,
+        rank: Callable[[int, Node], Rank],
+        join: Join,
+        counters: Counters,
+        cap: TenantCap | None = None,
     ) -> None:
         self.shape = shape
         self.tree = Tree(shape.page, join)
@@ -89,18 +100,47 @@ class Tier:
         self._observers: list[TierObserver] = []
         self._anywhere = shape.resumes_anywhere
         self._needed_windows = self.windows if shape.needs_windows else []
-        self.queues = {FULL: EvictionQueue(partial(rank, FULL), _is_free_leaf, protections)}
+        evictable: dict[int, Callable[[Node], bool]] = {FULL: _is_free_leaf}
         if shape.has_state:
-            self.queues[STATE] = EvictionQueue(
-                partial(rank, STATE), self.states.can_free, protections
-            )
+            evictable[STATE] = self.states.can_free
         for pool, window in enumerate(self._needed_windows, WINDOW):
-            self.queues[pool] = EvictionQueue(partial(rank, pool), window.can_shrink, protections)
+            evictable[pool] = window.can_shrink
+        self.queues = {
+            pool: EvictionQueue(partial(rank, pool), can_go, protections)
+            if cap is None
+            else CappedQueue(partial(rank, pool), can_go, protections, cap, pool)
+            for pool, can_go in evictable.items()
+        }
         self._snapshot_queues = list(self.queues.values())[1:]
+        self.holdings: Holdings | None = None
+        if cap is not None:
+            self.count_in(cap)
 
     def observe(self, observer: TierObserver) -> None:
         self._observers.append(observer)
         self.tree.observers.append(observer)
+
+    def count_in(self, holdings: Holdings) -> None:
+        """From now on, they have all that the tier holds."""
+        for node in self.tree.nodes():
+            for pool, slots in enumerate(self.slots_of(node)):
+                holdings.add(pool, node, slots)
+        self.holdings = holdings
+        self.tree.meter = self.states.meter = holdings.add
+        for pool, window in enumerate(self.windows, WINDOW):
+            window.meter = partial(holdings.add, pool)
+
+    def slots_of(self, node: Node) -> list[int]:
+        """How many it has of each pool."""
+        spans = [window.spans.get(node) for window in self.windows]
+        return [
+            0 if isinstance(node.kv, Borrowed) else node.end - node.start,
+            int(node.state is not None),
+            *(node.end - span.start if span else 0 for span in spans),
+        ]
+
+    def slots_held(self, pool: int) -> int:
+        return self.components[pool].size - (self.tree.borrowed if pool == FULL else 0)
 
     def evictable(self, pool: int) -> int:
         component = self.components[pool]
@@ -239,7 +279,7 @@ class Tier:
         target = component.size - amount
         for _ in range(victims):
             victim = queue.peek() if queue and component.size > target else None
-            if victim is None or self.protections.get(victim, UNPROTECTED) > UNPROTECTED:
+            if victim is None or self.protections.is_awaited(victim):
                 return
             self.evict(pool, 1)
 

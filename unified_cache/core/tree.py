@@ -4,10 +4,11 @@ from collections.abc import Hashable, Iterator
 from itertools import count
 
 from unified_cache.core.backlog import Backlog
+from unified_cache.core.holdings import Meter
 from unified_cache.core.key import TOKEN_BYTES, Key
 from unified_cache.core.node import Node
 from unified_cache.core.shortcuts import build_shortcut, undo_shortcut
-from unified_cache.core.slots import NO_SLOTS, Borrowed, Join, Slots
+from unified_cache.core.slots import FULL, NO_SLOTS, Borrowed, Join, Slots
 from unified_cache.core.untracked import untracked
 
 
@@ -43,6 +44,7 @@ class Tree:
         self.borrowed = 0
         """How much of `size` has no slots here."""
         self.freed = Backlog()
+        self.meter: Meter | None = None
         self._numbers = count()
         self.root = Node(next(self._numbers), None, (), 0, 0, b"", NO_SLOTS)  # type: ignore[arg-type]
         self.root.resumable = True
@@ -99,6 +101,8 @@ class Tree:
         self.size += end - leaf.start
         if isinstance(kv, Borrowed):
             self.borrowed += end - leaf.start
+        elif self.meter is not None:
+            self.meter(FULL, leaf, end - leaf.start)
         build_shortcut(leaf, self.join)
         for observer in self.observers:
             observer.appended(leaf)
@@ -143,21 +147,22 @@ class Tree:
         if isinstance(leaf.kv, Borrowed):
             self.borrowed -= leaf.end - leaf.start
         else:
-            self.freed.add(leaf.kv, leaf.end - leaf.start)
+            self._give_up(leaf)
         del leaf.parent.children[self.edge(leaf)]
         self.size -= leaf.end - leaf.start
         self._retire(leaf)
 
     def give_up_kv(self, node: Node) -> None:
         """The node stays, and borrows its KV."""
-        length = node.end - node.start
-        self.freed.add(node.kv, length)
-        node.kv = Borrowed(length)
-        self.borrowed += length
+        self._give_up(node)
+        node.kv = Borrowed(node.end - node.start)
+        self.borrowed += node.end - node.start
 
     def take_kv(self, node: Node, kv: Slots) -> None:
         node.kv = untracked(kv, self._count)
         self.borrowed -= node.end - node.start
+        if self.meter is not None:
+            self.meter(FULL, node, node.end - node.start)
 
     def lock(self, node: Node) -> None:
         while node.end:
@@ -205,6 +210,11 @@ class Tree:
         """What the node is called among its parent's children."""
         first_page = node.tokens[: self.page * TOKEN_BYTES]
         return first_page if node.start else (node.namespace, first_page)
+
+    def _give_up(self, node: Node) -> None:
+        self.freed.add(node.kv, node.end - node.start)
+        if self.meter is not None:
+            self.meter(FULL, node, node.start - node.end)
 
     def _link(self, node: Node) -> None:
         node.parent.children[self.edge(node)] = node

@@ -5,6 +5,8 @@ window and locks *pin* one, each by noting its first position on the nodes that 
 is neither claimed nor pinned is given up at once. No operation looks further back than one window.
 """
 
+from collections.abc import Callable
+
 from msgspec import field
 
 from unified_cache.core.backlog import Backlog
@@ -34,6 +36,7 @@ class Window(TreeObserver):
         self.spans: dict[Node, Span] = {}
         self.claimed_from: dict[Node, int] = {}
         self.freed = Backlog()
+        self.meter: Callable[[Node, int], None] | None = None
         self._join = join
 
     def start_for(self, depth: int) -> int:
@@ -77,6 +80,8 @@ class Window(TreeObserver):
         """Take over a gap. Claim or pin it next."""
         span = self._span(node)
         self.size += span.start - start
+        if self.meter is not None:
+            self.meter(node, span.start - start)
         if slots is not None:
             below = None if span.start == node.end else span.slots
             slots = slots if below is None else self._join([slots, below])
@@ -190,6 +195,8 @@ class Window(TreeObserver):
             if span.slots is not None:
                 span.slots = untracked(span.slots[needed - span.start :], len(self.spans))
             self.size -= needed - span.start
+            if self.meter is not None:
+                self.meter(node, span.start - needed)
             span.start = needed
         if needed == node.end:
             del self.spans[node]

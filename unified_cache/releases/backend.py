@@ -27,7 +27,16 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
     """The pools are sized before the cache is built. A process first knows its flags here."""
     from sglang.srt.runtime_context import get_memory
 
-    if role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
+    if role == "tokenizer" and get_memory().radix_cache_backend == BACKEND:
+        with suppress(Exception):  # a scheduler refuses a bad setting
+            from unified_cache.adapter import tenancy
+
+            tenancy.share_key()  # before the replicas start
+            if tenancy.explains():
+                from unified_cache.adapter.monitoring import explanation
+
+                explanation.receive_with_replies()
+    elif role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
         with suppress(Exception):  # `build` refuses such an SGLang, or says that nothing was sized
             cache = cache_class()
             module("sizing").install()

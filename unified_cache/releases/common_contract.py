@@ -20,6 +20,7 @@ USES: Uses = {
     "environ:envs": """
         SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK
         SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
+        SGLANG_RUST_SERVER
     """,
     "hardware_backend.mlx.runtime": "use_mlx()",
     "layers.attention.dsv4.unified_kv_gate": "is_unified_kv_triton()",
@@ -30,6 +31,8 @@ USES: Uses = {
     "managers.cache_controller:HiCacheAck": """
         finish_event node_ids num_bytes num_tokens_by_pool start_event timing_enabled
     """,
+    "managers.kv_hints:KvHintAction": "action_type action_version payload",
+    "managers.kv_hints:KvHintsEnvelope": "actions",
     "mem_cache.allocator": "BaseTokenToKVPoolAllocator",
     "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
     "mem_cache.base_prefix_cache": """
@@ -168,7 +171,7 @@ USES: Uses = {
         speculative_draft_model_revision hicache_storage_backend_extra_config
         hicache_storage_prefetch_policy download_dir dtype json_model_override_args kv_cache_dtype
         load_format lora_paths model_impl model_path quantization quantization_param_path revision
-        weight_version
+        weight_version schedule_low_priority_values_first tokenizer_worker_num
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

@@ -65,7 +65,7 @@ def machine_for(shape):
     return type("Machine", (Machine,), {name: _as_rule(name) for name in RULES})
 
 
-_FIRST_TURNS = {"part": 8, "more": 17, "output": 9, "namespace": None, "priority": 0}
+_FIRST_TURNS = {"part": 8, "more": 17, "output": 9, "namespace": None, "priority": 0, "hint": None}
 
 
 @pytest.fixture(autouse=True)

@@ -43,6 +43,7 @@ FOREIGN_PRIVATE_NAMES = {
         _calculate_mamba_ratio _handle_max_mamba_cache _profile_available_bytes _unified_sized
         _fused_draft_for_mamba_factory _fused_draft_for_swa_factory _mamba_slot_cost
     """,
+    "the gauge that an operator has chosen": "_gauge_cls",
     "Prometheus's histogram": "_buckets _sum _upper_bounds",
 }
 

@@ -13,8 +13,8 @@ from sglang.srt.runtime_context import get_memory
 from sglang.srt.server_args import ServerArgs
 
 from unified_cache.adapter import StartupError
-from unified_cache.adapter.host.ranks import Ranks
 from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.ranks import Ranks
 from unified_cache.core.slots import FULL, STATE, WINDOW
 
 if TYPE_CHECKING:

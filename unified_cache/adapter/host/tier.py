@@ -13,6 +13,7 @@ from unified_cache.adapter.host.transfers import Transfers
 from unified_cache.adapter.pools import Pools, concatenate
 from unified_cache.adapter.reclaim import Reclaimer
 from unified_cache.core.attempt import Attempt
+from unified_cache.core.hints.releases import is_released
 from unified_cache.core.hits import HitCounts
 from unified_cache.core.key import Key
 from unified_cache.core.loans import Loans
@@ -113,6 +114,14 @@ class HostTier:
         if self._backing is not None and attempt.point in self._twins:
             self._backing.used(self._twins[attempt.point])
 
+    def keep(self, point: Node) -> Node | None:
+        """A client will be back for a point of the device. Return its twin, if it has one now."""
+        if not self._write_back:
+            self._back_up(point)
+        if self._backing is not None and point in self._twins:
+            self._backing.used(self._twins[point])
+        return self._twins.get(point)
+
     def loadable(self, handle: object) -> Node | None:
         """The point of a hit. It may be gone already: making room on the device writes over it."""
         if not isinstance(handle, HostHit):
@@ -130,19 +139,16 @@ class HostTier:
     def evict(self, pool: int, amount: int) -> int:
         if pool >= len(self.tier.components):
             return 0  # SGLang has a host pool for a window that no hit needs
-        tier, before = self.tier, self._slots_held(pool)
+        tier, before = self.tier, self.tier.slots_held(pool)
         if self.loans is not None and pool == FULL:
             self.loans.reclaim(before - amount)
-        while (left := amount - before + self._slots_held(pool)) > 0:
+        while (left := amount - before + tier.slots_held(pool)) > 0:
             size = tier.components[pool].size
             tier.evict(pool, left)  # part of which may have been borrowed
             if tier.components[pool].size == size:
                 break
         self._reclaimer.free_host()
-        return before - self._slots_held(pool)
-
-    def _slots_held(self, pool: int) -> int:
-        return self.tier.components[pool].size - (self.tier.tree.borrowed if pool == FULL else 0)
+        return before - tier.slots_held(pool)
 
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
         """Queue a host point's way back to the device, its state also into a request's slot."""
@@ -287,14 +293,15 @@ class HostTier:
         self.tier.protections.add(twin, Protection.ALSO_ON_DEVICE, -self._twin_protection)
 
     def _device_drops(self, point: Node, short: int | None) -> None:
-        if self._write_back and short is not None:
+        is_lost = short is not None and not is_released(self._device, point)
+        if self._write_back and is_lost:
             self._back_up(point)
         twin = self._twins.get(point)
         if twin is not None:
             self._part(point, twin)
             self.tier.take_past(twin, point)
             self.tier.reorder(twin)
-        elif short is not None and self.on_lost is not None and not point.children:
+        elif is_lost and self.on_lost is not None and not point.children:
             kept = shared_depth(point, self.tier, self._host_anchor(point))
             self.on_lost(point.end - max(kept, point.start))
 

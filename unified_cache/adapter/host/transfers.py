@@ -50,6 +50,9 @@ class Transfers:
         self._numbers = count(1)
         self._loaded_windows: list[PoolTransfer | None] = []
 
+    def host_capacity(self, pool: int) -> int:
+        return self._host.group.get_entry(self._names[pool]).host_pool.size
+
     def host_shortfall(self, pool: int, slots: int) -> int:
         """How much the host must evict from a pool to have that many slots."""
         entry = self._host.group.get_entry(self._names[pool])

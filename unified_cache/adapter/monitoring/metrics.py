@@ -10,10 +10,14 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic, sleep
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
 from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollector
 
+from unified_cache.adapter.monitoring.series import POOLS, Series, declare
+from unified_cache.adapter.monitoring.tenant_series import TenantSeries
+from unified_cache.adapter.monitoring.tenants import Tenants
+from unified_cache.core.counters import HINT_OUTCOMES
 from unified_cache.core.misses import REASONS
 from unified_cache.core.node import Node
 from unified_cache.core.slots import FULL, WINDOW
@@ -21,11 +25,7 @@ from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
 
 T = TypeVar("T")
-Series: TypeAlias = Any
-"""A counter or histogram of SGLang's collector. An operator may choose their classes."""
 
-_PREFIX = "sglang:unified_cache_"
-_POOLS = "kv", "state", "window"
 _AGE_BUCKETS = 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 86400
 _PERIOD_SECONDS = 0.25
 _MOST_MOMENTS = 4096
@@ -40,13 +40,17 @@ class Counts(NamedTuple):
     pruned: int
     no_room: int
     declined: int
+    hints: Sequence[int]
 
 
 class Metrics:
     """Without `counts` it only passes on SGLang's own eviction series, which every rank has."""
 
     def __init__(
-        self, collector: RadixCacheMetricsCollector, counts: Callable[[], Counts] | None
+        self,
+        collector: RadixCacheMetricsCollector,
+        counts: Callable[[], Counts] | None,
+        tenants: Tenants,
     ) -> None:
         self.evictions: deque[tuple[int, float]] = deque()
         """The FULL tokens and the seconds of each eviction that is yet to be published."""
@@ -57,6 +61,7 @@ class Metrics:
         self._calendar = _Calendar()
         self._lock = threading.RLock()
         self._durations = collector.eviction_duration_seconds.labels(**collector.labels)
+        self.tenants = None if counts is None else TenantSeries(collector, tenants)
         if counts is not None:
             self._declare()
         name, reference = "unified-cache-metrics", weakref.ref(self)
@@ -74,6 +79,7 @@ class Metrics:
                 "cause",
                 ["no_room", "declined"],
             ),
+            ("hints_total", "What became of the actions in kv_hints.", "outcome", HINT_OUTCOMES),
         )
         self._counters = [child for row in counters for child in declare(self._collector, *row)]
         self._published = [0] * len(self._counters)
@@ -82,7 +88,7 @@ class Metrics:
             "eviction_age_seconds",
             "Time from a resume point's last use to its eviction, by the pool that was short.",
             "pool",
-            _POOLS,
+            POOLS,
             _AGE_BUCKETS,
         )
 
@@ -98,14 +104,15 @@ class Metrics:
             self._victims.append((short, node.accessed if short == FULL else node.used))
 
     def publish_counts(self) -> None:
-        if self._counts is None:
+        if self._counts is None or self.tenants is None:
             return
         with self._lock:
-            hits, misses, *upkeep = self._counts()
-            for number, total in enumerate((hits, *misses, *upkeep)):
+            hits, misses, *upkeep, hints = self._counts()
+            for number, total in enumerate((hits, *misses, *upkeep, *hints)):
                 if total > self._published[number]:
                     self._counters[number].inc(total - self._published[number])
                     self._published[number] = total
+            self.tenants.publish_counts()
 
     def publish(self) -> None:
         with self._lock:
@@ -114,8 +121,9 @@ class Metrics:
                 tokens, seconds = zip(*evictions, strict=True)
                 self._collector.increment_eviction_num_tokens(sum(tokens))
                 _observe(self._durations, seconds)
-            if self._usage is None or self._counts is None:
+            if self._usage is None or self.tenants is None:
                 return
+            self.tenants.publish_bytes()
             victims, now = _drain(self._victims), monotonic()
             self._calendar.note(self._usage.clock, now)
             ages: dict[int, list[float]] = {}
@@ -123,22 +131,6 @@ class Metrics:
                 ages.setdefault(min(pool, WINDOW), []).append(now - self._calendar.time_of(clock))
             for pool, values in ages.items():
                 _observe(self._ages[pool], values)
-
-
-def declare(
-    collector: RadixCacheMetricsCollector,
-    name: str,
-    text: str,
-    by: str,
-    values: Sequence[str],
-    buckets: Sequence[float] = (),
-) -> list[Series]:
-    """A counter, or with `buckets` a histogram: one series for each value of the label `by`."""
-    like = collector.eviction_duration_seconds if buckets else collector.eviction_num_tokens
-    labels, options = collector.labels, {"buckets": buckets} if buckets else {}
-    names = [*labels, by] if by else [*labels]
-    family = type(like)(name=_PREFIX + name, documentation=text, labelnames=names, **options)
-    return [family.labels(**labels, **({by: value} if by else {})) for value in values]
 
 
 class _Calendar:

@@ -1,6 +1,6 @@
 """What an operator learns from the cache: counts, advice and a recording. It outlasts flushes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import add
 
@@ -11,14 +11,17 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollector
 from torch import distributed
 
+from unified_cache.adapter.monitoring import explanation
 from unified_cache.adapter.monitoring.advice import Advice
 from unified_cache.adapter.monitoring.metrics import Counts, Metrics
+from unified_cache.adapter.monitoring.tenants import Tenants
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.request import RequestRecord
 from unified_cache.adapter.settings import open_recorder
 from unified_cache.adapter.sizing.hooks import chosen
-from unified_cache.core.counters import Counters
+from unified_cache.adapter.tenancy import Tenancy
+from unified_cache.core.counters import HINT_OUTCOMES, Counters
 from unified_cache.core.key import Key
 from unified_cache.core.misses import REASONS
 from unified_cache.core.tier import Tier
@@ -28,33 +31,39 @@ _ADVISE_EVERY_REQUESTS = 64
 
 
 class Monitor:
-    def __init__(self, params: CacheInitParams, pools: Pools) -> None:
+    def __init__(self, params: CacheInitParams, pools: Pools, tenancy: Tenancy) -> None:
         self.leads = _leads_its_replica(params)
         self.advice = Advice(pools, chosen()) if self.leads else None
         self._crowding = self.advice.crowding if self.advice else None
         self.recorder = open_recorder(pools.page) if self.leads else None
         self.metrics: Metrics | None = None
         self.counters = Counters()
+        self.tenants = Tenants(tenancy, pools.tenant)
+        self._pools = pools
+        self._explains = tenancy.explains
         self._collector: RadixCacheMetricsCollector | None = None
         self._requests = self._flushes = 0
         self._hits, self._misses = 0, [0] * len(REASONS)
 
-    def watch(self, device: Tier, usage: Usage) -> None:
+    def watch(self, tiers: Sequence[Tier], usage: Usage) -> None:
         """Follow the parts that a flush has replaced."""
         self._flushes += 1
-        self._device = device
+        self._device = tiers[0]
+        self.tenants.watch(tiers)
         if self.metrics is not None:
-            self.metrics.watch(device, usage)
+            self.metrics.watch(self._device, usage)
 
-    def export(self, collector: RadixCacheMetricsCollector, device: Tier, usage: Usage) -> None:
+    def export(self, collector: RadixCacheMetricsCollector, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
         self._collector = collector
-        self.metrics = Metrics(collector, self.counts if self.leads else None)
-        self.metrics.watch(device, usage)
+        self.metrics = Metrics(collector, self.counts if self.leads else None, self.tenants)
+        self.metrics.watch(self._device, usage)
 
     def counts(self) -> Counts:
-        upkeep = self.counters
-        return Counts(self._hits, self._misses, upkeep.pruned, upkeep.no_room, upkeep.declined)
+        counters = self.counters
+        upkeep = counters.pruned, counters.no_room, counters.declined
+        hints = [counters.hints[outcome] for outcome in HINT_OUTCOMES]
+        return Counts(self._hits, self._misses, *upkeep, hints)
 
     # Requests
 
@@ -64,12 +73,16 @@ class Monitor:
         return self.leads and not probe
 
     def admitted(
-        self, req: Req, record: RequestRecord, hit: int, key_of: Callable[[int], Key]
+        self, req: Req, record: RequestRecord, hit: int, seen: int, key_of: Callable[[int], Key]
     ) -> None:
         """For the first time. The record has its misses."""
         self._hits += hit
         self._misses = list(map(add, self._misses, record.misses or ()))
         self._requests += 1
+        if self._explains:
+            record.hit, record.seen = hit, min(max(hit, seen), len(req.origin_input_ids))
+        if self.metrics is not None:
+            self.tenants.admitted(self._pools.tenant_of(req), (hit, *(record.misses or ())))
         if self._crowding is not None:
             self._crowding.admitted(req, self._device)
         if not self._requests % _ADVISE_EVERY_REQUESTS and self.advice is not None:
@@ -85,6 +98,9 @@ class Monitor:
             output = req.output_ids[: req.finished_len]
             self.recorder.add(*record.recording, req.origin_input_ids, output)
             record.recording = None
+        if self._explains and record.misses and not record.is_logged:
+            record.is_logged = True
+            explanation.log(req)
         if self.metrics is not None and idle:
             self.metrics.publish_counts()  # the last reply finds them up to date
 

@@ -12,6 +12,7 @@ from unified_cache.adapter.storage.pages import Lease
 from unified_cache.adapter.storage.store import Store
 from unified_cache.adapter.storage.weights import Provenance, Weights
 from unified_cache.core.node import Node, key_of
+from unified_cache.core.priorities import Priorities
 from unified_cache.core.record import Kind
 from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.core.tier import Lock
@@ -29,7 +30,12 @@ class Backups:
     """Every rank queues the same, and unlocks each when all have finished it."""
 
     def __init__(
-        self, store: Store, catalog: Catalog, host: HostTier, provenance: Provenance
+        self,
+        store: Store,
+        catalog: Catalog,
+        host: HostTier,
+        provenance: Provenance,
+        priorities: Priorities,
     ) -> None:
         self.queue: deque[Backup] = deque()
         self._store = store
@@ -37,23 +43,25 @@ class Backups:
         self._host = host
         self._tier = host.tier
         self._provenance = provenance
+        self._priorities = priorities
         self._new: list[Write] = []
         self._arriving: deque[tuple[Event | None, list[Write]]] = deque()
 
     def offer(self, point: Node) -> None:
         if point.end >= self._store.options.threshold:
             self._provenance.follow(is_empty=False)
-            if self._provenance.weights is not None and self._has_room():
+            if self._provenance.weights is not None and self._has_room(point):
                 self._add(point, self._provenance.weights)
             else:
                 self._store.metrics.error("skipped")
 
-    def _has_room(self) -> bool:
-        """A slow store must leave the host tier room to work."""
-        parts = self._tier.components
+    def _has_room(self, point: Node) -> bool:
+        """A slow store must leave the host tier room to work, and the highest priority its turn."""
+        parts, share = self._tier.components, 1 / 2 if self._priorities.is_outranked(point) else 1
+        locked = share * _MOST_LOCKED
         return not self.queue or (
-            len(self.queue) < _MOST_WRITES
-            and all(parts[p].locked < n * _MOST_LOCKED for p, n in self._catalog.capacity.items())
+            len(self.queue) < share * _MOST_WRITES
+            and all(parts[p].locked < n * locked for p, n in self._catalog.capacity.items())
         )
 
     def _add(self, point: Node, computed_with: Weights) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollector
 
-from unified_cache.adapter.monitoring.metrics import Series, declare
+from unified_cache.adapter.monitoring.series import Series, declare
 
 logger = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from unified_cache.adapter.storage.fetches import Fetches
 from unified_cache.adapter.storage.selection import Selection
 from unified_cache.adapter.storage.store import Store
 from unified_cache.adapter.storage.weights import Provenance
+from unified_cache.core.priorities import Priorities
 from unified_cache.core.usage import Usage
 
 
@@ -25,9 +26,10 @@ class StorageTier:
         pools: Pools,
         usage: Usage,
         provenance: Provenance,
+        priorities: Priorities,
     ) -> None:
         catalog = Catalog(store, host.tier, host_pools, pools)
-        self.backups = Backups(store, catalog, host, provenance)
+        self.backups = Backups(store, catalog, host, provenance, priorities)
         self.fetches = Fetches(store, catalog, host)
         self._store = store
         self._host = host

@@ -25,6 +25,8 @@ class Policy(TierObserver):
     """Whether, once the pools are full, slots may go back a little early or late to save calls."""
     leaves_margins = False
     """Whether to ask `wants_margin`."""
+    yields_to_priority = False
+    """Whether the requests' priorities come before its ranks."""
 
     def attach(self, device: Tier) -> None:
         """Called once, before anything else."""

@@ -33,6 +33,8 @@ from unified_cache.releases.v0_5.shared_admission import SharedAdmission, budget
 class UnifiedRadixCache(Cache):
     """A prefix cache over the pools of SGLang's `CacheInitParams`."""
 
+    hooks_all_tokenizers = False
+
     def __init__(self, params: CacheInitParams) -> None:
         if params.tree_components is None:
             has_window = params.sliding_window_size is not None

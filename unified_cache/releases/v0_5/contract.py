@@ -8,6 +8,7 @@ USES: Uses = {
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
         disagg_decode_prefix_len start_send_idx sampling_params cache_request_handle
+        cached_tokens_host cached_tokens_storage kv_hints
         finished()
     """,
     "managers.schedule_batch:ReqKvInfo": """
@@ -25,6 +26,7 @@ USES: Uses = {
         create_prefill_budget(tree_cache)
         flush_deferred_full_frees()
         mamba_slot_full_token_cost()
+        unified_buffer
     """,
     "mem_cache.allocator.unified_hybrid_swa:UnifiedMambaSWATokenToKVPoolAllocator": """
         ensure_capacity(full_tokens, swa_tokens)

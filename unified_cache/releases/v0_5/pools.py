@@ -49,6 +49,9 @@ class AllocatorPools(Pools):
     def radix_key(self, tokens: "array[int]", namespace: Namespace) -> RadixKey:
         return RadixKey(tokens, namespace[0], self.bigram, None, namespace[1])
 
+    def tenant(self, namespace: Namespace) -> str:
+        return str(namespace[1] or namespace[0] or "")
+
     def cacheable_length(self, req: Req, up_to: int) -> int:
         if self.all_window and (req.kv.swa_evict_floor or req.kv.max_evicted_seqlen):
             return min(up_to, self.window_floor(req.kv))
@@ -73,6 +76,9 @@ class AllocatorPools(Pools):
         state = allocator.mamba_allocator.entry_bytes if self.has_state else 0
         windows = [allocator.swa_attn_allocator.entry_bytes for _ in self.windows]
         return allocator.full_attn_allocator.entry_bytes, state, *windows
+
+    def shared_bytes(self) -> int:
+        return self.allocator.unified_buffer.total_bytes
 
     def available_window_slots(self) -> int:
         return self.allocator.swa_available_size()

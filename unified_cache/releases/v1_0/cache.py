@@ -37,6 +37,7 @@ from unified_cache.releases.v1_0.pools import StoragePools
 class UnifiedRadixCache(Cache):
     """A prefix cache over the pools of SGLang's `CacheInitParams`."""
 
+    hooks_all_tokenizers = True
     has_pinned_device_slots = False
     supports_media_prefix = False
     storage_kv_events_enabled = False

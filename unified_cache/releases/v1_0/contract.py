@@ -11,6 +11,7 @@ USES: Uses = {
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen bidir_prefix_len cache_request_handle
+        cached_tokens_host cached_tokens_storage kv_hints
         finished()
     """,
     "managers.req:ReqKvInfo": """
@@ -59,7 +60,7 @@ USES: Uses = {
         fixed_bytes full_tokens max_running_requests request_rows window_tokens
     """,
     "mem_cache.kv.alloc.chain:ChainAllocator": """
-        bands request_allocators window_allocators
+        arena bands request_allocators window_allocators
         admits(demand, evictable=)
         fits_after_frees(demands)
         page_demands(demand)

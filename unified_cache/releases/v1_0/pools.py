@@ -69,6 +69,9 @@ class StoragePools(Pools):
     def radix_key(self, tokens: "array[int]", namespace: Namespace) -> RadixKey:
         return RadixKey(tokens, namespace[0], self.bigram, None, namespace[1], namespace[2])
 
+    def tenant(self, namespace: Namespace) -> str:
+        return str(namespace[2] or namespace[0] or "")
+
     def cacheable_length(self, req: Req, up_to: int) -> int:
         if req.bidir_prefix_len >= 0:  # what follows attends to later tokens
             up_to = min(up_to, req.bidir_prefix_len)
@@ -95,6 +98,9 @@ class StoragePools(Pools):
         sizes = {band.sub_pool_name: band.entry_bytes for band in self.allocator.bands}
         state = sizes[self._state] if self.has_state else 0
         return sizes[self._kv], state, *(sizes[name] for name in self.window_names)
+
+    def shared_bytes(self) -> int:
+        return self.allocator.arena.total_bytes
 
     def available_window_slots(self) -> int:
         return self.allocator.window_available_size(self.window_names[0])

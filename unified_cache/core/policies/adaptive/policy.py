@@ -27,6 +27,7 @@ class Adaptive(Policy):
     holds_snapshots = False
     frees_in_batches = True
     leaves_margins = True
+    yields_to_priority = True
 
     def __init__(self) -> None:
         self.worths: dict[Node, float] = {}

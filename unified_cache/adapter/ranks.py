@@ -11,11 +11,16 @@ from torch import distributed
 
 class Ranks:
     def __init__(
-        self, params: CacheInitParams, lag: int, isend: Callable[..., distributed.Work]
+        self,
+        params: CacheInitParams,
+        lag: int,
+        isend: Callable[..., distributed.Work],
+        tag: int = P2PTag.HICACHE_PP_SYNC,
     ) -> None:
         """The next pipeline stage may run `lag` rounds behind."""
         self._lag = lag
         self._isend = isend
+        self._tag = tag
         attention = _with_peers(params.attn_cp_cache_group, params.attn_tp_cache_group)
         self._groups = attention or _with_peers(params.tp_cache_group)
         self._pipeline = params.pp_cache_group if params.pp_size > 1 else None
@@ -28,7 +33,7 @@ class Ranks:
         if not self._groups and self._pipeline is None:
             return counts
         message = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        link = {"group": self._pipeline, "tag": P2PTag.HICACHE_PP_SYNC}
+        link = {"group": self._pipeline, "tag": self._tag}
         if self._pipeline is None or self._stage == 0:
             for group in self._groups:
                 distributed.all_reduce(message, op=distributed.ReduceOp.MIN, group=group)

@@ -1,0 +1,93 @@
+"""What `retain` and the tenants' cap gain under a flood. With -rP, the figures are printed."""
+
+import random
+import sys
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.hints import CLIENTS, flood, retain
+from support.scheduler import follow_up, text
+from support.traffic import traffic
+from unified_cache.replay.host import host_tier
+from unified_cache.replay.settings import SHAPES
+
+register_cpu_ci(est_time=200, suite="nightly")
+
+POOLS = {"tokens": 16384, "window_tokens": 4096, "states": 48, "page": 16, "window": 64}
+CAP = {"UNIFIED_CACHE_TENANT_SHARE": "0.5"}
+LAYOUTS = [
+    *({"shape": shape} for shape in SHAPES),
+    {"shape": "swa+mamba", "shared": True},
+    {"shape": "swa+mamba", "tokens": 4096, "states": 16, "server_args": host_tier("write_back", 4)},
+    {"shape": "swa", "tokens": 4096, "server_args": host_tier("write_through", 4)},
+]
+
+
+def agents_return(server, hint, history_of, output, agents=6, rounds=6):
+    """The share of their returns that hit. All have one system prompt, and tools of uneven pace."""
+    rng, system, hits = random.Random(0), text(256), 0
+    turns = [server.serve(system + text(100), output, **hint) for _ in range(agents)]
+    for _ in range(rounds):
+        for number in rng.sample(range(agents), agents):
+            flood(server, rng.choice([2, 10, 60]))
+            last = turns[number]
+            turns[number] = server.serve(
+                history_of(last) + text(rng.choice([20, 90])), output, **hint
+            )
+            hits += turns[number].hit >= len(last.prompt) - 80
+    return hits / (agents * rounds)
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS[:5], {"shape": "swa", "eagle": True}], ids=str)
+@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("output", [2, 70])
+def test_agents_that_retain_come_back_to_a_hit(layout, client, output):
+    shares = []
+    for hint in retain(), {}:
+        with traffic(None, **POOLS | layout) as server:
+            shares.append(agents_return(server, hint, CLIENTS[client], output))
+    print(f"returns that hit: {shares[0]:.0%} with retain, {shares[1]:.0%} without")
+    assert shares[0] >= 0.95
+    assert shares[0] > shares[1]
+
+
+def small_tenants_hits(server, bulk_requests, **bulk_fields):
+    """Four users chat at random. The bulk job asks twice about each of its documents."""
+    rng, turns, hits = random.Random(0), [None] * 4, 0
+    for _ in range(48):
+        for _ in range(bulk_requests // 2):
+            document = text(500)
+            for _ in range(2):
+                server.serve(document + text(30), cache_salt="bulk", **bulk_fields)
+        user = rng.randrange(len(turns))
+        last = turns[user]
+        prompt = text(200) if last is None or len(last.prompt) > 900 else follow_up(last, 60)
+        turns[user] = server.serve(prompt, 40, extra_key="small")
+        hits += turns[user].hit
+    return hits
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_a_small_tenant_keeps_its_hits_beside_a_bulk_job(layout):
+    hits = []
+    for bulk_requests, environment in (0, {}), (24, CAP), (24, {}):
+        with traffic(None, environment=environment, **POOLS | layout) as server:
+            hits.append(small_tenants_hits(server, bulk_requests))
+    alone, capped, uncapped = hits
+    print(f"of its hits alone: {capped / alone:.0%} with the cap, {uncapped / alone:.0%} without")
+    assert capped >= 0.9 * alone
+    assert capped > uncapped
+
+
+@pytest.mark.parametrize("fields", [{"priority": 9}, retain()], ids=["priority", "retain"])
+def test_nothing_that_a_client_sends_lifts_the_cap(fields):
+    hits = []
+    for bulk_requests in 0, 12:
+        with traffic(None, environment=CAP, shape="swa+mamba", **POOLS) as server:
+            hits.append(small_tenants_hits(server, bulk_requests, **fields))
+    assert hits[1] >= 0.9 * hits[0]
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

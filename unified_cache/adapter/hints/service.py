@@ -1,0 +1,137 @@
+"""Follows requests through the cache for the sake of their hints. Before the first hint, it has
+built nothing and is told nothing.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from unified_cache.adapter.hints.actions import Hint, read_hint
+from unified_cache.adapter.hints.clock import SharedClock
+from unified_cache.adapter.host.tier import HostTier
+from unified_cache.adapter.pools import Pools
+from unified_cache.adapter.protocols import HintEnvelope, Req
+from unified_cache.adapter.tenancy import Tenancy
+from unified_cache.core.attempt import Attempt
+from unified_cache.core.hints.held import Hold
+from unified_cache.core.hints.releases import Releases
+from unified_cache.core.hints.retention import LONGEST_REPLY, Retention
+from unified_cache.core.key import Key
+from unified_cache.core.node import Node, previous_point
+from unified_cache.core.record import Kind
+from unified_cache.core.slots import STATE
+from unified_cache.core.tier import Tier
+from unified_cache.core.usage import Usage
+
+
+@dataclass(slots=True)
+class _Running:
+    hold: Hold | None
+    """None for a release."""
+    answers: Hold | None
+    """That of its conversation's last turn."""
+
+
+@dataclass(eq=False)
+class Hints:
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _usage: Usage
+    _tenancy: Tenancy
+    _clock: SharedClock
+    _outcomes: Counter[str]
+
+    def __post_init__(self) -> None:
+        self.retention: Retention | None = None
+        self._releases: Releases | None = None
+        self._running: dict[int, _Running] = {}
+        # Holds whose requests have ended, each with this rank's time of that.
+        self._starting: dict[Hold, int] = {}
+
+    def read(self, envelope: HintEnvelope) -> Hint | None:
+        return read_hint(envelope, self._tenancy.longest_retention, self._outcomes)
+
+    def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
+        """Call for every request once there is a `retention`, as with `stored` and `ended`."""
+        retention, releases = self._parts()
+        if hint is not None or (retention.has_evicted and retention.has_holds()):
+            self._read_clock(retention)
+        answers = retention.resumed(point, key)
+        if hint is None:
+            return
+        hold = None
+        if hint.lifetime:
+            hold = retention.open(self._pools.tenant(key.namespace), hint.lifetime)
+        else:
+            releases.expect(attempt)
+        self._running[attempt.mark] = _Running(hold, answers)
+
+    def stored(self, attempt: Attempt, point: Node) -> None:
+        """The next turn may need the prompt's end, which nothing locks while the request runs."""
+        running = self._running.get(attempt.mark)
+        if running is not None and point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END):
+            self._keep(running, point)
+
+    def ended(self, hint: Hint | None, attempt: Attempt | None, req: Req, is_over: bool) -> None:
+        """A request that is not over goes back to the queue, and brings its hint again."""
+        retention, releases = self._parts()
+        outcome = "refused"
+        if attempt is not None and attempt.admitted:
+            running = self._running.pop(attempt.mark, None)
+            hold = running.hold if running else None
+            if running is not None and is_over:
+                if hold is not None and self._grant(running, hold, attempt, req):
+                    outcome = "retained"
+                elif hold is None and running.answers is not None:
+                    retention.end(running.answers)
+            elif hold is not None:
+                retention.end(hold)
+            if releases.ended(attempt, releases=bool(running and is_over and hold is None)):
+                outcome = "released"
+        if hint is not None and is_over:
+            self._outcomes[outcome] += 1
+
+    def _grant(self, running: _Running, hold: Hold, attempt: Attempt, req: Req) -> bool:
+        prompt, point = len(req.origin_input_ids) - self._pools.bigram, attempt.point
+        if point is not None and point.end and point.resumable:
+            self._keep(running, point)
+            while point.end > prompt:
+                point = previous_point(point)
+            if point.end and point.kind != Kind.FORK:  # a short turn makes no point of its own
+                self._keep(running, point)
+        self._starting[hold] = self._clock.local()
+        reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()
+        return self._parts()[0].grant(hold, prompt, reply)
+
+    def _keep(self, running: _Running, point: Node) -> None:
+        if running.hold is not None:
+            retention = self._parts()[0]
+            if running.answers is not None:  # only now, or another could have taken its share
+                retention.end(running.answers)
+            retention.keep(running.hold, point, self._host.keep(point) if self._host else None)
+
+    def _read_clock(self, retention: Retention) -> None:
+        now, starts = self._clock.agree(list(self._starting.values()))
+        for hold, start in zip(self._starting, starts, strict=True):
+            retention.start_lifetime(hold, start)
+        self._starting.clear()
+        retention.advance(now)
+
+    def _parts(self) -> tuple[Retention, Releases]:
+        if self.retention is None or self._releases is None:
+            limits = {self._device: self._limits(self._pools.capacity())}
+            if (host := self._host) is not None:
+                limits[host.tier] = self._limits(_sizes(host.tier, host.transfers.host_capacity))
+            self.retention = Retention(limits, self._pools.tenant, self._outcomes)
+            self._releases = Releases(list(limits), self._usage, self.retention.is_held)
+        return self.retention, self._releases
+
+    def _limits(self, capacity: Sequence[int]) -> list[float]:
+        return [size * self._tenancy.retained_share for size in capacity]
+
+
+def _sizes(tier: Tier, size_of: Callable[[int], int]) -> list[int]:
+    pools = range(tier.shape.pools)
+    return [size_of(pool) if pool != STATE or tier.shape.has_state else 0 for pool in pools]

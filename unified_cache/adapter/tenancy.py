@@ -1,0 +1,123 @@
+"""Reads the operator's settings for clients: explanations, tenants and hints."""
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+
+from unified_cache.adapter import StartupError
+
+EXPLAIN_VARIABLE = "UNIFIED_CACHE_EXPLAIN"
+SHARE_VARIABLE = "UNIFIED_CACHE_TENANT_SHARE"
+NAMES_VARIABLE = "UNIFIED_CACHE_TENANT_NAMES"
+KEY_VARIABLE = "UNIFIED_CACHE_TENANT_KEY"
+RETAIN_SHARE_VARIABLE = "UNIFIED_CACHE_RETAIN_SHARE"
+RETAIN_SECONDS_VARIABLE = "UNIFIED_CACHE_RETAIN_MAX_SECONDS"
+
+NO_TENANT, OTHER_TENANTS = "none", "other"
+_MOST_NAMES = 256
+_LONGEST_NAME = 128
+_LARGEST_FILE = 1 << 20
+_YEAR = 365 * 86400
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Tenancy:
+    explains: bool
+    tenant_share: float | None
+    names: Mapping[str, str]
+    """By salt."""
+    key: bytes
+    retained_share: float
+    longest_retention: float
+    """In seconds."""
+
+
+def read_tenancy() -> Tenancy:
+    """Raises `StartupError`, whose text has no salt in it."""
+    share = _number(SHARE_VARIABLE, 1, "above 0 and at most 1", lambda x: 0 < x <= 1)
+    return Tenancy(
+        explains=explains(),
+        tenant_share=share if share < 1 else None,
+        names=_read_names(),
+        key=os.fsencode(share_key()),
+        retained_share=_number(RETAIN_SHARE_VARIABLE, 0.5, "from 0 to 1", lambda x: 0 <= x <= 1),
+        longest_retention=_number(
+            RETAIN_SECONDS_VARIABLE, 3600, f"above 0 and at most {_YEAR}", lambda x: 0 < x <= _YEAR
+        ),
+    )
+
+
+def explains() -> bool:
+    value = _setting(EXPLAIN_VARIABLE)
+    if value.lower() not in ("", "0", "false", "1", "true"):
+        raise StartupError(f"{EXPLAIN_VARIABLE} is {value!r}. Give 1 or 0.")
+    return value.lower() in ("1", "true")
+
+
+def share_key() -> str:
+    """The key of the tenants' hashes. Processes that start after this call inherit it."""
+    if not _setting(KEY_VARIABLE):
+        os.environ[KEY_VARIABLE] = secrets.token_hex()
+    return _setting(KEY_VARIABLE)
+
+
+def _setting(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _number(variable: str, default: float, span: str, allows: Callable[[float], bool]) -> float:
+    text = _setting(variable)
+    try:
+        number = float(text or default)
+    except ValueError:
+        number = inf
+    if not allows(number):
+        raise StartupError(f"{variable} is {text!r}. Give a number {span}.")
+    return number
+
+
+def _read_names() -> dict[str, str]:
+    if not (path := _setting(NAMES_VARIABLE)):
+        return {}
+    if path.startswith("{"):
+        raise StartupError(f"{NAMES_VARIABLE} holds JSON. Put that in a file, and give its path.")
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+        if len(data) > _LARGEST_FILE:
+            raise ValueError("it is larger than 1 MiB")
+        # As pairs, so that a name may be given twice.
+        return _names_by_salt(json.loads(data, object_pairs_hook=tuple))
+    except OSError as error:
+        fault = str(error.strerror)
+    except (json.JSONDecodeError, RecursionError) as error:
+        fault = f"it is not JSON ({error})"
+    except UnicodeError:
+        fault = "it is not UTF-8"
+    except ValueError as error:
+        fault = str(error)
+    raise StartupError(f"cannot read tenant names from {path}: {fault}. Check {NAMES_VARIABLE}.")
+
+
+def _names_by_salt(entries: object) -> dict[str, str]:
+    """Entries are named by number: in a file written the wrong way round, the names are salts."""
+    if not isinstance(entries, tuple):
+        raise ValueError('it must be an object, such as {"name": "salt"}')
+    if len(entries) > _MOST_NAMES:
+        raise ValueError(f"it has more than {_MOST_NAMES} names")
+    names: dict[str, str] = {}
+    for number, (name, given) in enumerate(entries, 1):
+        if not (0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+            raise ValueError(f"entry {number} needs a name of 1 to {_LONGEST_NAME} characters")
+        if name in (NO_TENANT, OTHER_TENANTS):
+            raise ValueError(f"entry {number} is named {name!r}, which is reserved")
+        salts = given if isinstance(given, list) and given else [given]
+        if not all(isinstance(salt, str) and salt for salt in salts):
+            raise ValueError(f"entry {number} needs a salt, or a list of them, in quotes")
+        if any(names.setdefault(salt, name) != name for salt in salts):
+            raise ValueError(f"entry {number} has a salt that has another name already")
+    return names

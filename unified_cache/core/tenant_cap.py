@@ -1,0 +1,103 @@
+"""Makes a tenant that has more than its share of a pool pay for the room that anyone needs.
+
+Nothing is evicted for the cap's own sake, so a tenant may fill a pool that nobody else wants.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from unified_cache.core.holdings import RankedHoldings, TenantOf
+from unified_cache.core.node import Node
+from unified_cache.core.protection import Protections
+from unified_cache.core.queue import Entry, EvictionQueue, Rank
+
+# A tenant that has sent none of this many requests no longer wants the room.
+IDLE_ADMISSIONS = 1 << 14
+# The largest tenants may have only what running requests hold. Past this many, the policy chooses.
+_MOST_TRIED = 4
+
+
+class TenantCap(RankedHoldings):
+    """`share` is of what the cache holds in a pool, since running requests take the rest."""
+
+    def __init__(
+        self, share: float, tenant_of: TenantOf, pools: int, slot_bytes: tuple[int, ...]
+    ) -> None:
+        super().__init__(tenant_of, pools, slot_bytes)
+        self._share = share
+        self._admissions = 0
+        self._last_seen: OrderedDict[str, int] = OrderedDict()
+
+    def add(self, pool: int, node: Node, slots: int) -> None:
+        super().add(pool, node, slots)
+        tenant = self.tenant_of(node.namespace)
+        if tenant in self.slots:
+            self._last_seen.setdefault(tenant, self._admissions)
+        else:
+            self._last_seen.pop(tenant, None)
+
+    def admitted(self, tenant: str) -> None:
+        self._admissions += 1
+        if tenant in self._last_seen:
+            self._last_seen[tenant] = self._admissions
+            self._last_seen.move_to_end(tenant)
+
+    def payers(self, pool: int) -> list[str]:
+        """The tenants to take a victim from, in order, before asking the policy."""
+        ranking = self.ranking(pool)
+        payers = ranking.above(self._share * ranking.total, _MOST_TRIED)
+        if payers:
+            tenant, seen = next(iter(self._last_seen.items()))
+            if self._admissions - seen > IDLE_ADMISSIONS:
+                payers.insert(0, tenant)
+        return payers
+
+
+class CappedQueue(EvictionQueue):
+    """Every node is also in a queue of its tenant's."""
+
+    def __init__(
+        self,
+        rank: Callable[[Node], Rank],
+        evictable: Callable[[Node], bool],
+        protections: Protections,
+        cap: TenantCap,
+        pool: int,
+    ) -> None:
+        super().__init__(rank, evictable, protections)
+        self.of_tenant: dict[str, EvictionQueue] = {}
+        self._new_queue = partial(EvictionQueue, rank, evictable, protections)
+        self._cap = cap
+        self._pool = pool
+
+    def push(self, node: Node) -> None:
+        super().push(node)
+        if node in self.entries:
+            tenant = self._cap.tenant_of(node.namespace)
+            if tenant not in self.of_tenant:
+                self.of_tenant[tenant] = self._new_queue()
+            self.of_tenant[tenant].push(node)
+
+    def restore(self, node: Node) -> None:
+        self.push(node)  # only its tenant's queue may have found it locked
+
+    def discard(self, node: Node) -> None:
+        super().discard(node)
+        tenant = self._cap.tenant_of(node.namespace)
+        if (queue := self.of_tenant.get(tenant)) is not None:
+            queue.discard(node)
+            if not queue.entries:
+                del self.of_tenant[tenant]
+
+    def peek(self) -> Node | None:
+        first = self.first()
+        return None if first is None else first[1][-1]
+
+    def first(self) -> tuple[int, Entry] | None:
+        for turn, tenant in enumerate(self._cap.payers(self._pool), -_MOST_TRIED - 1):
+            queue = self.of_tenant.get(tenant)
+            if queue is not None and (victim := queue.peek()) is not None:
+                return turn, queue.entries[victim]
+        victim = super().peek()
+        return None if victim is None else (0, self.entries[victim])
