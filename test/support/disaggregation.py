@@ -33,14 +33,16 @@ class Pair(Client):
 
 
 @contextmanager
-def disaggregated(model, flags, *, prefill=(), decode=(), decode_env=None):
+def disaggregated(model, flags, *, prefill=(), decode=(), env=None, decode_env=None):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = [*flags, "--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
     with ExitStack() as stack:
 
-        def start(role, more_flags, env):
-            return stack.enter_context(CpuServer(model, [*flags, role, *more_flags], env=env))
+        def start(role, more_flags, more_env):
+            return stack.enter_context(
+                CpuServer(model, [*flags, role, *more_flags], env=(env or {}) | more_env)
+            )
 
         first, second = start("prefill", prefill, {}), start("decode", decode, decode_env or {})
         yield Pair(first, second, port)

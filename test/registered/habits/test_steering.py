@@ -1,14 +1,18 @@
 """What `retain` and the tenants' cap gain under a flood. With -rP, the figures are printed."""
 
 import random
+import runpy
 import sys
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.commands import ROOT
+from support.exporting import exporting, read, samples
 from support.hints import CLIENTS, flood, retain
 from support.scheduler import follow_up, text
 from support.traffic import traffic
+from unified_cache.adapter.monitoring.tenants import MOST_UNNAMED
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
@@ -87,6 +91,29 @@ def test_nothing_that_a_client_sends_lifts_the_cap(fields):
         with traffic(None, environment=CAP, shape="swa+mamba", **POOLS) as server:
             hits.append(small_tenants_hits(server, bulk_requests, **fields))
     assert hits[1] >= 0.9 * hits[0]
+
+
+def test_a_hundred_thousand_salts_leave_memory_and_series_bounded():
+    """Each has a priority of its own too, and asks to be retained for an hour."""
+    footprint = runpy.run_path(str(ROOT / "scripts" / "footprint.py"))["footprint"]
+    hint, sizes = retain(3600), []
+    with exporting(
+        None, traffic, environment=CAP, **POOLS | {"shape": "full", "max_running": 16}
+    ) as server:
+        monitor = server.engine.cache.monitor
+        monitor.metrics.tenants.slot_bytes = 1, 0
+        for first in range(0, 100_000, 100):
+            for number in range(first, first + 100):
+                server.submit(text(33), [1], cache_salt=f"salt {number}", priority=number, **hint)
+            server.run()
+            if first % 5000 == 0:
+                sizes.append(footprint(server.engine).host)
+        server.publish()
+        tenants = {sample.labels["tenant"] for sample in samples() if "tenant" in sample.labels}
+        assert read("unified_cache_tenant_miss_tokens_total") == 33 * 100_000
+    print(f"{len(tenants)} labels, and MB: {[round(size / 1e6, 1) for size in sizes]}")
+    assert len(tenants) <= MOST_UNNAMED + 1
+    assert max(sizes[10:]) < 1.05 * max(sizes[:10])
 
 
 if __name__ == "__main__":

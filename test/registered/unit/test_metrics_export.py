@@ -1,40 +1,15 @@
 """The series that the cache adds to SGLang's, as Prometheus sees them."""
 
 import sys
-from contextlib import contextmanager
 
 import pytest
-from prometheus_client import REGISTRY
-from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving, text
+from support.exporting import exporting, read
+from support.scheduler import text
 from unified_cache.adapter.monitoring import metrics, monitor
 
 register_cpu_ci(est_time=12, suite="unit")
-
-
-@contextmanager
-def exporting(policy="lru", **settings):
-    before = set(REGISTRY._collector_to_names)
-    try:
-        with serving(policy=policy, shape="swa+mamba", **settings) as server:
-            with get_parallel().override(tp_rank=0, pp_rank=0):
-                server.engine.cache.init_metrics_collector()
-            server.publish = server.engine.cache.monitor.metrics.publish
-            yield server
-    finally:
-        for collector in set(REGISTRY._collector_to_names) - before:
-            REGISTRY.unregister(collector)
-
-
-def read(name, **labels):
-    samples = [sample for family in REGISTRY.collect() for sample in family.samples]
-    return sum(
-        sample.value
-        for sample in samples
-        if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
-    )
 
 
 def test_an_eviction_shows_its_age_and_what_was_pruned(monkeypatch):

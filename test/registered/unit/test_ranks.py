@@ -15,6 +15,7 @@ import torch
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch import distributed
 
+from support.hints import outcomes, release, retain, set_clock
 from support.release import BEFORE_1_0
 from support.scheduler import serving
 from support.storage import serving_with_puppet
@@ -90,17 +91,47 @@ def play_with_storage(server, rank):
     return steps, [request.hit for request in requests], server.counts()["hits"]
 
 
+def play_with_hints(server, rank):
+    """As `play`, while the ranks' clocks differ by a day and run at their own uneven paces."""
+    script, pace, tokens = random.Random(0), random.Random(rank), count(1)
+    histories, steps, ended = [[] for _ in range(8)], [], 0
+    hints = server.engine.cache.contents.hints
+    for _ in range(60):
+        history = script.choice(histories)
+        history += [next(tokens) for _ in range(script.randint(30, 70))]
+        hint = script.choice([{}, release(), retain(3), retain(10), retain(30)])
+        server.submit(history, [next(tokens) for _ in range(8)], **hint)
+        while server.unfinished > 1:
+            server.clock.seconds += pace.uniform(0, 1 + rank)
+            held = hints.retention and hints.retention.held[server.engine.cache.contents.device]
+            before = list(held.points) if held else []
+            server.step(3)
+            ended += sum(
+                hold.earliest_end <= hints.retention.now
+                for hold in before
+                if hold not in held.points
+            )
+            holds = [(hold.number, hold.end) for hold in held.protected] if held else []
+            steps.append((server.engine.cache.all_values_flatten().tolist(), holds))
+    return steps, outcomes(server), ended
+
+
 def run_rank(meeting, layout, write_policy, script, rank):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", meeting, timedelta(seconds=60), 2, rank)
     params = partial(engine.CacheInitParams, **groups(layout, rank))
-    settings = {"policy": None, "server_args": host_tier(write_policy, 4), **SMALL}
+    settings = {"policy": None, "server_args": write_policy and host_tier(write_policy, 4), **SMALL}
     if script is play_with_storage:
         opened = serving_with_puppet("timeout", **settings)
     else:
         opened = serving(shape="swa+mamba", **settings)
-    with patch.object(engine, "CacheInitParams", params), opened as server:
+    with (
+        patch.object(engine, "CacheInitParams", params),
+        set_clock(86400.0 * rank) as clock,
+        opened as server,
+    ):
+        server.clock = clock
         result = script(server, rank)
     distributed.barrier()
     return result
@@ -134,7 +165,14 @@ def test_ranks_load_the_same_whatever_their_stores_do(tmp_path, write_policy):
     assert first[2] > 0, "nothing came from storage"
 
 
-@pytest.mark.parametrize("script", [play, play_with_storage])
+@pytest.mark.parametrize(("layout", "write_policy"), [("tp", None), ("pp", "write_back")])
+def test_ranks_whose_clocks_differ_end_the_same_lifetimes(tmp_path, layout, write_policy):
+    first, second = run_both(tmp_path, layout, write_policy, play_with_hints)
+    assert first == second
+    assert first[-1] > 0, "no lifetime ended"
+
+
+@pytest.mark.parametrize("script", [play, play_with_storage, play_with_hints])
 def test_without_agreement_they_would_not(tmp_path, script):
     first, second = run_both(tmp_path, "alone", "write_through", script)
     assert first[0] != second[0]

@@ -1,0 +1,112 @@
+"""Hints, priorities, a cap and explanations on servers of several processes, all under eviction."""
+
+import random
+import sys
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.disaggregation import disaggregated
+from support.hints import action, envelope
+from support.operations import read_metrics
+from support.prometheus import eventually
+from support.release import BEFORE_1_0
+from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.server import CpuServer
+from unified_cache.tools.client import Client
+
+register_cpu_ci(est_time=300, suite="nightly")
+
+MODEL = ExactModel("MSFMSF")
+FLAGS = [*SMALL_POOLS, *PAGED, "--enable-metrics"]
+SETTINGS = {"UNIFIED_CACHE_EXPLAIN": "1", "UNIFIED_CACHE_TENANT_SHARE": "0.5"}
+
+
+def retain(seconds):
+    return envelope(action("unified-cache.retain", ttl_seconds=seconds))
+
+
+HINTS = None, envelope(action("unified-cache.release")), retain(0.05), retain(0.5), retain(60)
+
+
+def steer(client, fields):
+    """Add `fields()` to each of the client's requests. Returns a list that gets their meta_info."""
+    post, metas = client._post, []
+
+    def post_with_fields(path, **request):
+        response = post(path, json=request["json"] | fields())
+        metas.append(response.json()["meta_info"])
+        return response
+
+    client._post = post_with_fields
+    return metas
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--tp-size", 2, *HOST_TIER],
+        ["--pp-size", 2],
+        [
+            "--tp-size",
+            2,
+            "--attn-dp-size",
+            2,
+            "--max-mamba-cache-size",
+            48,
+            "--chunked-prefill-size",
+            128,
+        ],
+    ],
+    ids=["tp_and_host", "pp", "dp_attention"],
+)
+def test_ranks_are_exact_while_lifetimes_end(flags):
+    rng = random.Random(0)
+    with CpuServer(MODEL, [*FLAGS, *flags], env=SETTINGS) as server:
+        client = Client(server.url, timeout=120)
+        metas = steer(
+            client,
+            lambda: {
+                "kv_hints": rng.choice(HINTS),
+                "priority": rng.randrange(2),
+                "cache_salt": "a",
+            },
+        )
+        assert_exact_under_eviction(client, MODEL)
+        hits = [meta["unified_cache"]["hit_tokens"] for meta in metas]
+        assert hits == [meta["cached_tokens"] for meta in metas]
+        eventually(
+            lambda: read_metrics(server.url)["unified_cache_tenant_hit_tokens_total"] == sum(hits)
+        )
+        assert read_metrics(server.url)["unified_cache_hints_total"] > len(metas) / 2
+
+
+def test_several_tokenizer_workers():
+    with CpuServer(MODEL, [*FLAGS, "--tokenizer-worker-num", 2], env=SETTINGS) as server:
+        client = Client(server.url, timeout=120)
+        metas = steer(client, dict)
+        for _ in range(4):
+            client.generate(range(1, 100), 2)
+        eventually(lambda: server.log().count("unified-cache: explain") == 4)
+        assert ("explanations are only in the log" in server.log()) == BEFORE_1_0
+    expected = [None if BEFORE_1_0 else meta["cached_tokens"] for meta in metas]
+    assert [meta.get("unified_cache", {}).get("hit_tokens") for meta in metas] == expected
+
+
+def test_a_prefill_server_retains_and_explains():
+    rng, fields = random.Random(0), {"kv_hints": retain(600)}
+    with disaggregated(MODEL, FLAGS, env=SETTINGS) as pair:
+        metas = steer(pair, lambda: fields)
+        prompts = [rng.choices(range(1, 500), k=200) for _ in range(13)]
+        for prompt in prompts:
+            pair.generate(prompt, 2)
+            fields = {}
+        hits = [pair.generate([*prompt, 1], 2).cached_tokens for prompt in prompts[:2]]
+        assert hits[0] >= 160 and hits[1] == 0
+        assert f'"hit_tokens": {hits[0]},' in pair.prefill.log()
+        assert not any("unified_cache" in meta for meta in metas)
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

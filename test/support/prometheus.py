@@ -1,0 +1,71 @@
+"""A real Prometheus on loopback, and the queries that the repository ships for it."""
+
+import json
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import yaml
+
+from support.commands import ROOT
+from support.operations import call
+
+ALERTS = ROOT / "monitoring" / "alerts.yml"
+RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
+DASHBOARD = json.loads((ROOT / "monitoring" / "grafana-dashboard.json").read_text())
+
+
+def program(name):
+    assert shutil.which(name), f"{name} is missing. Install Debian's or conda-forge's prometheus."
+    return name
+
+
+def eventually(condition, seconds=60):
+    for _ in range(10 * seconds):
+        with suppress(httpx.HTTPError):
+            if result := condition():
+                return result
+        time.sleep(0.1)
+    raise AssertionError(f"it did not happen within {seconds} s")
+
+
+class Prometheus:
+    def __init__(self, url):
+        self._url = url
+
+    def get(self, path, **parameters):
+        return call(str(httpx.URL(f"{self._url}/api/v1/{path}", params=parameters))).json()["data"]
+
+    def query(self, expression):
+        """Each series' labels and value. Grafana's variables have their defaults."""
+        expression = expression.replace("$instance", ".*").replace("$__rate_interval", "1h")
+        found = self.get("query", query=expression)["result"]
+        return [(series["metric"], float(series["value"][1])) for series in found]
+
+
+@contextmanager
+def scraping(server_url, folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    target = {"targets": [server_url.removeprefix("http://")]}
+    config = {
+        "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [{"job_name": "sglang", "static_configs": [target]}],
+    }
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    flags = [
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/data",
+        f"--web.listen-address={address}",
+    ]
+    with subprocess.Popen([program("prometheus"), *flags], stderr=subprocess.DEVNULL) as process:
+        try:
+            prometheus = Prometheus(f"http://{address}")
+            eventually(lambda: prometheus.query("up == 1"))
+            yield prometheus
+        finally:
+            process.kill()
