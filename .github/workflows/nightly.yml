@@ -24,8 +24,8 @@ jobs:
       - uses: actions/setup-python@e797f83bcb11b83ae66e0230d6156d7c80228e7c # v6.0.0
         with:
           python-version: "3.11"
-      - run: | # for the Mooncake store, which runs in a private network
-          sudo apt-get update && sudo apt-get install -y libibverbs1
+      - run: | # for the dashboard, and for the Mooncake store, which runs in a private network
+          sudo apt-get update && sudo apt-get install -y --no-install-recommends libibverbs1 prometheus
           sudo sysctl -e kernel.apparmor_restrict_unprivileged_userns=0
       - run: >-
           python3 scripts/test.py --suite unit --suite server --suite nightly

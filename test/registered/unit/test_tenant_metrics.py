@@ -91,9 +91,9 @@ def test_tenants_that_come_once_are_summed_and_leave_labels_for_a_regular():
 
 
 def test_an_operators_label_of_the_same_name_gives_way():
-    with exporting(server_args={"extra_metric_labels": {"tenant": "x", "pool": "y"}}) as server:
+    with exporting(server_args={"extra_metric_labels": {"tenant": "x", "zone": "y"}}) as server:
         server.serve(text(9))
-        assert read(MISSES, tenant="none", pool="y") == 9
+        assert read(MISSES, tenant="none", zone="y") == 9
 
 
 @pytest.mark.parametrize(
