@@ -8,11 +8,12 @@ from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext, default_radix_cache_factory
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache as StockCache
-from sglang.srt.runtime_context import get_disagg, publish_role
+from sglang.srt.runtime_context import get_disagg, get_schedule, publish_role
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.cache import Cache
 from unified_cache.adapter.monitoring import explanation, server_info
+from unified_cache.adapter.profiling import forget_trial_prefills
 from unified_cache.adapter.refusals import (
     Model,
     Refusal,
@@ -57,6 +58,8 @@ def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefix
         cache.init_hicache(context.server_args, context.params)
         counter = cache.cache_controller.layer_done_counter
         context.tp_worker.register_hicache_layer_transfer_counter(counter)
+    if get_schedule().enable_dynamic_chunking:
+        forget_trial_prefills()
     if (context.is_hybrid_swa or context.is_hybrid_ssm) and publish_role() == "scheduler":
         report(chosen(), cache.monitor.leads)
     if publish_role() == "scheduler":

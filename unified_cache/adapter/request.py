@@ -17,9 +17,8 @@ class RequestRecord:
     """None between a release and the next match."""
     misses: Sequence[int] | None = None
     """Tokens for each reason, from the first admission on. Empty if the request does not count."""
-    hit: int = 0
-    seen: int = 0
-    """How much of the prompt was known then. It and the hit are kept only to explain them."""
+    found: tuple[int, int] | None = None
+    """The hit and how much of the prompt was known then, if they are to be explained."""
     is_logged: bool = False
     hint: Hint | None = None
     recording: tuple[float, Namespace] | None = None

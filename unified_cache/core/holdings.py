@@ -35,7 +35,7 @@ class RankedHoldings(Holdings):
 
     def __init__(self, tenant_of: TenantOf, pools: int, slot_bytes: tuple[int, ...]) -> None:
         super().__init__(tenant_of, pools)
-        self._weights = slot_bytes or (1,) * pools
+        self.weights = slot_bytes or (1,) * pools
         self.rankings = [Ranking() for _ in range(1 if slot_bytes else pools)]
 
     def ranking(self, pool: int) -> "Ranking":
@@ -43,7 +43,7 @@ class RankedHoldings(Holdings):
 
     def add(self, pool: int, node: Node, slots: int) -> None:
         super().add(pool, node, slots)
-        self.ranking(pool).add(self.tenant_of(node.namespace), slots * self._weights[pool])
+        self.ranking(pool).add(self.tenant_of(node.namespace), slots * self.weights[pool])
 
 
 class Ranking:

@@ -39,19 +39,21 @@ class TenantCap(RankedHoldings):
 
     def admitted(self, tenant: str) -> None:
         self._admissions += 1
+        self.wants_room(tenant)
+
+    def wants_room(self, tenant: str) -> None:
         if tenant in self._last_seen:
             self._last_seen[tenant] = self._admissions
             self._last_seen.move_to_end(tenant)
 
     def payers(self, pool: int) -> list[str]:
-        """The tenants to take a victim from, in order, before asking the policy."""
+        """The tenants that are over the cap, largest first."""
         ranking = self.ranking(pool)
-        payers = ranking.above(self._share * ranking.total, _MOST_TRIED)
-        if payers:
-            tenant, seen = next(iter(self._last_seen.items()))
-            if self._admissions - seen > IDLE_ADMISSIONS:
-                payers.insert(0, tenant)
-        return payers
+        return ranking.above(self._share * ranking.total, _MOST_TRIED)
+
+    def idle_tenant(self) -> str | None:
+        tenant, seen = next(iter(self._last_seen.items()))
+        return tenant if self._admissions - seen > IDLE_ADMISSIONS else None
 
 
 class CappedQueue(EvictionQueue):
@@ -68,6 +70,7 @@ class CappedQueue(EvictionQueue):
         super().__init__(rank, evictable, protections)
         self.of_tenant: dict[str, EvictionQueue] = {}
         self._new_queue = partial(EvictionQueue, rank, evictable, protections)
+        self._is_awaited = protections.is_awaited
         self._cap = cap
         self._pool = pool
 
@@ -95,9 +98,18 @@ class CappedQueue(EvictionQueue):
         return None if first is None else first[1][-1]
 
     def first(self) -> tuple[int, Entry] | None:
-        for turn, tenant in enumerate(self._cap.payers(self._pool), -_MOST_TRIED - 1):
-            queue = self.of_tenant.get(tenant)
-            if queue is not None and (victim := queue.peek()) is not None:
-                return turn, queue.entries[victim]
+        payers = self._cap.payers(self._pool)
+        while payers and (idle := self._cap.idle_tenant()) is not None:
+            entry = self._first_of(idle)
+            if entry is not None and not self._is_awaited(entry[-1]):
+                return -_MOST_TRIED - 1, entry
+            self._cap.wants_room(idle)  # it has retained the rest, or a session holds it
+        for turn, tenant in enumerate(payers, -_MOST_TRIED):
+            if (entry := self._first_of(tenant)) is not None:
+                return turn, entry
         victim = super().peek()
         return None if victim is None else (0, self.entries[victim])
+
+    def _first_of(self, tenant: str) -> Entry | None:
+        queue = self.of_tenant.get(tenant)
+        return None if queue is None or (victim := queue.peek()) is None else queue.entries[victim]

@@ -16,7 +16,8 @@ def own_path(node: Node, hit: int, made: Container[Record] = ()) -> Iterator[Nod
         if node.resumable and (record := node.record) is not None and record not in made:
             # Only a conversation's own client has its output. Anyone may have its first prompt.
             sent_output_back |= node.kind == Kind.OUTPUT_END
-            if node.end > hit or record.reuses > 1 or not (record.turn or sent_output_back):
+            is_a_turn = record.turn or (sent_output_back and node.kind != Kind.FORK)
+            if node.end > hit or record.reuses > 1 or not is_a_turn:
                 return
         yield node
         node = node.parent

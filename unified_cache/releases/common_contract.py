@@ -172,6 +172,7 @@ USES: Uses = {
         hicache_storage_prefetch_policy download_dir dtype json_model_override_args kv_cache_dtype
         load_format lora_paths model_impl model_path quantization quantization_param_path revision
         weight_version schedule_low_priority_values_first tokenizer_worker_num
+        enable_dynamic_chunking
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

@@ -47,7 +47,7 @@ def steer(client, fields):
     "flags",
     [
         ["--tp-size", 2, *HOST_TIER],
-        ["--pp-size", 2],
+        ["--pp-size", 2, "--enable-dynamic-chunking"],
         [
             "--tp-size",
             2,

@@ -25,6 +25,7 @@ from support.operations import call
 from support.prometheus import DASHBOARD, RULES, eventually, scraping
 from support.stores import stored_bytes
 from unified_cache.core.misses import REASONS
+from unified_cache.cpu.arithmetic import WIDTH
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -265,6 +266,13 @@ def watched(tmp_path_factory):
                 Client(server.url).flush()
                 client.ask(prompt, cache_salt=SALT)
                 scraped()
+            too_short_to_store = text(150, 7)
+            client.ask(too_short_to_store, cache_salt=SALT)
+            for seed in range(300, 324):
+                client.ask(text(700, seed), cache_salt=SALT, priority=1)
+            client.ask(too_short_to_store, cache_salt=SALT)
+            stored_bytes(folder / "store")
+            Client(server.url).flush()
             for path in (folder / "store").glob("*.bin"):
                 path.write_bytes(bytes(path.stat().st_size))
             client.ask(text(700, 0), cache_salt=SALT)
@@ -281,9 +289,9 @@ def test_an_explanation_names_each_tier(watched):
 
 
 def test_a_tenants_bytes_are_those_of_its_slots(watched):
-    # Each of the model's slots of KV holds two vectors of 16 single-precision numbers.
+    size = 640 * 2 * WIDTH * 4  # the last prompt's keys and values, in single precision
     query = 'sglang:unified_cache_tenant_resident_bytes{tenant="search", pool="kv", tier="device"}'
-    eventually(lambda: [size for _, size in watched.prometheus.query(query)] == [640 * 128])
+    eventually(lambda: [value for _, value in watched.prometheus.query(query)] == [size])
 
 
 @pytest.mark.parametrize("title", PANELS)

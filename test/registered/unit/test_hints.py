@@ -58,7 +58,7 @@ def test_a_lifetime_runs_from_the_end_of_the_request(layout, clock):
         assert (resumes(server, slow), resumes(server, brief)) == (True, False)
         clock.seconds += 2
         flood(server, 10)
-        assert not server.engine.cache.contents.hints.retention.has_holds()
+        assert not any(retained(server.engine.cache.contents.device))
         assert outcomes(server) == {"retained": 2}
 
 
@@ -117,6 +117,17 @@ def test_a_hog_gives_way_to_another_tenant_or_a_shorter_lifetime(hog, agent):
         turn = server.serve(text(260), **retain(agent))
         flood(server, **retain(3600), **hog)
         assert resumes(server, turn)
+
+
+@pytest.mark.parametrize("tokens", [1700, 2300], ids=["fits alone", "does not"])
+def test_a_large_brief_retain_does_not_cost_others_theirs(tokens, clock):
+    with traffic(None, **POOLS) as server:
+        turns = [server.serve(text(260), **retain()) for _ in range(5)]
+        server.serve(text(tokens), **retain(1))
+        clock.seconds += 5
+        flood(server)
+        check_hints(server.engine.cache.contents)
+        assert all(resumes(server, turn) for turn in turns)
 
 
 def test_a_retained_document_outlasts_the_questions_about_it():
@@ -195,6 +206,29 @@ def test_a_released_conversation_goes_first_and_whole(shape, earlier):
         assert outcomes(server)["released"] == 1
 
 
+@pytest.mark.parametrize("reply", [3, 8, 40])
+def test_a_retained_conversation_can_be_released_afterwards(reply):
+    with serving(policy=None, page=16) as server:
+        turn = server.serve(text(260), reply, **retain())
+        server.serve([*turn.prompt, *turn.output], **release())
+        assert not any(retained(server.engine.cache.contents.device))
+
+
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+@pytest.mark.parametrize("turns", [1, 2])
+def test_releasing_clients_keep_their_system_prompt_through_eviction(shape, turns):
+    with traffic(None, shape=shape, **POOLS) as server:
+        system, hits = text(512), []
+        for _ in range(8):
+            hints = [*[{}] * (turns - 1), release()]
+            turn = server.serve(system + text(100), 70, **hints[0])
+            hits.append(turn.hit)
+            for hint in hints[1:]:
+                server.serve(follow_up(turn, 90), 70, **hint)
+            flood(server, 5)
+        assert min(hits[3:]) >= 512
+
+
 def released_depths(server):
     device = server.engine.cache.contents.device
     return [
@@ -241,7 +275,7 @@ class TestNobodyReleasesWhatAnotherUses:
         ending = server.submit(follow_up(turn, 200), 1, **release())
         while ending.remaining:
             server.prefill()
-        assert min(released_depths(server)) >= len(turn.prompt)
+        assert all(depth >= len(turn.prompt) for depth in released_depths(server))
 
     def test_another_salt(self, server):
         turn = converse(server, text(200), 2)

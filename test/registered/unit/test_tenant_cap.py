@@ -6,6 +6,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.hints import retain
 from support.scheduler import text
 from support.traffic import traffic
 from unified_cache.core import tenant_cap
@@ -35,14 +36,16 @@ def test_a_tenant_fills_the_pool_until_another_wants_the_room():
         assert tokens_of(server, "first") <= 4096 + 512
 
 
-def test_a_tenant_that_has_gone_loses_its_room(monkeypatch):
+def test_a_tenant_that_has_gone_loses_its_room_unless_it_has_retained_it(monkeypatch):
     monkeypatch.setattr(tenant_cap, "IDLE_ADMISSIONS", 100)
     with traffic(None, environment=CAP, **POOLS) as server:
+        server.serve(text(512), cache_salt="paused", **retain())
         flood(server, 8, "gone")
         flood(server, 99, "bulk")
         assert tokens_of(server, "gone") == 8 * 512
         flood(server, 12, "bulk")
         assert tokens_of(server, "gone") == 0
+        assert tokens_of(server, "paused") == 512
 
 
 def test_the_ranking_agrees_with_sorting():

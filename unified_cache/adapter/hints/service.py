@@ -56,7 +56,7 @@ class Hints:
     def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
         """Call for every request once there is a `retention`, as with `stored` and `ended`."""
         retention, releases = self._parts()
-        if hint is not None or (retention.has_evicted and retention.has_holds()):
+        if hint is not None or retention.needs_time():
             self._read_clock(retention)
         answers = retention.resumed(point, key)
         if hint is None:

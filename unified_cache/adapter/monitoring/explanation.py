@@ -31,16 +31,17 @@ class _Streamer(Protocol):
 def explain(req: Req) -> dict[str, object] | None:
     """Of its first admission, as SGLang's `cached_tokens` is. None if it has had none."""
     record = record_of(req)
-    if not record.misses:
+    if record.found is None or record.misses is None:
         return None
+    hit, seen = record.found
     host, storage = req.cached_tokens_host, req.cached_tokens_storage
-    by_tier = {"device": record.hit - host - storage, "host": host, "storage": storage}
+    by_tier = {"device": hit - host - storage, "host": host, "storage": storage}
     return {
-        "hit_tokens": record.hit,
+        "hit_tokens": hit,
         "tier": next((tier for tier in reversed(by_tier) if by_tier[tier]), None),
         "hit_tokens_by_tier": by_tier,
         "miss_tokens": dict(zip(REASONS, record.misses, strict=True)),
-        "diverged_at": record.seen,
+        "diverged_at": seen,
     }
 
 

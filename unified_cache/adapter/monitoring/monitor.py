@@ -18,6 +18,7 @@ from unified_cache.adapter.monitoring.tenants import Tenants
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.request import RequestRecord
+from unified_cache.adapter.role import Role, current_role
 from unified_cache.adapter.settings import open_recorder
 from unified_cache.adapter.sizing.hooks import chosen
 from unified_cache.adapter.tenancy import Tenancy
@@ -79,8 +80,9 @@ class Monitor:
         self._hits += hit
         self._misses = list(map(add, self._misses, record.misses or ()))
         self._requests += 1
-        if self._explains:
-            record.hit, record.seen = hit, min(max(hit, seen), len(req.origin_input_ids))
+        # A decode server reports the prefill server's hit, of which it knows nothing more.
+        if self._explains and current_role() in (Role.STANDALONE, Role.PREFILL):
+            record.found = hit, min(max(hit, seen), len(req.origin_input_ids))
         if self.metrics is not None:
             self.tenants.admitted(self._pools.tenant_of(req), (hit, *(record.misses or ())))
         if self._crowding is not None:
@@ -98,7 +100,7 @@ class Monitor:
             output = req.output_ids[: req.finished_len]
             self.recorder.add(*record.recording, req.origin_input_ids, output)
             record.recording = None
-        if self._explains and record.misses and not record.is_logged:
+        if record.found is not None and not record.is_logged:
             record.is_logged = True
             explanation.log(req)
         if self.metrics is not None and idle:

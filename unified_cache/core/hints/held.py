@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from unified_cache.core.holdings import RankedHoldings, TenantOf
+from unified_cache.core.holdings import RankedHoldings, Ranking, TenantOf
 from unified_cache.core.node import Node
 from unified_cache.core.protection import Protection
 from unified_cache.core.slots import FULL, STATE, WINDOW
@@ -55,6 +55,8 @@ class Held(TreeObserver):
         self.protected: dict[Hold, _Charge] = {}
         self.holdings = RankedHoldings(tenant_of, len(tier.components), tier.shape.slot_bytes)
         self.limits = limits
+        self.displaced: dict[Hold, None] = {}
+        """Those that were granted and then had to give way. They are first to get room back."""
         self._tier = tier
         # Counted as locks are, so that KV which many holds share is charged once.
         self._paths: dict[Node, int] = {}
@@ -72,8 +74,11 @@ class Held(TreeObserver):
                     emptied.append(first_to_end)
             self.holds.setdefault(point, []).append(hold)
             self.points.setdefault(hold, {})[point] = window_starts
-        self._protect(hold)
-        self._fit()
+        if self._fits_alone(self.points[hold]):
+            self._protect(hold)
+            self._fit()
+        else:
+            self._unprotect(hold)
         return emptied
 
     def take(self, hold: Hold, point: Node) -> bool:
@@ -87,6 +92,7 @@ class Held(TreeObserver):
                 self._protect(hold)
             return False
         del self.points[hold]
+        self.displaced.pop(hold, None)
         self._unprotect(hold)
         return True
 
@@ -94,6 +100,15 @@ class Held(TreeObserver):
         self._unprotect(hold)
         for point in list(self.points.get(hold, ())):
             self.take(hold, point)
+
+    def refill(self) -> None:
+        """Call when holds have ended."""
+        while self.displaced:
+            self._protect(hold := next(reversed(self.displaced)))
+            if self._overfull() is not None:
+                self._unprotect(hold)
+                self.displaced[hold] = None
+                return
 
     def continued(self, hold: Hold) -> None:
         """After one use it was probably a conversation's turn. After more it is a shared prefix."""
@@ -110,19 +125,31 @@ class Held(TreeObserver):
 
     def _fit(self) -> None:
         """Whoever has the most gives way, and first with what it wants for longest."""
-        for ranking, limit in zip(self.holdings.rankings, self.limits, strict=True):
-            while ranking.total > limit:
-                if self._superseded:
-                    self._unprotect(next(iter(self._superseded)))
-                else:
-                    (tenant,) = ranking.above(0, 1)
-                    self._unprotect(self._by_end[tenant][-1][-1])
+        while (ranking := self._overfull()) is not None:
+            if self._superseded:
+                self._unprotect(next(iter(self._superseded)))
+            else:
+                (tenant,) = ranking.above(0, 1)
+                self._unprotect(hold := self._by_end[tenant][-1][-1])
+                if hold.is_granted:
+                    self.displaced[hold] = None
+
+    def _overfull(self) -> Ranking | None:
+        rankings = zip(self.holdings.rankings, self.limits, strict=True)
+        return next((ranking for ranking, limit in rankings if ranking.total > limit), None)
+
+    def _fits_alone(self, points: Points) -> bool:
+        sizes = [(FULL, max(point.end for point in points)), *self._snapshots(points)]
+        if len(self.limits) > 1:
+            return all(slots <= self.limits[pool] for pool, slots in sizes)
+        return sum(slots * self.holdings.weights[pool] for pool, slots in sizes) <= self.limits[0]
 
     def _protect(self, hold: Hold) -> None:
         """With the points that it has now."""
         points, before = self.points[hold], self.protected.get(hold)
         self.protected[hold] = charge = _Charge(tuple(points), self._snapshots(points))
         self._charge(charge, 1)
+        self.displaced.pop(hold, None)
         if before is not None:
             self._charge(before, -1)
         else:

@@ -60,9 +60,10 @@ class Releases:
         self, releases: "_TierReleases", node: Node, attempt: Attempt, own: Container[Record]
     ) -> bool:
         """Go up from a node for as long as the path is one conversation's."""
-        released = False
+        # The history may know of others whose branches have been evicted.
+        released, shared = False, attempt.fork if attempt.fork > attempt.kv_depth else 0
         for above in own_path(node, attempt.hit, own):
-            if self._is_held(above) or releases.leads_elsewhere(above):
+            if above.start < shared or self._is_held(above) or releases.leads_elsewhere(above):
                 break
             releases.put(above, released := True)
         return released

@@ -28,8 +28,7 @@ class Retention(TierObserver):
         """The device comes first. Build it after the host tier, which saves what that drops."""
         self.held = {tier: Held(tier, limit, tenant_of) for tier, limit in limits.items()}
         self.now = 0
-        self.has_evicted = False
-        """Since `now` was last set. Until then, nothing depends on whether a hold has ended."""
+        self._has_evicted = False
         self._device = next(iter(limits))
         self._outcomes = outcomes
         self._numbers = count()
@@ -38,16 +37,19 @@ class Retention(TierObserver):
             tier.observe(self)
             tier.on_drop.append(partial(self._dropping, tier))
 
-    def has_holds(self) -> bool:
-        return any(held.points for held in self.held.values())
+    def needs_time(self) -> bool:
+        """Whether anything depends on which holds have ended since `now`."""
+        return any(h.displaced or (h.points and self._has_evicted) for h in self.held.values())
 
     def is_held(self, node: Node) -> bool:
         return any(node in held.holds for held in self.held.values())
 
     def advance(self, now: int) -> None:
-        self.now, self.has_evicted = now, False
+        self.now, self._has_evicted = now, False
         while self._by_end and self._by_end[0][0] <= now:
             self.end(self._by_end[0][-1])
+        for held in self.held.values():
+            held.refill()
 
     def open(self, tenant: str, lifetime: int) -> Hold:
         return Hold(next(self._numbers), tenant, lifetime, self.now + lifetime)
@@ -114,7 +116,7 @@ class Retention(TierObserver):
                 self.end(displaced)
 
     def _dropping(self, tier: Tier, point: Node, _: int | None) -> None:
-        self.has_evicted = True
+        self._has_evicted = True
         held = self.held[tier]
         for hold in tuple(held.holds.get(point, ())):
             if held.take(hold, point) and not self._has_points(hold):
@@ -126,5 +128,7 @@ class Retention(TierObserver):
 
 
 def _has_reply(key: Key, hold: Hold) -> bool:
-    end = hold.reply_at + len(hold.reply) // TOKEN_BYTES
-    return bool(hold.reply) and end <= key.length and key.span(hold.reply_at, end) == hold.reply
+    """The key lacks the prompt's last token, which may be the reply's."""
+    end = min(hold.reply_at + len(hold.reply) // TOKEN_BYTES, key.length)
+    is_long_enough = end - hold.reply_at >= _SHORTEST_REPLY - 1
+    return is_long_enough and hold.reply.startswith(key.span(hold.reply_at, end))
