@@ -9,6 +9,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.disaggregation import disaggregated
 from support.hints import action, envelope
+from support.kl import OUR_CACHE
 from support.operations import read_metrics
 from support.prometheus import eventually
 from support.release import BEFORE_1_0
@@ -18,7 +19,7 @@ from unified_cache.tools.client import Client
 
 register_cpu_ci(est_time=300, suite="nightly")
 
-MODEL = ExactModel("MSFMSF")
+MODEL = ExactModel("MSFMSF", vocab_size=10_000)  # SGLang's trial prefills need that many
 FLAGS = [*SMALL_POOLS, *PAGED, "--enable-metrics"]
 SETTINGS = {"UNIFIED_CACHE_EXPLAIN": "1", "UNIFIED_CACHE_TENANT_SHARE": "0.5"}
 
@@ -64,6 +65,7 @@ def steer(client, fields):
 def test_ranks_are_exact_while_lifetimes_end(flags):
     rng = random.Random(0)
     with CpuServer(MODEL, [*FLAGS, *flags], env=SETTINGS) as server:
+        assert "Failed to profile" not in server.log()
         client = Client(server.url, timeout=120)
         metas = steer(
             client,
@@ -83,7 +85,9 @@ def test_ranks_are_exact_while_lifetimes_end(flags):
 
 
 def test_several_tokenizer_workers():
-    with CpuServer(MODEL, [*FLAGS, "--tokenizer-worker-num", 2], env=SETTINGS) as server:
+    # A worker of 0.5.23 loads no plugin, and so could not read the exact model's config.
+    flags = [*OUR_CACHE, "--max-total-tokens", 512, "--tokenizer-worker-num", 2]
+    with CpuServer("distilbert/distilgpt2", flags, env=SETTINGS) as server:
         client = Client(server.url, timeout=120)
         metas = steer(client, dict)
         for _ in range(4):
