@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+from unified_cache.adapter.hints.actions import Hint
 from unified_cache.adapter.hints.service import Hints
 from unified_cache.adapter.host.tier import HostHit, HostTier
 from unified_cache.adapter.margins import Margins
@@ -79,7 +80,7 @@ class Admission:
         if restores and not attempt.admitted:
             # The scheduler must know now where to track; other forks can wait for admission.
             self._usage.look_up(attempt, key, point, depth)
-            state_fork = self._choose_state_fork(attempt)
+            state_fork = self._choose_state_fork(req, attempt)
             if self._margins is not None:
                 attempt.margin = None
                 self._margins.place(req, attempt, depth)
@@ -89,22 +90,31 @@ class Admission:
             state_fork = self._matcher.on_state_grid(kv_depth)
         return Hit(point, point.end, on_host, kv_depth, state_fork)
 
-    def _choose_state_fork(self, attempt: Attempt) -> int:
+    def _choose_state_fork(self, req: Req, attempt: Attempt) -> int:
         """Where to track a state for other requests, or 0."""
         fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
         attempt.passed_fork = attempt.passed_end = 0
         if fork > attempt.hit and attempt.length - fork < self._one_state_within:
-            if not self._policy.prefers_fork(attempt, fork):
+            hint = self._hint_of(req)
+            will_return = hint is not None and hint.lifetime and end > fork
+            is_wanted = attempt.is_third_at(fork) or not will_return
+            if not (is_wanted and self._policy.prefers_fork(attempt, fork)):
                 fork, attempt.passed_fork = 0, fork
             elif end > fork:
                 attempt.passed_end = end
         return fork
 
+    def _hint_of(self, req: Req) -> Hint | None:
+        record = record_of(req)
+        if req.kv_hints is not None and not record.has_read_hint:
+            record.hint, record.has_read_hint = self._hints.read(req.kv_hints), True
+        return record.hint
+
     def allocated(self, req: Req) -> None:
         """A chunk has its slots: the first sure sign that a match is really used."""
         record = record_of(req)
-        if req.kv_hints is not None and record.misses is None:
-            record.hint = self._hints.read(req.kv_hints)
+        if req.kv_hints is not None:
+            self._hint_of(req)
         # A streaming session's turn resumes from the session, whatever the tree has.
         attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
         if record.misses is None:  # a request counts at its first admission only

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from unified_cache.core.history import Chain
 from unified_cache.core.node import Node
-from unified_cache.core.record import Record
+from unified_cache.core.record import Kind, Record
 
 
 class Margin(NamedTuple):
@@ -68,6 +68,11 @@ class Attempt:
     chain: Chain | None = None
     point: Node | None = None
     """Where it resumed, or has stored its latest checkpoint."""
+
+    def is_third_at(self, fork: int) -> bool:
+        """Whether two other requests have parted there, or deeper."""
+        origin = self.origin
+        return origin is not None and origin.depth >= fork and origin.kind == Kind.FORK
 
     @property
     def kept_margin(self) -> int:

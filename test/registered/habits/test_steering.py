@@ -75,7 +75,7 @@ def small_tenants_hits(server, bulk_requests, **bulk_fields):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_a_small_tenant_keeps_its_hits_beside_a_bulk_job(layout):
     hits = []
-    for bulk_requests, environment in (0, {}), (24, CAP), (24, {}):
+    for bulk_requests, environment in (0, {}), (40, CAP), (40, {}):
         with traffic(None, environment=environment, **POOLS | layout) as server:
             hits.append(small_tenants_hits(server, bulk_requests))
     alone, capped, uncapped = hits

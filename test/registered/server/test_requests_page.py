@@ -266,11 +266,8 @@ def watched(tmp_path_factory):
                 Client(server.url).flush()
                 client.ask(prompt, cache_salt=SALT)
                 scraped()
-            too_short_to_store = text(150, 7)
-            client.ask(too_short_to_store, cache_salt=SALT)
-            for seed in range(300, 324):
-                client.ask(text(700, seed), cache_salt=SALT, priority=1)
-            client.ask(too_short_to_store, cache_salt=SALT)
+            for seed in [*range(300, 400), *range(300, 310)]:  # too short for the store
+                client.ask(text(150, seed), cache_salt=SALT, priority=seed)
             stored_bytes(folder / "store")
             Client(server.url).flush()
             for path in (folder / "store").glob("*.bin"):

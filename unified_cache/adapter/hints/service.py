@@ -71,7 +71,8 @@ class Hints:
     def stored(self, attempt: Attempt, point: Node) -> None:
         """The next turn may need the prompt's end, which nothing locks while the request runs."""
         running = self._running.get(attempt.mark)
-        if running is not None and point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END):
+        stands_in = point.kind == Kind.FORK and attempt.passed_end
+        if running is not None and (stands_in or point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)):
             self._keep(running, point)
 
     def ended(self, hint: Hint | None, attempt: Attempt | None, req: Req, is_over: bool) -> None:
@@ -99,7 +100,9 @@ class Hints:
             self._keep(running, point)
             while point.end > prompt:
                 point = previous_point(point)
-            if point.end and point.kind != Kind.FORK:  # a short turn makes no point of its own
+            # A short turn makes no point of its own. Others keep a fork that they share in use.
+            is_shared = point.kind == Kind.FORK and point.record and point.record.reuses > 1
+            if point.end and not is_shared:
                 self._keep(running, point)
         self._starting[hold] = self._clock.local()
         reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()

@@ -226,7 +226,7 @@ class Adaptive(Policy):
         at_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
         if at_end.chance() <= output_end.chance():
             return True  # the next turn will resume from the output's end
-        if (origin := attempt.origin) and origin.depth >= fork and origin.kind == Kind.FORK:
-            return True  # a third request passes here, and one checkpoint will serve all the rest
+        if attempt.is_third_at(fork):
+            return True  # one checkpoint will serve all the rest
         at_fork = self._groups.other(groups.FORK)
         return at_fork.worth() * (fork - attempt.hit) > at_end.worth() * (attempt.length - fork)
