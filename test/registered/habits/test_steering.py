@@ -16,7 +16,7 @@ from unified_cache.adapter.monitoring.tenants import MOST_UNNAMED
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
-register_cpu_ci(est_time=200, suite="nightly")
+register_cpu_ci(est_time=450, suite="nightly")
 
 POOLS = {"tokens": 16384, "window_tokens": 4096, "states": 48, "page": 16, "window": 64}
 CAP = {"UNIFIED_CACHE_TENANT_SHARE": "0.5"}

@@ -42,6 +42,7 @@ FLAGS = f"""
 TIERS = """
     --enable-hierarchical-cache --hicache-ratio 2 --hicache-storage-backend file
     --hicache-storage-prefetch-policy wait_complete
+    --hicache-storage-backend-extra-config {"prefetch_threshold":256}
 """
 SALT = "salt-of-the-search-team"
 
