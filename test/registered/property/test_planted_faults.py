@@ -33,7 +33,7 @@ EPISODES = [
         for episode in range(len(CHOICES["shape"]) * POLICIES)
     ],
     *[(episode, on_shared_pools(episode)) for episode in range(POLICIES)],
-    *[(episode, with_storage(episode)) for episode in range(42)],
+    *[(episode, with_storage(episode)) for episode in range(48)],
 ]
 STEPS = 150
 FAULTS = []
