@@ -104,10 +104,7 @@ class HostTier:
     def restored(self, attempt: Attempt, point: Node) -> None:
         """A request resumes from a point on the device."""
         attempt.resumes_output = point.kind == Kind.OUTPUT_END
-        if not self._write_back:
-            self._back_up(point)
-        if self._backing is not None and point in self._twins:
-            self._backing.used(self._twins[point])
+        self.keep(point)
 
     def released(self, attempt: Attempt) -> None:
         """Its next turn needs its last point, even if that is not the end of its output."""
@@ -115,7 +112,7 @@ class HostTier:
             self._backing.used(self._twins[attempt.point])
 
     def keep(self, point: Node) -> Node | None:
-        """A client will be back for a point of the device. Return its twin, if it has one now."""
+        """A request has a use for a point of the device. Return its twin, if it has one now."""
         if not self._write_back:
             self._back_up(point)
         if self._backing is not None and point in self._twins:
