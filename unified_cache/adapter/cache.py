@@ -181,10 +181,10 @@ class Cache(BasePrefixCache):
         )
 
     def _match_result(self, hit: Hit) -> MatchResult:
-        handle, device_depth, on_host, kv_depth, state_fork = hit
-        depth, from_host = device_depth, {}
+        handle, on_host, kv_depth = hit.handle, hit.host, hit.kv_depth
+        depth, from_host = hit.depth, {}
         if on_host is not None and self.contents.host is not None:
-            depth, missing = on_host.depth, on_host.depth - device_depth
+            depth, missing = on_host.depth, on_host.depth - hit.depth
             windows = [min(window.length, missing) for window in self.contents.host.tier.windows]
             from_host = {
                 "host_hit_length": missing,
@@ -192,13 +192,13 @@ class Cache(BasePrefixCache):
                 **self.window_host_hits(windows),
             }
         return MatchResult(
-            device_prefix_len=device_depth,
+            device_prefix_len=hit.depth,
             last_device_node=handle,
             last_host_node=on_host or handle,
             best_match_node=on_host or handle,
             full_kv_hit_length=kv_depth,
             swa_branching_seqlen=kv_depth if kv_depth > depth and self.pools.windows else None,
-            mamba_branching_seqlen=state_fork if state_fork > depth else None,
+            mamba_branching_seqlen=hit.state_fork if hit.state_fork > depth else None,
             **from_host,
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import mul
+from operator import attrgetter, mul
 from time import perf_counter
 
 from unified_cache.adapter.host.tier import HostTier
@@ -19,6 +19,7 @@ _BATCH_SHARE = 64
 _MOST_UPCOMING = 1 << 15
 # In shared memory every free is costly, and so is asking whether an allocation fits.
 _BYTES_SHARE = 256
+_CACHED, _WAITING = attrgetter("size"), attrgetter("freed.size")
 
 Amounts = list[tuple[int, int]]
 """Pools, in the order in which to evict from them, each with a number of slots."""
@@ -56,8 +57,7 @@ class Evictor:
         parts, started = self._device.components, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        cached = [part.size for part in parts]
-        waiting = [part.freed.size for part in parts]
+        cached, waiting = list(map(_CACHED, parts)), list(map(_WAITING, parts))
         sizes = [
             (pool, cached[pool] + waiting[pool] - amount)
             for pool, amount in amounts
@@ -108,7 +108,7 @@ class Evictor:
     def _drop_cheapest(self, batch: int) -> int:
         """One victim, then any that nobody waits for up to `batch` bytes. Return the bytes."""
         device, freed = self._device, 0
-        before = self._bytes(part.size for part in device.components)
+        before = self._bytes(map(_CACHED, device.components))
         while freed <= batch:
             victims = [
                 (first, pool) for pool, queue in device.queues.items() if (first := queue.first())
@@ -119,21 +119,19 @@ class Evictor:
             if freed and device.protections.is_awaited(entry[-1]):
                 break
             device.evict(pool, 1)
-            freed = before - self._bytes(part.size for part in device.components)
+            freed = before - self._bytes(map(_CACHED, device.components))
         return freed
 
     def _bytes(self, slots: Iterable[int]) -> int:
         return sum(map(mul, self._slot_bytes, slots))
 
     def _next_pool(self, sizes: Amounts) -> int | None:
-        device = self._device
-        ranks = [
-            (first[0], first[1][0], self._policy.rank(pool, first[1][-1]), pool)
-            for pool, size in sizes
-            if device.components[pool].size > size
-            and pool in device.queues
-            and (first := device.queues[pool].first())
-        ]
+        device, ranks = self._device, []
+        for pool, size in sizes:
+            queue = device.queues.get(pool) if device.components[pool].size > size else None
+            if queue is not None and (first := queue.first()) is not None:
+                turn, (level, *_, victim) = first
+                ranks.append((turn, level, self._policy.rank(pool, victim), pool))
         if not ranks:
             return None
         return (min(ranks) if self._policy.ranks_across_pools else ranks[0])[-1]

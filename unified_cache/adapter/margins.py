@@ -21,7 +21,8 @@ class Margins:
     def place(self, req: Req, attempt: Attempt, start: int) -> None:
         """The request's prefill goes on from `start`, from where the grid of states is counted."""
         prompt, step = len(req.origin_input_ids) - self._pools.bigram, self._step
-        early, late = (end - (end - start) % step for end in (prompt - _TOKENS, prompt))
+        early = prompt - _TOKENS - (prompt - _TOKENS - start) % step
+        late = prompt - (prompt - start) % step
         if start < early < late and not req.output_ids:
             attempt.margin = Margin(early, late, self._policy.wants_margin())
         elif attempt.margin is not None and attempt.margin.early > start:

@@ -1,7 +1,5 @@
 """Finds where a prompt can resume. Nothing here changes the cache."""
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from unified_cache.adapter.host.tier import HostHit, HostTier
@@ -9,12 +7,13 @@ from unified_cache.adapter.pools import concatenate
 from unified_cache.core.key import Key
 from unified_cache.core.node import Node, previous_point
 from unified_cache.core.tier import Match, Tier
+from unified_cache.core.untracked import Untracked
 
 Handle = Node | Match
 """SGLang's name for a place on the device. Only a probe that ends within a node gets a `Match`."""
 
 
-class Hit(NamedTuple):
+class Hit(Untracked):
     handle: Handle
     depth: int
     """On the device."""
@@ -64,7 +63,9 @@ class Matcher:
 
     def slots(self, handle: Handle, length: int | None = None) -> Tensor:
         """The FULL slots down to a handle, or the first `length` of them."""
-        node, depth = handle[:2] if isinstance(handle, Match) else (handle, handle.end)
+        node, depth = (
+            handle[:2] if isinstance(handle, Match) else (handle, handle.end)
+        )
         path = concatenate(self._device.tree.pieces(node) or [self._no_slots])
         length = depth if length is None else length
         return path if length == node.end else path[:length]

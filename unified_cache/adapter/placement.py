@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
@@ -17,10 +16,11 @@ from unified_cache.core.policies.base import Policy
 from unified_cache.core.record import Kind
 from unified_cache.core.slots import WINDOW
 from unified_cache.core.tier import Tier
+from unified_cache.core.untracked import Untracked
 from unified_cache.core.usage import Usage
 
 
-class Checkpoint(NamedTuple):
+class Checkpoint(Untracked):
     depth: int
     kind: Kind | None
     """None hands over the KV without making a resume point."""
@@ -57,7 +57,7 @@ class Placement:
 
     def _before_sending(self, req: Req, key: Key) -> Iterator[Checkpoint]:
         """SGLang sends the chunk next, so its duplicates must go now, resume point or not."""
-        end = self._floor(key.length)
+        end = key.length - key.length % self._pools.page
         if end > req.kv.cache_protected_len:
             earliest = min(self._windows.earliest_hit(req, key.length), end)
             if (starts := self._window_starts(req, end, earliest)) is not None:
@@ -93,14 +93,15 @@ class Placement:
         self, req: Req, attempt: Attempt, key: Key, finished: bool
     ) -> Iterator[Checkpoint]:
         """Any position is possible, as long as the request still has the window before it."""
-        prompt, end = len(req.origin_input_ids) - self._pools.bigram, self._floor(key.length)
-        stops = {end: Kind.OUTPUT_END if finished else Kind.CHUNK_END}
-        if attempt.fork > req.kv.cache_protected_len:
-            stops[self._floor(attempt.fork)] = Kind.FORK
-        if end >= self._floor(prompt):
-            stops[self._floor(prompt)] = Kind.PROMPT_END
-        for depth, kind in sorted(stops.items()):
-            due = req.kv.cache_protected_len < depth <= end
+        prompt, page = len(req.origin_input_ids) - self._pools.bigram, self._pools.page
+        end = key.length - key.length % page
+        stops = {
+            end: Kind.OUTPUT_END if finished else Kind.CHUNK_END,
+            attempt.fork - attempt.fork % page: Kind.FORK,
+            prompt - prompt % page: Kind.PROMPT_END,
+        }
+        for depth in sorted(stops):
+            due, kind = req.kv.cache_protected_len < depth <= end, stops[depth]
             if due and self._is_wanted(req, attempt, key, depth, kind):
                 earliest = depth
                 if depth <= prompt and self._device.windows:
@@ -136,6 +137,3 @@ class Placement:
                 start = max(own, wanted)
             starts.append(start)
         return starts
-
-    def _floor(self, length: int) -> int:
-        return length - length % self._pools.page

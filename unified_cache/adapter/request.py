@@ -1,18 +1,17 @@
 """All that the cache knows of one request."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from unified_cache.adapter.hints.actions import Hint
 from unified_cache.adapter.protocols import Req
 from unified_cache.core.attempt import Attempt
 from unified_cache.core.key import Namespace
+from unified_cache.core.untracked import Untracked
 
 _ATTRIBUTE = "unified_cache"
 
 
-@dataclass(slots=True, eq=False)
-class RequestRecord:
+class RequestRecord(Untracked):
     attempt: Attempt | None = None
     """None between a release and the next match."""
     misses: Sequence[int] | None = None

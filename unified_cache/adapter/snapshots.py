@@ -1,7 +1,6 @@
 """Moves mamba states between requests and the tree."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor, float32
@@ -9,9 +8,10 @@ from torch import Tensor, float32
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req
 from unified_cache.adapter.reclaim import Reclaimer
+from unified_cache.core.untracked import Untracked
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Untracked):
     depth: int
     tracking_slot: int | None
     """Which tracking slot holds it, or None for the working slot."""

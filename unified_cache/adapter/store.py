@@ -39,17 +39,17 @@ class Store:
         req: Req | None = None,
     ) -> Lock:
         """The tree takes the row from `anchor` on, and the state. Return a lock on the new end."""
-        device, (depth, kind, window_starts, _) = self._device, checkpoint
+        device, depth, kind = self._device, checkpoint.depth, checkpoint.kind
         node, duplicates = self._adoption.adopt(anchor, key, depth, row, own_window_starts)
         if duplicates is not None:
             self._reclaimer.give_up_duplicates(duplicates, req)
         if kind is None:
-            return device.lock(node, False, window_starts)
+            return device.lock(node, False, checkpoint.window_starts)
         self._usage.checkpoint(attempt, key, node, kind)
         if state is not None:
             device.states.put(node, state)
         lock = device.lock(node, self._locks_states)  # first, so that the point is not queued
-        device.mark(node, window_starts)
+        device.mark(node, checkpoint.window_starts)
         return lock
 
     def insert(self, key: Key, params: InsertParams) -> InsertResult:

@@ -1,14 +1,12 @@
 """One admission of a request, from its match to its release. A retraction begins another."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 from unified_cache.core.history import Chain
 from unified_cache.core.node import Node
 from unified_cache.core.record import Kind, Record
+from unified_cache.core.untracked import Untracked
 
 
-class Margin(NamedTuple):
+class Margin(Untracked):
     """The last position at which a prompt can leave a point is `late`, close to its end."""
 
     early: int
@@ -17,8 +15,7 @@ class Margin(NamedTuple):
     """Whether the point must serve a request that resumes at `early`."""
 
 
-@dataclass(slots=True)
-class Attempt:
+class Attempt(Untracked):
     """All depths count key positions."""
 
     priority: int = 0

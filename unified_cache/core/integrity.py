@@ -36,6 +36,7 @@ def check_integrity(tier: Tier) -> None:
         _check_window(window, nodes, points if tier.shape.needs_windows else set())
     for pool, queue in tier.queues.items():
         _expect(queue.entries.keys() <= points, f"pool {pool} queues what is no resume point")
+        _expect(queue.fallen.keys() <= queue.entries.keys(), f"pool {pool} ranks what it lacks")
         _expect(len(queue.heap) <= 2 * len(queue.entries), f"pool {pool}'s heap is not compacted")
         for node in nodes:
             _expect(node in queue.entries or not queue.evictable(node), "is not queued", node)

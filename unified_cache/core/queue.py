@@ -9,12 +9,15 @@ from unified_cache.core.protection import UNPROTECTED, Level, Protections
 Rank = float | tuple[float, ...]
 Entry = tuple[Level, Rank, int, int, Node]
 
+# The next victim's search ranks this many again at most, and must not stall.
+MOST_FALLEN = 256
+
 
 class EvictionQueue:
     """A heap that is corrected lazily.
 
     A rank may rise, and a node may be locked, without notice: both are found out at the top.
-    Only a fall in rank, or a node that becomes evictable again, needs `push`.
+    A node that becomes evictable again needs `restore`, and one whose rank falls `demote`.
     """
 
     def __init__(
@@ -26,6 +29,7 @@ class EvictionQueue:
         self.evictable = evictable
         self.heap: list[Entry] = []
         self.entries: dict[Node, Entry] = {}
+        self.fallen: dict[Node, None] = {}
         self._rank = rank
         self._level = protections.get
 
@@ -41,17 +45,28 @@ class EvictionQueue:
         elif queued is not None:
             self.discard(node)
 
+    def demote(self, node: Node) -> None:
+        """A rank falls often as a point ages, and matters only once the pool is short."""
+        if node not in self.entries:
+            self.push(node)
+            return
+        self.fallen[node] = None
+        if len(self.fallen) >= MOST_FALLEN:
+            self._push_fallen()
+
     def restore(self, node: Node) -> None:
-        """Like `push`, for a node whose rank has not fallen."""
         if node not in self.entries:
             self.push(node)
 
     def discard(self, node: Node) -> None:
+        self.fallen.pop(node, None)
         if self.entries.pop(node, None) and len(self.heap) > 2 * len(self.entries):
             self._compact()
 
     def peek(self) -> Node | None:
         """The next victim, which stays queued."""
+        if self.fallen:
+            self._push_fallen()
         while self.heap:
             queued = self.heap[0]
             node = queued[-1]
@@ -72,6 +87,10 @@ class EvictionQueue:
         """Where the next victim stands among those of other pools. The lowest goes first."""
         victim = self.peek()
         return None if victim is None else (0, self.entries[victim])
+
+    def _push_fallen(self) -> None:
+        while self.fallen:
+            self.push(self.fallen.popitem()[0])
 
     def _compact(self) -> None:
         self.heap = list(self.entries.values())

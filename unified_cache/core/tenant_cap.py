@@ -85,6 +85,9 @@ class CappedQueue(EvictionQueue):
     def restore(self, node: Node) -> None:
         self.push(node)  # only its tenant's queue may have found it locked
 
+    def demote(self, node: Node) -> None:
+        self.push(node)  # its tenant's queue must hear of it at once
+
     def discard(self, node: Node) -> None:
         super().discard(node)
         tenant = self._cap.tenant_of(node.namespace)

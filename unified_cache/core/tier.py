@@ -17,6 +17,7 @@ from unified_cache.core.slots import FULL, STATE, WINDOW, Borrowed, Join, Slots
 from unified_cache.core.states import States
 from unified_cache.core.tenant_cap import CappedQueue, TenantCap
 from unified_cache.core.tree import Tree, TreeObserver
+from unified_cache.core.untracked import Untracked
 from unified_cache.core.window import Window
 
 # Merging copies both nodes, so long ones are cheaper left apart.
@@ -44,16 +45,13 @@ class Shape:
         return WINDOW + len(self.windows)
 
 
-class Lock:
+class Lock(Untracked):
     """Keeps the FULL KV down to `node`, and until they are released its window and state."""
 
-    __slots__ = ("holds_state", "node", "window_starts")
-
-    def __init__(self, node: Node, window_starts: Sequence[int], holds_state: bool) -> None:
-        self.node = node
-        # Of the windows that it pins.
-        self.window_starts = window_starts
-        self.holds_state = holds_state
+    node: Node
+    window_starts: Sequence[int]
+    """Of the windows that it pins."""
+    holds_state: bool
 
 
 class Match(NamedTuple):
@@ -206,7 +204,7 @@ class Tier:
         """Call when a node's rank may have fallen."""
         if node.resumable:
             for queue in self._snapshot_queues if node.children else self.queues.values():
-                queue.push(node)
+                queue.demote(node)
 
     def lock(
         self, node: Node, with_state: bool = True, window_starts: Sequence[int] | None = None

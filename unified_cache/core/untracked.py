@@ -18,7 +18,10 @@ _gc_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", 
 
 
 class Untracked(Struct, gc=False, eq=False):
-    """The collector does not know of these objects, nor of dicts that hold nothing else."""
+    """The collector does not know of these objects, nor of dicts that hold nothing else.
+
+    They are also built without running any Python, which suits a request's short-lived values.
+    """
 
 
 def untracked(slots: T, held: int) -> T:

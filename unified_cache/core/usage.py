@@ -119,12 +119,12 @@ class Usage:
 
     def _note_margin(self, attempt: Attempt, key: Key, margin: Margin, point: Record) -> None:
         """Remember both ends of the margin, so that the next turn shows which one it needs."""
-        early, late, is_kept = margin
+        early, late = margin.early, margin.late
         for depth, gain in (early, early - attempt.hit), (late, early - late):
             if depth <= key.length:
                 record = self._record(attempt, key, depth, Kind.PROMPT_END)
                 record.margin_gain = 0 if record.reuses else gain
-                if is_kept and depth < point.depth and record.policy_data is None:
+                if margin.is_kept and depth < point.depth and record.policy_data is None:
                     record.policy_data = point.policy_data  # its window serves both
 
     def _record(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> Record:

@@ -98,7 +98,7 @@ def an_interrupted_request_leaks_a_state(release, cache, req, *, checkpointed):
 @fault(Snapshots, "latest", "wrong states", shape("mamba"))
 def a_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     snapshot = latest(snapshots, *args)
-    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot[1])
+    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
 
 
 @fault(Tier, "_prune", "is a dead tail|called evictable", shape("swa+mamba"))
@@ -179,7 +179,7 @@ def a_shared_state_is_leaked(release, cache, req, *, checkpointed):
 @fault(Snapshots, "latest", "wrong states", shared("mamba"))
 def a_shared_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     snapshot = latest(snapshots, *args)
-    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot[1])
+    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
 
 
 def has_store(choices):

@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import loose_node
 from unified_cache.core.protection import Protection, Protections
-from unified_cache.core.queue import EvictionQueue
+from unified_cache.core.queue import MOST_FALLEN, EvictionQueue
 
 register_cpu_ci(est_time=5, suite="unit")
 
@@ -60,7 +60,7 @@ def test_it_agrees_with_sorting_and_stays_within_twice_the_live_count(looks_ever
             node.used += rng.randrange(50)
         elif change == "fall":
             node.used -= rng.randrange(100)
-            queue.push(node)
+            queue.demote(node)
         elif change == "lock":
             node.locks = 1
         else:
@@ -82,6 +82,31 @@ def test_finding_a_victim_ranks_a_few_nodes_however_many_are_queued():
     ranked.clear()
     assert queue.peek().id == 0
     assert len(ranked) <= 2
+
+
+def test_ranks_that_fall_again_and_again_are_worked_out_once():
+    ranked, nodes = [], [loose_node(number) for number in range(100)]
+    queue = EvictionQueue(lambda node: ranked.append(node) or node.used, bool, Protections())
+    for node in nodes:
+        queue.push(node)
+    ranked.clear()
+    for node in nodes * 10:
+        node.used -= node.id
+        queue.demote(node)
+    assert not ranked
+    assert queue.peek() is nodes[-1]
+    assert len(ranked) == len(nodes) + 1
+
+
+def test_few_fallen_ranks_are_left_for_the_next_victims_search():
+    nodes = [loose_node(number) for number in range(5000)]
+    queue = queue_of(nodes)
+    for node in nodes:
+        node.used -= node.id
+        queue.demote(node)
+        assert len(queue.fallen) < MOST_FALLEN
+    queue.discard(nodes[-1])
+    assert queue.peek() is nodes[-2]
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ for each trait. Only + - * / are used, so that every rank computes the same bits
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -52,6 +53,7 @@ class Hazards:
         # Old stages see few points, and need longer to fill, so they remember for longer.
         self._memory = 1 - FIT_EVERY / np.maximum(1024, 6 * _ENDS)
         self._scales = _FACTORS if traits else np.ones(1)
+        self._scale_list: list[float] = self._scales.tolist()
         self._plain_scale = int(np.abs(self._scales - 1).argmin())
         self.since = 0
         """Points born before this admission are no evidence."""
@@ -64,7 +66,7 @@ class Hazards:
             group = self._groups[kind] = len(self._groups)
             self._kinds[:, group] = kind
             if "curves" in vars(self):
-                self.curves += self._curves_from(group)
+                self.curves.append(self._curve_of(kind))
         return group
 
     def forget(self, now: int) -> None:
@@ -76,7 +78,7 @@ class Hazards:
 
     def fit(self) -> None:
         """One round of iterative scaling. Each estimate shrinks towards a more general one."""
-        factors = self._products(0)
+        factors = self._products()
         group_uses, trials = (counts[: len(factors)] for counts in self._counts)
         roles, *traits = self._kinds[:, : len(factors)]
         uses = self._per_role(group_uses, roles)
@@ -105,18 +107,21 @@ class Hazards:
 
         They take as long as the fit, so they wait for the call that first needs them.
         """
-        return self._curves_from(0)
+        scales = self._scales
+        rounded = np.minimum(np.searchsorted(scales, self._products()), len(scales) - 1)
+        return self._look_up((self._kinds[0, : len(rounded)] * len(scales) + rounded).tolist())
 
     def plain_curve(self, group: int) -> list[float]:
         """The curve of a group's role, whatever its traits."""
         row = int(self._kinds[0, group]) * len(self._scales) + self._plain_scale
         return self._table.get(row) or self._look_up([row])[0]
 
-    def _curves_from(self, first: int) -> list[list[float]]:
-        scales = self._scales
-        rounded = np.minimum(np.searchsorted(scales, self._products(first)), len(scales) - 1)
-        rows = self._kinds[0, first : len(self._groups)] * len(scales) + rounded
-        return self._look_up(rows.tolist())
+    def _curve_of(self, kind: tuple[int, ...]) -> list[float]:
+        """For one new group, NumPy's calls would cost more than the arithmetic."""
+        scales, (role, *values) = self._scale_list, kind
+        factor = prod(map(np.ndarray.item, self._factors, values))
+        row = role * len(scales) + bisect_left(scales, factor, hi=len(scales) - 1)
+        return self._table.get(row) or self._look_up([row])[0]
 
     def _look_up(self, rows: list[int]) -> list[list[float]]:
         if missing := [row for row in dict.fromkeys(rows) if row not in self._table]:
@@ -128,10 +133,10 @@ class Hazards:
             self._table.update(zip(missing, curves.T.tolist(), strict=True))
         return [self._table[row] for row in rows]
 
-    def _products(self, first: int) -> Floats:
-        products = np.ones(len(self._groups) - first)
+    def _products(self) -> Floats:
+        products = np.ones(len(self._groups))
         for factors, values in zip(self._factors, self._kinds[1:], strict=True):
-            products *= factors[values[first : len(self._groups)]]
+            products *= factors[values[: len(products)]]
         return products
 
     def _per_role(self, counts: Floats, roles: NDArray[np.int_]) -> Floats:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from math import inf
-from typing import cast
 
 from unified_cache.core.policies.adaptive.hazards import AGES, STAGES, Hazards
 from unified_cache.core.record import Record
@@ -66,7 +65,7 @@ class Watch(Untracked):
 
 def watch_of(record: Record | None) -> Watch | None:
     """The wait for the point's next use."""
-    return None if record is None else cast("Watch | None", record.policy_data)
+    return None if record is None else record.policy_data  # type: ignore[return-value]
 
 
 class Watches:
