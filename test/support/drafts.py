@@ -1,7 +1,5 @@
 """Speculation with the exact model's draft, whose guesses are known beforehand."""
 
-import random
-
 from unified_cache.cpu.exact import DRAFT_ERRS_AFTER
 
 DRAFTED = 3
@@ -18,10 +16,6 @@ def mtp_flags(model, folder):
         "--speculative-draft-model-path",
         draft,
     ]
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
 
 
 def verify_steps(output):

@@ -1,7 +1,9 @@
-"""The parts of a server's HTTP API that operators use, beyond generating."""
+"""What tests of real servers share: prompts, waiting, and the routes that operators use."""
 
+import random
+import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import psutil
@@ -14,6 +16,19 @@ from unified_cache.tools.conversations import PlayedTurn
 def call(url, body=None):
     method = "GET" if body is None else "POST"
     return httpx.request(method, url, json=body, timeout=600, trust_env=False).raise_for_status()
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(16, 256), k=length)
+
+
+def eventually(condition, seconds=60):
+    for _ in range(10 * seconds):
+        with suppress(httpx.HTTPError):
+            if result := condition():
+                return result
+        time.sleep(0.1)
+    raise AssertionError(f"it did not happen within {seconds} s")
 
 
 def listening_addresses():

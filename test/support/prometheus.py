@@ -4,14 +4,13 @@ import json
 import shutil
 import socket
 import subprocess
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx
 import yaml
 
 from support.commands import ROOT
-from support.operations import call
+from support.operations import call, eventually
 
 ALERTS = ROOT / "monitoring" / "alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -21,15 +20,6 @@ DASHBOARD = json.loads((ROOT / "monitoring" / "grafana-dashboard.json").read_tex
 def program(name):
     assert shutil.which(name), f"{name} is missing. Install Debian's or conda-forge's prometheus."
     return name
-
-
-def eventually(condition, seconds=60):
-    for _ in range(10 * seconds):
-        with suppress(httpx.HTTPError):
-            if result := condition():
-                return result
-        time.sleep(0.1)
-    raise AssertionError(f"it did not happen within {seconds} s")
 
 
 class Prometheus:

@@ -48,7 +48,6 @@ class Contents:
         self._provenance = Provenance()
         self._pools, self._host_pools = setup.pools, host_pools
         self._tenant_share = setup.tenancy.tenant_share
-        self._caps: list[TenantCap] = []
         pools, traits, monitor = setup.pools, setup.traits, setup.monitor
         counters = monitor.counters
 
@@ -103,7 +102,7 @@ class Contents:
             monitor,
             self.priorities,
             hints,
-            self._caps,
+            [tier.holdings for tier in tiers if isinstance(tier.holdings, TenantCap)],
             traits.one_state_within,
         )
 
@@ -168,9 +167,7 @@ class Contents:
     def _new_cap(self, shape: Shape) -> TenantCap | None:
         if self._tenant_share is None:
             return None
-        cap = TenantCap(self._tenant_share, self._pools.tenant, shape.pools, shape.slot_bytes)
-        self._caps.append(cap)
-        return cap
+        return TenantCap(self._tenant_share, self._pools.tenant, shape.pools, shape.slot_bytes)
 
     def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
         device, pools, policy = self.device, setup.pools, self.policy

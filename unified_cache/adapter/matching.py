@@ -63,9 +63,7 @@ class Matcher:
 
     def slots(self, handle: Handle, length: int | None = None) -> Tensor:
         """The FULL slots down to a handle, or the first `length` of them."""
-        node, depth = (
-            handle[:2] if isinstance(handle, Match) else (handle, handle.end)
-        )
+        node, depth = handle[:2] if isinstance(handle, Match) else (handle, handle.end)
         path = concatenate(self._device.tree.pieces(node) or [self._no_slots])
         length = depth if length is None else length
         return path if length == node.end else path[:length]

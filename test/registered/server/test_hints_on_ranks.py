@@ -10,8 +10,7 @@ from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_e
 from support.disaggregation import disaggregated
 from support.hints import action, envelope
 from support.kl import OUR_CACHE
-from support.operations import read_metrics
-from support.prometheus import eventually
+from support.operations import eventually, read_metrics
 from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer

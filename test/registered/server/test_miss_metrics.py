@@ -3,7 +3,6 @@
 import json
 import random
 import sys
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
-from support.operations import call, read_metrics, streaming_session
+from support.operations import call, eventually, read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.cli import main
@@ -47,18 +46,6 @@ def worker(tmp_path_factory):
 def served(worker):
     worker.client.flush()
     return worker
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
-
-
-def eventually(condition):
-    for _ in range(600):
-        if condition():
-            return
-        time.sleep(0.1)
-    pytest.fail("it did not happen within a minute")
 
 
 def read_misses(url):

@@ -1,6 +1,5 @@
 """KV events, metrics, sessions and the router, on servers of the full hybrid model."""
 
-import random
 import socket
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
 from support.kv_events import assert_knows_the_cache, subscribe
-from support.operations import call, read_metrics, streaming_session
+from support.operations import call, read_metrics, streaming_session, text
 from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
@@ -50,10 +49,6 @@ def served(worker):
 def at_end(length):
     """Where a new server's prompt can be resumed. On 0.5.23 its one state keeps a margin."""
     return (length - 16 * BEFORE_1_0) // PAGE * PAGE
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
 
 
 def exactly(client, prompt, reply_length=1):

@@ -1,7 +1,6 @@
 """An urgent request takes the last row from a streaming session's turn, and both stay exact."""
 
 import json
-import random
 import sys
 from contextlib import contextmanager
 
@@ -10,7 +9,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kl import OUR_CACHE
-from support.operations import call, streaming_session
+from support.operations import call, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Generation
@@ -25,10 +24,6 @@ FLAGS = f"""
     --page-size {PAGE} --mamba-radix-cache-strategy extra_buffer --mamba-track-interval 32
     --max-running-requests 2 --enable-streaming-session --enable-priority-scheduling
 """.split()
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
 
 
 def request(tokens, reply_length, **fields):

@@ -4,7 +4,6 @@ written, what it promises of explanations, and the dashboard over that server's 
 
 import json
 import math
-import random
 import re
 import sys
 from collections import Counter
@@ -21,8 +20,8 @@ from support.commands import ROOT
 from support.hints import action, envelope
 from support.kl import OUR_CACHE
 from support.logs import save_tokenizer
-from support.operations import call
-from support.prometheus import DASHBOARD, RULES, eventually, scraping
+from support.operations import call, eventually, text
+from support.prometheus import DASHBOARD, RULES, scraping
 from support.stores import stored_bytes
 from unified_cache.core.misses import REASONS
 from unified_cache.cpu.arithmetic import WIDTH
@@ -70,10 +69,6 @@ def device_only(tmp_path_factory):
 def server(device_only):
     Client(device_only.url).flush()
     return device_only
-
-
-def text(length, seed):
-    return random.Random(seed).choices(range(16, 256), k=length)
 
 
 def body(prompt, output=1, **fields):

@@ -4,8 +4,9 @@ built nothing and is told nothing.
 
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from unified_cache.adapter.hints.actions import Hint, read_hint
 from unified_cache.adapter.hints.clock import SharedClock
@@ -20,7 +21,6 @@ from unified_cache.core.hints.retention import LONGEST_REPLY, Retention
 from unified_cache.core.key import Key
 from unified_cache.core.node import Node, previous_point
 from unified_cache.core.record import Kind
-from unified_cache.core.slots import STATE
 from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
 
@@ -45,7 +45,6 @@ class Hints:
 
     def __post_init__(self) -> None:
         self.retention: Retention | None = None
-        self._releases: Releases | None = None
         self._running: dict[int, _Running] = {}
         # Holds whose requests have ended, each with this rank's time of that.
         self._starting: dict[Hold, int] = {}
@@ -55,9 +54,9 @@ class Hints:
 
     def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
         """Call for every request once there is a `retention`, as with `stored` and `ended`."""
-        retention, releases = self._parts()
+        retention = self._retention
         if hint is not None or retention.needs_time():
-            self._read_clock(retention)
+            self._read_clock()
         answers = retention.resumed(point, key)
         if hint is None:
             return
@@ -65,7 +64,7 @@ class Hints:
         if hint.lifetime:
             hold = retention.open(self._pools.tenant(key.namespace), hint.lifetime)
         else:
-            releases.expect(attempt)
+            self._releases.expect(attempt)
         self._running[attempt.mark] = _Running(hold, answers)
 
     def stored(self, attempt: Attempt, point: Node) -> None:
@@ -77,22 +76,24 @@ class Hints:
 
     def ended(self, hint: Hint | None, attempt: Attempt | None, req: Req, is_over: bool) -> None:
         """A request that is not over goes back to the queue, and brings its hint again."""
-        retention, releases = self._parts()
-        outcome = "refused"
-        if attempt is not None and attempt.admitted:
-            running = self._running.pop(attempt.mark, None)
-            hold = running.hold if running else None
-            if running is not None and is_over:
-                if hold is not None and self._grant(running, hold, attempt, req):
-                    outcome = "retained"
-                elif hold is None and running.answers is not None:
-                    retention.end(running.answers)
-            elif hold is not None:
-                retention.end(hold)
-            if releases.ended(attempt, releases=bool(running and is_over and hold is None)):
-                outcome = "released"
+        outcome = self._follow(attempt, req, is_over) if attempt and attempt.admitted else "refused"
         if hint is not None and is_over:
             self._outcomes[outcome] += 1
+
+    def _follow(self, attempt: Attempt, req: Req, is_over: bool) -> str:
+        """Do what the request's hint asks, if it has one. Return the outcome."""
+        running = self._running.pop(attempt.mark, None)
+        if running is not None and running.hold is None and is_over:
+            if running.answers is not None:
+                self._retention.end(running.answers)
+            return "released" if self._releases.ended(attempt, releases=True) else "refused"
+        self._releases.ended(attempt, releases=False)
+        if running is None or running.hold is None:
+            return "refused"
+        if not is_over:
+            self._retention.end(running.hold)
+            return "refused"
+        return "retained" if self._grant(running, running.hold, attempt, req) else "refused"
 
     def _grant(self, running: _Running, hold: Hold, attempt: Attempt, req: Req) -> bool:
         prompt, point = len(req.origin_input_ids) - self._pools.bigram, attempt.point
@@ -106,35 +107,35 @@ class Hints:
                 self._keep(running, point)
         self._starting[hold] = self._clock.local()
         reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()
-        return self._parts()[0].grant(hold, prompt, reply)
+        return self._retention.grant(hold, prompt, reply)
 
     def _keep(self, running: _Running, point: Node) -> None:
         if running.hold is not None:
-            retention = self._parts()[0]
+            retention = self._retention
             if running.answers is not None:  # only now, or another could have taken its share
                 retention.end(running.answers)
             retention.keep(running.hold, point, self._host.keep(point) if self._host else None)
 
-    def _read_clock(self, retention: Retention) -> None:
+    def _read_clock(self) -> None:
         now, starts = self._clock.agree(list(self._starting.values()))
         for hold, start in zip(self._starting, starts, strict=True):
-            retention.start_lifetime(hold, start)
+            self._retention.start_lifetime(hold, start)
         self._starting.clear()
-        retention.advance(now)
+        self._retention.advance(now)
 
-    def _parts(self) -> tuple[Retention, Releases]:
-        if self.retention is None or self._releases is None:
-            limits = {self._device: self._limits(self._pools.capacity())}
-            if (host := self._host) is not None:
-                limits[host.tier] = self._limits(_sizes(host.tier, host.transfers.host_capacity))
-            self.retention = Retention(limits, self._pools.tenant, self._outcomes)
-            self._releases = Releases(list(limits), self._usage, self.retention.is_held)
-        return self.retention, self._releases
+    @cached_property
+    def _retention(self) -> Retention:
+        limits = {self._device: self._limits(self._pools.capacity())}
+        if (host := self._host) is not None:
+            sizes = host.transfers.host_capacity
+            limits[host.tier] = self._limits(sizes.get(p, 0) for p in range(host.tier.shape.pools))
+        self.retention = Retention(limits, self._pools.tenant, self._outcomes)
+        return self.retention
 
-    def _limits(self, capacity: Sequence[int]) -> list[float]:
+    @cached_property
+    def _releases(self) -> Releases:
+        tiers = [self._device] if self._host is None else [self._device, self._host.tier]
+        return Releases(tiers, self._usage, self._retention.is_held)
+
+    def _limits(self, capacity: Iterable[int]) -> list[float]:
         return [size * self._tenancy.retained_share for size in capacity]
-
-
-def _sizes(tier: Tier, size_of: Callable[[int], int]) -> list[int]:
-    pools = range(tier.shape.pools)
-    return [size_of(pool) if pool != STATE or tier.shape.has_state else 0 for pool in pools]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import count
 from typing import Protocol
 
@@ -50,8 +51,14 @@ class Transfers:
         self._numbers = count(1)
         self._loaded_windows: list[PoolTransfer | None] = []
 
-    def host_capacity(self, pool: int) -> int:
-        return self._host.group.get_entry(self._names[pool]).host_pool.size
+    @cached_property
+    def host_capacity(self) -> dict[int, int]:
+        """The slots of each pool that the host has."""
+        return {
+            pool: self._host.group.get_entry(name).host_pool.size
+            for pool, name in self._names.items()
+            if pool != STATE or self._pools.has_state
+        }
 
     def host_shortfall(self, pool: int, slots: int) -> int:
         """How much the host must evict from a pool to have that many slots."""

@@ -58,10 +58,10 @@ class Backups:
     def _has_room(self, point: Node) -> bool:
         """A slow store must leave the host tier room to work, and the highest priority its turn."""
         parts, share = self._tier.components, 1 / 2 if self._priorities.is_outranked(point) else 1
-        locked = share * _MOST_LOCKED
+        locked, capacity = share * _MOST_LOCKED, self._host.transfers.host_capacity
         return not self.queue or (
             len(self.queue) < share * _MOST_WRITES
-            and all(parts[p].locked < n * locked for p, n in self._catalog.capacity.items())
+            and all(parts[pool].locked < size * locked for pool, size in capacity.items())
         )
 
     def _add(self, point: Node, computed_with: Weights) -> None:

@@ -28,9 +28,6 @@ class Catalog:
         self._names = {FULL: PoolName.KV, **dict(enumerate(windows, WINDOW))}
         if tier.shape.has_state:
             self._names[STATE] = PoolName.MAMBA
-        self.capacity: dict[int, int] = {
-            pool: host.group.get_entry(name).host_pool.size for pool, name in self._names.items()
-        }
 
     @cached_property
     def pages(self) -> Pages:

@@ -238,7 +238,8 @@ class Fetches:
         firsts |= {pool: w.start_for(depth) for pool, w in enumerate(tier.windows, WINDOW)}
         firsts |= {STATE: depth - 1} if tier.shape.has_state else {}
         sizes = {pool: depth - first for pool, first in firsts.items()}
-        share = max(size / self._catalog.capacity[pool] for pool, size in sizes.items())
+        capacity = self._host.transfers.host_capacity
+        share = max(size / capacity[pool] for pool, size in sizes.items())
         if taken and taken + share > _MOST_SHARE:
             return False
         anchor = tier.lock(tier.tree.cut(node, start), False, ())
