@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush, heapreplace
+from itertools import islice
 
 from unified_cache.core.node import Node
 from unified_cache.core.protection import UNPROTECTED, Level, Protections
@@ -9,8 +10,9 @@ from unified_cache.core.protection import UNPROTECTED, Level, Protections
 Rank = float | tuple[float, ...]
 Entry = tuple[Level, Rank, int, int, Node]
 
-# The next victim's search ranks this many again at most, and must not stall.
+# Neither the next victim's search nor a call that passes this limit may stall.
 MOST_FALLEN = 256
+_BATCH = 16
 
 
 class EvictionQueue:
@@ -52,7 +54,7 @@ class EvictionQueue:
             return
         self.fallen[node] = None
         if len(self.fallen) >= MOST_FALLEN:
-            self._push_fallen()
+            self._push_fallen(_BATCH)
 
     def restore(self, node: Node) -> None:
         if node not in self.entries:
@@ -66,7 +68,7 @@ class EvictionQueue:
     def peek(self) -> Node | None:
         """The next victim, which stays queued."""
         if self.fallen:
-            self._push_fallen()
+            self._push_fallen(MOST_FALLEN)
         while self.heap:
             queued = self.heap[0]
             node = queued[-1]
@@ -88,9 +90,10 @@ class EvictionQueue:
         victim = self.peek()
         return None if victim is None else (0, self.entries[victim])
 
-    def _push_fallen(self) -> None:
-        while self.fallen:
-            self.push(self.fallen.popitem()[0])
+    def _push_fallen(self, most: int) -> None:
+        for node in list(islice(self.fallen, most)):
+            del self.fallen[node]
+            self.push(node)
 
     def _compact(self) -> None:
         self.heap = list(self.entries.values())
