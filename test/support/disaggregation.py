@@ -1,10 +1,10 @@
 """A prefill server and a decode server that answer as one."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
 
+from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 
@@ -34,8 +34,7 @@ class Pair(Client):
 
 @contextmanager
 def disaggregated(model, flags, *, prefill=(), decode=(), env=None, decode_env=None):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = [*flags, "--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
     with ExitStack() as stack:
 

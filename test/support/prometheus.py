@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import subprocess
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ import yaml
 
 from support.commands import ROOT
 from support.operations import call, eventually
+from unified_cache.cpu.ports import free_port
 
 ALERTS = ROOT / "monitoring" / "alerts.yml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -38,8 +38,7 @@ class Prometheus:
 
 @contextmanager
 def scraping(server_url, folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     target = {"targets": [server_url.removeprefix("http://")]}
     config = {
         "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},

@@ -16,10 +16,10 @@ from typing import Self
 
 from unified_cache.cpu.exact import ARCHITECTURE, ExactModel
 from unified_cache.cpu.memory import MEMORY_VARIABLE
+from unified_cache.cpu.ports import HOST, check_free, free_port
 
 __all__ = ["CpuServer", "ServerError"]
 
-_HOST = "127.0.0.1"
 _PLATFORM = "unified_cache_cpu"
 _READY = "The server is fired up"
 _CRASHED = "hit an exception"
@@ -70,7 +70,7 @@ class CpuServer:
         for word in self._args:
             if (flag := word.partition("=")[0]) in _FIXED_FLAGS:
                 raise ValueError(
-                    f"Remove {flag}: CPU mode always serves from the CPU on {_HOST}, "
+                    f"Remove {flag}: CPU mode always serves from the CPU on {HOST}, "
                     "and takes the model and the port as options of its own."
                 )
         self._model = model
@@ -78,8 +78,8 @@ class CpuServer:
             raise ValueError(f"memory is {memory}. Give a number of bytes, at least 1.")
         self._flags = [*_DEFAULT_FLAGS, *(() if memory else _SIZE_FLAGS)]
         self._env = {MEMORY_VARIABLE: str(memory or ""), **(env or {})}
-        self._port = _free_port(port)
-        self.url = f"http://{_HOST}:{self._port}"
+        self._port = _choose_port(port)
+        self.url = f"http://{HOST}:{self._port}"
         self._cleanup = ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
         self._log_path: Path | None = None
@@ -133,7 +133,7 @@ class CpuServer:
         if Path(path).is_dir() and not any(Path(path).glob("tokenizer*")):
             flags += ["--skip-tokenizer-init"]
         flags += [*self._args, "--model-path", path, "--device", "cpu"]
-        flags += ["--host", _HOST, "--port", str(self._port)]
+        flags += ["--host", HOST, "--port", str(self._port)]
         with (folder / "server.log").open("wb") as log:
             self._log_path = Path(log.name)
             self._process = subprocess.Popen(
@@ -170,19 +170,17 @@ class CpuServer:
 
 def _listens(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+        return probe.connect_ex((HOST, port)) == 0
 
 
-def _free_port(wanted: int | None) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((_HOST, wanted or 0))
-        except (OSError, OverflowError) as error:
-            raise ServerError(
-                f"Cannot listen on port {wanted} ({error}). Choose another."
-            ) from None
-        return int(probe.getsockname()[1])
+def _choose_port(wanted: int | None) -> int:
+    try:
+        port = wanted or free_port()
+        check_free(port)
+    except (OSError, OverflowError) as error:
+        where = f"port {wanted}" if wanted else "a port chosen at random"
+        raise ServerError(f"Cannot listen on {where} ({error}). Choose another.") from None
+    return port
 
 
 def _architecture(model: str) -> str:
@@ -230,7 +228,7 @@ def _environment(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:
         "SGLANG_MAMBA_CONV_DTYPE": "float32",
         # torch's rendezvous and gloo would otherwise listen on every address.
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-        "SGLANG_HOST_IP": _HOST,
+        "SGLANG_HOST_IP": HOST,
         "GLOO_SOCKET_IFNAME": "lo",
         # SGLang's socket files go with the folder.
         "TMPDIR": str(folder),
@@ -241,5 +239,5 @@ def _environment(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:
     _declare_platform(folder / "site")
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), f"{folder}/site"]))
     # SGLang calls its own HTTP API while it starts.
-    env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), _HOST]))
+    env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), HOST]))
     return env

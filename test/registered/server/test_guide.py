@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
+
+from unified_cache.cpu.ports import free_port
 
 register_cpu_ci(est_time=240, suite="nightly")
 
@@ -57,8 +58,7 @@ def percentages(pattern, text):
 
 
 def test_the_guide_can_be_followed_without_a_gpu(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        page = GUIDE.read_text().replace("30000", str(probe.getsockname()[1]))
+    page = GUIDE.read_text().replace("30000", str(free_port()))
     setup, check, serve, watch, plan, relaunch, verify = re.findall(r"```sh\n(.*?)```", page, re.S)
 
     assert "This launch line works" in run(setup + check, tmp_path)

@@ -1,6 +1,5 @@
 """KV events, metrics, sessions and the router, on servers of the full hybrid model."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from support.kv_events import assert_knows_the_cache, subscribe
 from support.operations import call, read_metrics, streaming_session, text
 from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import PlayedTurn, Turn, play, write_turns
@@ -134,8 +134,7 @@ def test_a_radix_session_is_evicted_last_until_it_closes(served):
 def fleet(served, tmp_path):
     with ExitStack() as stack:
         workers = [served.url, stack.enter_context(CpuServer(MODEL, [*OUR_CACHE, *FLAGS])).url]
-        with socket.create_server((LOOPBACK, 0)) as one, socket.create_server((LOOPBACK, 0)) as two:
-            port, metrics_port = one.getsockname()[1], two.getsockname()[1]
+        port, metrics_port = free_port(), free_port()
         flags = f"""
             --policy cache_aware --host {LOOPBACK} --port {port}
             --prometheus-host {LOOPBACK} --prometheus-port {metrics_port}
