@@ -194,7 +194,10 @@ def test_requests_for_one_prefix_read_it_once(tmp_path):
 def test_a_queue_far_larger_than_the_host_is_served_from_the_store(tmp_path):
     small = {"tokens": 1024, "window_tokens": 768, "states": 12, "max_running": 2}
     with serving_with_storage(tmp_path, **small) as server:
-        firsts = [server.serve(text(300), 70) for _ in range(30)]
+        firsts = []
+        for _ in range(30):
+            firsts.append(server.serve(text(300), 70))
+            server.link.finish()  # writes are skipped once their queue locks half of the host
         server.flush()
         requests = [server.submit(follow_up(first)) for first in firsts]
         server.run()
