@@ -17,6 +17,12 @@ def conversations(count, turns):
             yield row(1300 + 1024 * turn, 300, [*whole, -1 - first - turn])
 
 
+def long_prompts():
+    """They share nothing, and two of them can fill a small memory."""
+    for first, blocks in enumerate([20, 30, 9, 25, 31, 17] * 2):
+        yield row(512 * blocks, 64, list(range(100 * first, 100 * first + blocks)))
+
+
 def write_trace(folder, rows, name="trace.jsonl"):
     (folder / name).write_text("".join(json.dumps(each) + "\n" for each in rows))
     return folder / name

@@ -9,6 +9,10 @@ from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
 
+class StoppedError(ValueError):
+    """A server would have stopped here, as when it runs out of memory."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The requests after the warm-up, in the trace's order."""

@@ -15,7 +15,7 @@ from unified_cache.adapter.request import record_of
 from unified_cache.adapter.settings import RECORD_VARIABLE
 from unified_cache.core.misses import REASONS
 from unified_cache.replay.engine import Engine, open_engine
-from unified_cache.replay.outcome import Outcome, check_playable
+from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
 from unified_cache.replay.pacing import Pacing
 from unified_cache.replay.request import Request
 from unified_cache.replay.scheduler import Scheduler, StalledError
@@ -37,9 +37,11 @@ def play(
 ) -> Outcome:
     """Keep as many requests in flight as the settings say, in the trace's order.
 
-    A request that a server has recorded also waits for those that it came after there.
+    A request that a server has recorded also waits for those that it came after there, and
+    the turn of a whole conversation for the turn before it.
     The first `warmup` requests are played but not counted. `advance` is called once per request.
-    Raises TraceError for a request that does not fit in the pools.
+    Raises TraceError for a request that does not fit in the pools, and StoppedError if a server
+    would have stopped.
     """
     check_playable(workload, settings, warmup)
     stopwatch = Stopwatch()
@@ -62,14 +64,14 @@ def play(
                     misses = list(map(add, misses, record_of(request.req).misses or ()))
                 hits.append(hit)
                 advance()
+            engine.link.finish()
+            engine.check_idle()
         except StalledError as error:
             raise _does_not_fit(workload, settings, error.request) from None
         except AssertionError as error:
             if settings.backend is not None:
                 raise
-            raise ValueError(f"stock's cache fails here, as would a server: {error}") from error
-        engine.link.finish()
-        engine.check_idle()
+            raise StoppedError(f"stock's cache fails here, as would a server: {error}") from error
         stored = engine.cache.attachment.store.metrics.totals if engine.has_storage else None
     seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
     reasons = dict(zip(REASONS, misses, strict=True)) if explains else None

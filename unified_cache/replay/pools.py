@@ -101,7 +101,11 @@ def layout_of(settings: Settings) -> Layout:
 def build(settings: Settings, tokens: int, window_tokens: int) -> tuple[Rows, Allocator]:
     layout = layout_of(settings)
     if settings.shared:
-        rows, allocator = SHARED_POOLS.build(layout, lambda: _build_rows(settings))
+        try:
+            rows, allocator = SHARED_POOLS.build(layout, lambda: _build_rows(settings))
+        except RuntimeError as error:  # how SGLang refuses a memory that is too small
+            pools = settings.describe_pools()
+            raise ValueError(f"a replay cannot build {pools}: {error}.") from error
     else:
         rows = _build_rows(settings)
         allocator = _build_allocator(settings, rows, tokens, window_tokens)

@@ -22,6 +22,7 @@ from unified_cache.releases.objects import (
 from unified_cache.replay import decoding
 from unified_cache.replay.engine import MODEL_CONFIG, Engine
 from unified_cache.replay.hooks import Model, Wrapper, intercept
+from unified_cache.replay.outcome import StoppedError
 from unified_cache.replay.release import BATCHES, Admission
 from unified_cache.replay.request import Request
 
@@ -34,6 +35,19 @@ class StalledError(RuntimeError):
     def __init__(self, request: Request, problem: str) -> None:
         super().__init__(f"{request} {problem}")
         self.request = request
+
+
+@contextmanager
+def _stopping_without_memory(step: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "out of memory" not in str(error).lower():
+            raise
+        raise StoppedError(
+            f"SGLang has admitted {step} that it has no memory for, which would stop a server."
+            " Give more memory, or fewer requests at a time."
+        ) from error
 
 
 class Scheduler:
@@ -109,15 +123,8 @@ class Scheduler:
             return []
         self.most_running = max(self.most_running, len(self.running) + len(requests))
         batch = self._batch(requests, self.chunked)
-        try:
+        with _stopping_without_memory("a prefill"):
             batch.prepare_for_extend()
-        except RuntimeError as error:
-            if "out of memory" not in str(error).lower():
-                raise
-            raise ValueError(
-                "SGLang has admitted a prefill that it has no memory for, which would stop a"
-                " server. Give more memory, or fewer requests at a time."
-            ) from error
         self._processed_tokens += batch.extend_num_tokens
         self.engine.link.before_forward(batch)
         self.model.prefill(batch, requests)
@@ -151,7 +158,7 @@ class Scheduler:
                 ):
                     break
         if chunked and adder.new_chunked_req:
-            raise ValueError(
+            raise StoppedError(
                 "short of memory, SGLang has admitted two chunked prefills at once, which would"
                 " stop a server. Give more memory, or fewer requests at a time."
             )
@@ -221,7 +228,8 @@ class Scheduler:
         steps = self._fit(min(steps, *(request.remaining for request in self.running)))
         self.decode_steps += steps
         self.decoded_tokens += steps * len(self.running)
-        decoding.allocate(self.cache, [request.req for request in self.running], steps)
+        with _stopping_without_memory("a decode step"):
+            decoding.allocate(self.cache, [request.req for request in self.running], steps)
         for request in self.running:
             end = request.req.kv.kv_committed_len
             self.model.decode(request, end - steps, end)

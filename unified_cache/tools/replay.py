@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from itertools import count
 from typing import TypedDict
@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
-from unified_cache.replay.outcome import Outcome, ceiling, check_playable
+from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
-from unified_cache.tools.terminal import sglang_kept_quiet, waiting
+from unified_cache.tools.terminal import paragraph, sglang_kept_quiet, waiting
+from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
 FORMAT_VERSION = 1
@@ -65,17 +66,22 @@ class Report(TypedDict):
     settings: dict[str, object]
     ceiling: dict[str, float]
     caches: dict[str, _Result]
+    failures: dict[str, str]
+    """For each cache that has no result, a sentence that says why."""
 
 
 def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> Report:
     """Replay for each of the caches, which differ only in backend, policy and sizes. The
-    report's `settings` are those of the first.
+    report's `settings` are those of the first, which must serve the trace. The others may fail.
     """
-    pools = next(iter(caches.values()))
-    for settings in caches.values():
-        check_playable(workload, settings, warmup)
+    pools, *others = caches.values()
+    check_playable(workload, pools, warmup)
+    for settings in others:
+        with suppress(TraceError):  # its replay will report that
+            check_playable(workload, settings, warmup)
     best = ceiling(workload, pools.page, warmup)
-    results = {}
+    results: dict[str, _Result] = {}
+    failures = {}
     with sglang_kept_quiet():
         with waiting("Loading SGLang"):
             from unified_cache.replay.playback import play
@@ -83,9 +89,16 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
         gc.freeze()  # or a collection that walks SGLang's modules is timed as the cache's work
         policies = {name: resolve_policy(settings) for name, settings in caches.items()}
         for name, settings in caches.items():
-            with _progress(f"Replaying {name}", len(workload)) as advance:
-                outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
-            results[name] = _result(policies[name], settings, outcome, best)
+            try:
+                with _progress(f"Replaying {name}", len(workload)) as advance:
+                    outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
+            except ValueError as error:
+                if not results:
+                    raise
+                fate = "would have stopped" if isinstance(error, StoppedError) else "has no result"
+                failures[name] = f"{name} {fate}: {error}"
+            else:
+                results[name] = _result(policies[name], settings, outcome, best)
     return {
         "format_version": FORMAT_VERSION,
         "versions": {
@@ -109,6 +122,7 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
         },
         "ceiling": {"hit_rate": best.hit_rate, "hit_tokens": sum(best.hits)},
         "caches": results,
+        "failures": failures,
     }
 
 
@@ -174,8 +188,12 @@ def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
             f"{result['mean_running']:.1f}",
             f"{result['cache_cpu_us_per_request']:,} us",
         )
+    for name in report["failures"]:
+        table.add_row(name, "", "failed")
     table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")
     Console(markup=False, highlight=False).print(table)
+    for failure in report["failures"].values():
+        print(f"\n{paragraph(failure)}")
     for result in report["caches"].values():
         if (stored := result["storage"]) is not None:
             print(f"\nFrom storage: {stored['hit_tokens']:,} tokens, the warm-up included.")

@@ -8,7 +8,7 @@ from typing import Unpack
 
 import click
 
-from unified_cache.launch.line import Line
+from unified_cache.launch.line import Line, RefusedError
 from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.names import BACKEND
 from unified_cache.replay.environment import environment
@@ -135,12 +135,14 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
         workload = load_workload(options)
         with environment(line.variables if line else {}):
             served = dict.fromkeys(names, pools) if pools else {}
+            refusals: dict[str, str] = {}
             if line:
-                workload, served = _served(names, line, workload, options)
-            caches = {name: _with_policy(name, served[name], options) for name in names}
+                workload, served, refusals = _served(names, line, workload, options)
+            caches = {name: _with_policy(name, served[name], options) for name in served}
             if options["storage"] is not None and BACKEND in caches:
                 caches[_WITH_STORAGE] = replace(caches[BACKEND], storage_bytes=options["storage"])
             report = compare(workload, caches, options["warmup"])
+            report["failures"] |= refusals
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -159,8 +161,10 @@ def _launch_line(options: _Options) -> Line | None:
 
 def _served(
     names: list[str], line: Line, workload: Workload, options: _Options
-) -> tuple[Workload, dict[str, Settings]]:
-    """What one replica sees of the workload, and its settings with each cache."""
+) -> tuple[Workload, dict[str, Settings], dict[str, str]]:
+    """What one replica sees of the workload, its settings with each cache, and why a server would
+    not start with the second.
+    """
     from unified_cache.tools.terminal import sglang_kept_quiet
 
     assert options["memory"] is not None
@@ -169,20 +173,25 @@ def _served(
         from unified_cache.launch.facts import read_facts
         from unified_cache.launch.serving import differences, serving
 
-        flags, served = with_config_file(line).flags, {}
+        flags, served, refusals = with_config_file(line).flags, dict[str, Settings](), {}
         notes = differences(flags, workload.longest)
         asked = options["concurrency"] if is_given("concurrency") else usual_concurrency(workload)
         workload, concurrency, more = one_replica(workload, asked, read_facts(flags, []).replicas)
         for name in names:
             cache = BACKEND if name == BACKEND else None
-            served[name], _, has_storage = serving(flags, options["memory"], concurrency, cache)
+            try:
+                served[name], _, has_storage = serving(flags, options["memory"], concurrency, cache)
+            except RefusedError as refusal:
+                if not served:
+                    raise
+                refusals[name] = f"{name} would not start: {' '.join(refusal.reasons)}"
     if has_storage:
         options["storage"] = options["storage"] or math.inf
     if options["stock_checkpoint_level"] and not served[names[0]].has_state:
         raise ValueError("--stock-checkpoint-level needs a model with mamba states.")
     for note in (*notes, *more):
         print(f"warning: {note}", file=sys.stderr)
-    return workload, served
+    return workload, served, refusals
 
 
 def _pools(options: _Options) -> Settings:

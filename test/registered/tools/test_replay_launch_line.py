@@ -10,7 +10,8 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
-from support.traces import conversations, write_trace
+from support.release import BEFORE_1_0
+from support.traces import conversations, long_prompts, row, write_trace
 from unified_cache.tools.cli import main
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -109,6 +110,28 @@ def test_a_host_tier_in_the_line_is_played(replay):
     host = f"{SMALL_BATCH} --enable-hierarchical-cache --hicache-ratio 8"
     (with_host,) = caches(replay("window", options, host))
     assert with_host["hit_tokens"] == 12 * 1280 > device["hit_tokens"]
+
+
+def test_our_result_stands_when_a_request_is_too_long_for_stock(replay, tmp_path):
+    write_trace(tmp_path, [row(512 * 50, 1, list(range(50)))] * 2)
+    result = replay("window", "--memory 200MiB --concurrency 1", SMALL_BATCH)
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert (result.exit_code, ["stock", "failed"] in rows) == (0, True)
+    assert any(cells[:2] == ["unified-cache", "adaptive"] for cells in rows)
+    assert "does not fit in 20,480 FULL tokens" in " ".join(result.stdout.split())
+    assert replay("window", "--memory 200MiB --only stock", SMALL_BATCH).exit_code == 2
+
+
+def test_our_result_stands_when_stock_runs_out_of_shared_memory(replay, tmp_path):
+    """On 0.5.23 it admits too much. On 1.0.1 its table of requests takes the memory."""
+    write_trace(tmp_path, long_prompts())
+    flags = "--enable-unified-memory --chunked-prefill-size 4096"
+    result = replay("state", "--memory 200MiB --concurrency 12 --json", flags)
+    assert result.exit_code == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert (list(found["caches"]), list(found["failures"])) == (["unified-cache"], ["stock"])
+    said = "stock would have stopped: SGLang has" if BEFORE_1_0 else "stock has no result"
+    assert found["failures"]["stock"].startswith(said)
 
 
 def test_what_a_replay_leaves_out_is_said(replay):
