@@ -57,7 +57,7 @@ def play(
         scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
         explains = hasattr(engine.cache, "monitor")
         without_advice(engine)
-        pacing = Pacing(scheduler, [record.recorded for record in workload.records])
+        pacing = Pacing(scheduler, workload.records)
         try:
             for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
                 if explains and len(hits) >= warmup:

@@ -1,12 +1,13 @@
 """The argument and options of every command that takes a trace."""
 
 from collections.abc import Callable
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
 import click
 
 from unified_cache.traces.paths import name_of_all
 from unified_cache.traces.reader import read_trace
+from unified_cache.traces.source import OPEN_CONVERSATIONS
 from unified_cache.traces.workload import STITCHES, Workload
 
 Command = Callable[..., None]
@@ -16,10 +17,11 @@ Decorator = Callable[[Command], Command]
 class TraceOptions(TypedDict):
     trace: str
     """The path, or a name for several."""
-    trace_paths: NotRequired[tuple[str, ...]]
+    trace_paths: tuple[str, ...]
     stitch: str
     block_size: int | None
     tokenizer: str | None
+    conversations: int
     requests: int | None
     warmup: int
 
@@ -66,6 +68,11 @@ def trace_options(command: Command) -> Command:
             metavar="NAME_OR_FOLDER",
             help="The Hugging Face tokenizer for a log whose prompts are text.",
         ),
+        count_option(
+            "--conversations",
+            "How many whole conversations, as in a data set, take turns at once.",
+            OPEN_CONVERSATIONS,
+        ),
         count_option("--requests", "Play only the first N requests, the warm-up included."),
         count_option("--warmup", "Leave the first N requests out of the figures.", 0, least=0),
     )
@@ -77,8 +84,13 @@ def trace_options(command: Command) -> Command:
 def load_workload(options: TraceOptions, default_limit: int | None = None) -> Workload:
     """Raises a ValueError that names the file, the line and the cause."""
     limit = options["requests"] or default_limit
-    paths = options.get("trace_paths") or options["trace"]
-    trace = read_trace(paths, options["block_size"], limit, options["tokenizer"])
+    trace = read_trace(
+        options["trace_paths"],
+        options["block_size"],
+        limit,
+        options["tokenizer"],
+        options["conversations"],
+    )
     for warning in trace.warnings:
         click.echo(f"warning: {warning}", err=True)
     return Workload(trace, options["stitch"])

@@ -13,7 +13,7 @@ _REQUESTS = (
     *("params", "raw_request", "input_raw"),
 )
 _RESPONSES = ("response", "response_body", "responseBody", "output", "output_raw")
-_TIMES = ("timestamp", "start_time", "startTime", "time", "ts", "created_at", "created")
+TIMES = ("timestamp", "start_time", "startTime", "time", "ts", "created_at", "created")
 _DEEPEST_WRAPPER = 3
 
 _OF_RESPONSES_API = ("instructions", "previous_response_id", "max_output_tokens", "tools")
@@ -65,7 +65,7 @@ class Exchange(NamedTuple):
 
     def time(self, place: Place) -> Time:
         for layer in self.around:
-            for name in _TIMES:
+            for name in TIMES:
                 if layer.get(name) is not None:
                     return fields.time(place, layer, name)
         return None

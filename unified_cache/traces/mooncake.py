@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from unified_cache.traces import fields
 from unified_cache.traces.block_size import BlockSize
+from unified_cache.traces.lengths import NO_PREFIXES
 from unified_cache.traces.trace import Arrival, Place, Recorded, TraceError
 
 RECORDING_VERSION = 1
@@ -21,6 +22,8 @@ def arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival
     check_version(place, row, "format_version")
     tokens = fields.length(place, row, "input_length", least=1)
     output = fields.length(place, row, "output_length", least=0)
+    if "hash_ids" not in row:
+        raise TraceError(place, f"the field hash_ids is missing. {NO_PREFIXES}")
     ids = fields.block_ids(place, row)
     size.state(place, row)
     size.fit(place, tokens, len(ids))

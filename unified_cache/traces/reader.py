@@ -6,14 +6,24 @@ from enum import Enum
 from functools import partial
 from pathlib import Path
 
-from unified_cache.traces import aiperf, dynamo, exchange, mooncake, paths, sglang_log, weka
+from unified_cache.traces import (
+    aiperf,
+    conversations,
+    dynamo,
+    exchange,
+    lengths,
+    litellm,
+    mooncake,
+    paths,
+    sglang_log,
+    weka,
+)
 from unified_cache.traces.fields import Row, quote
 from unified_cache.traces.hashed import HashedTrace
 from unified_cache.traces.notes import Notes
 from unified_cache.traces.prompts import Prompts
-from unified_cache.traces.request_log import RequestLog
 from unified_cache.traces.rows import NoRecords, rows
-from unified_cache.traces.source import Reading, Source
+from unified_cache.traces.source import OPEN_CONVERSATIONS, Reading, Source
 from unified_cache.traces.trace import Place, Trace, TraceError
 
 
@@ -30,7 +40,7 @@ class _Format(Enum):
 _SOURCES: dict[_Format, Callable[[Reading], Source]] = {
     _Format.MOONCAKE: partial(HashedTrace, mooncake.arrivals),
     _Format.WEKA: partial(HashedTrace, weka.arrivals),
-    _Format.LOG: RequestLog,
+    _Format.LOG: conversations.ChatLog,
     _Format.SGLANG: sglang_log.SglangLog,
     _Format.DYNAMO: dynamo.DynamoTrace,
     _Format.AIPERF_INPUTS: aiperf.Inputs,
@@ -43,6 +53,7 @@ def read_trace(
     block_size: int | None = None,
     limit: int | None = None,
     tokenizer: str | None = None,
+    open_conversations: int = OPEN_CONVERSATIONS,
 ) -> Trace:
     """The earliest `limit` requests, or all, of files, folders or "-" for standard input.
 
@@ -50,17 +61,22 @@ def read_trace(
     """
     if block_size is not None and block_size < 1:
         raise ValueError(f"the block size must be at least 1, not {block_size}.")
+    if open_conversations < 1:
+        raise ValueError(f"at least 1 conversation must be open, not {open_conversations}.")
     given = [str(path)] if isinstance(path, Path | str) else list(map(str, path))
     whole = Place(paths.name_of_all(given))
     with suppress(MemoryError):  # leaving the block frees what was read
-        return _Reader(block_size, tokenizer).read(given, whole, limit)
+        return _Reader(block_size, tokenizer, open_conversations).read(given, whole, limit)
     raise TraceError(whole, "there is not enough memory to read it. Give a part of it.")
 
 
 class _Reader:
-    def __init__(self, block_size: int | None, tokenizer: str | None) -> None:
+    def __init__(
+        self, block_size: int | None, tokenizer: str | None, open_conversations: int
+    ) -> None:
         self._notes = Notes()
-        self._reading = Reading(block_size, Prompts(tokenizer, self._notes), self._notes)
+        prompts = Prompts(tokenizer, self._notes)
+        self._reading = Reading(block_size, prompts, self._notes, open_conversations)
         self._format: _Format | None = None
         self._source: Source | None = None
         self._first_file = ""
@@ -97,11 +113,12 @@ class _Reader:
         # Before the format is told: a later version may have none of the fields that tell it.
         mooncake.check_version(place, row, "recording_version")
         if (found := _format_of(place, row) or self._format) is None:
+            hint = f" {lengths.NO_PREFIXES}" * lengths.names_a_length(row)
             raise TraceError(
                 place,
                 "expected a record of SGLang, Dynamo or AIPerf, input_length and hash_ids"
-                " (Mooncake), requests (WEKA), or messages, input or prompt (OpenAI), but the"
-                f" fields are {quote(list(row))}.",
+                " (Mooncake), requests (WEKA), conversations (ShareGPT), or messages, input or"
+                f" prompt (OpenAI), but the fields are {quote(list(row))}.{hint}",
             )
         if self._format is None or self._source is None:
             self._format, self._first_file = found, place.file
@@ -126,7 +143,7 @@ def _format_of(place: Place, row: Row) -> _Format | None:
         return _Format.DYNAMO
     if aiperf.is_raw_record(row):
         return _Format.AIPERF_RAW
-    if exchange.has_request(row):
+    if exchange.has_request(row) or conversations.is_sharegpt(row) or litellm.is_record(row):
         return _Format.LOG
     if sglang_log.is_record(row):
         return _Format.SGLANG

@@ -12,8 +12,8 @@ from unified_cache.traces.timeline import Position
 from unified_cache.traces.tokenized import Tokenized
 from unified_cache.traces.trace import Place, Trace, TraceError
 
-_SCOPES = ("model", "cache_salt", "extra_key", "lora_path")
-_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+SCOPES = ("model", "cache_salt", "extra_key", "lora_path")
+LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _CONTENT = (
     *("messages", "prompt", "input", "system", "instructions", "tools", "functions"),
     *("documents", "suffix", "input_ids", "conversation", "previous_response_id", "chat_template"),
@@ -34,9 +34,10 @@ class RequestLog:
         self.chains = Chains()
         self._prompts, self._notes = reading.prompts, reading.notes
         self._requests = Tokenized(reading)
+        self.timeline = self._requests.timeline
 
     def mark(self) -> Position:
-        return self._requests.timeline.mark()
+        return self.timeline.mark()
 
     def add(self, place: Place, row: Row) -> None:
         self.take(place, exchange(place, row))
@@ -57,16 +58,20 @@ class RequestLog:
         found: Exchange,
         position: Position | None = None,
         stand_ins: Mapping[str, int] | None = None,
-    ) -> None:
-        """The request must hold its whole prompt. For `stand_ins`, see `Prompts.chat`."""
+    ) -> int:
+        """Returns the number in `timeline` of the request, which must hold its whole prompt.
+
+        For `stand_ins`, see `Prompts.chat`.
+        """
         prompts = self.prompts_of(place, found, stand_ins)
         output = self.output_length(place, found, len(prompts))
-        scope = tuple(str(found.request.get(name) or "") for name in _SCOPES)
+        scope = tuple(str(found.request.get(name) or "") for name in SCOPES)
         time = found.time(place)
         for prompt in prompts:
             arrival = self._requests.arrival(place, time, prompt, output, scope)
-            self._requests.timeline.add(arrival, position)
+            self.timeline.add(arrival, position)
         self._requests.check_length(place, sum(map(len, prompts)), found.prompt_length)
+        return len(self.timeline.times) - 1
 
     def finish(self, whole: Place) -> Trace | None:
         self.chains.finish()
@@ -106,7 +111,7 @@ class RequestLog:
             return len(self._prompts.encode(place, text))
         effect = "Each output is taken to have max_tokens, or else one token."
         self._notes.add(place, "no usage or response", effect)
-        for name in _LIMITS:
+        for name in LIMITS:
             if request.get(name) is not None and fields.whole(request[name]) != -1:
                 return fields.length(place, request, name, least=0)
         return 1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 
-from unified_cache.traces import entries, files, server_output
+from unified_cache.traces import entries, files, lengths, server_output
 from unified_cache.traces.fields import Row
 from unified_cache.traces.notes import Notes
 from unified_cache.traces.trace import Place, TraceError
@@ -29,6 +29,8 @@ def rows(
     if is_binary or (_JSON.match(head) and not server_output.is_start(head)):
         yield from entries.entries(name, chunks, warn)
     elif not (yield from server_output.records(name, chunks, notes)):
+        if fault := lengths.fault_of_table(head):
+            raise NoRecords(Place(name), fault)
         try:
             next(entries.entries(name, iter([head]), warn))
         except TraceError as error:

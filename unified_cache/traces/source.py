@@ -8,6 +8,8 @@ from unified_cache.traces.notes import Notes
 from unified_cache.traces.prompts import Prompts
 from unified_cache.traces.trace import Place, Trace
 
+OPEN_CONVERSATIONS = 256
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -15,6 +17,8 @@ class Reading:
     """As the user gave it."""
     prompts: Prompts
     notes: Notes
+    conversations: int
+    """How many whole conversations take turns at once."""
 
 
 class Source(Protocol):

@@ -1,6 +1,7 @@
 """Collects requests as they are read, and puts them in order of arrival."""
 
 import math
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import count
 
@@ -47,6 +48,12 @@ class Timeline:
     def set_output_length(self, number: int, tokens: int) -> None:
         records = self._trace.records
         records[number] = records[number]._replace(output_length=max(1, tokens))
+
+    def join(self, numbers: Sequence[int]) -> None:
+        """Those requests are the turns of one conversation."""
+        records = self._trace.records
+        for number in numbers:
+            records[number] = records[number]._replace(conversation=numbers[0])
 
     def drop(self, number: int) -> None:
         self._dropped.add(number)

@@ -72,6 +72,8 @@ class Record(NamedTuple):
     last_block: int
     """It stands for all the blocks of the prompt: see `Trace.blocks`."""
     recorded: Recorded | None = None
+    conversation: int | None = None
+    """Equal for the turns of a whole conversation. Each waits for the one before it."""
 
 
 class Trace:

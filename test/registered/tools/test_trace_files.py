@@ -391,5 +391,21 @@ def test_blocks_that_repeat_take_no_memory(tmp_path, shape):
     assert peak(300) - peak(30) < 270 * 1000  # under a byte for each further id
 
 
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2026-01-05 10:00:00,374,44\n", "no prefixes"),
+        ('Monday\r\n\r\n"Model";"Request tokens"\r\n"a";"1.200"\r\n', "no prefixes"),
+        ("input_len\toutput_len\n12\t3", "no prefixes"),
+        ('{"input_length": 12, "output_length": 3}', "no prefixes"),
+        ('[{"prompt_tokens": 12, "completion_tokens": 3}]', "no prefixes"),
+        ('input_length,output_length,hash_ids\n12,3,"[1]"\n', "Export it as JSON lines"),
+    ],
+)
+def test_the_owner_of_a_table_is_told_what_it_lacks(tmp_path, content, advice):
+    with pytest.raises(TraceError, match=advice):
+        read(tmp_path, content)
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))

@@ -1,0 +1,201 @@
+"""Files whose rows are requests, or whole conversations as in a data set.
+
+A conversation is played turn by turn: each reply is the output of a request whose prompt is all
+that came before it. Some loggers write each request with its reply appended, so that its row looks
+like a conversation too. Such rows repeat each other's turns, and a repeated turn is played once:
+
+    rows        q1 a1  |  q1 a1 q2 a2  |  q3 a3 q4 a4
+    requests    q1     |  q1 a1 q2     |  q3, then q3 a3 q4
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import xxhash
+
+from unified_cache.traces import litellm, replies
+from unified_cache.traces.exchange import TIMES, Api, Exchange, exchange
+from unified_cache.traces.fields import Row, decoded, objects, quote
+from unified_cache.traces.request_log import LIMITS, SCOPES, RequestLog
+from unified_cache.traces.source import Reading
+from unified_cache.traces.trace import Place, Record, Trace, TraceError
+
+_COLUMNS = ("conversations", "conversation")
+_ROLES = {
+    "user": ("human", "user"),
+    "assistant": ("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"),
+    "system": ("system",),
+    "tool": ("tool", "observation", "function_response"),
+}
+_ROLE_OF = {speaker: role for role, speakers in _ROLES.items() for speaker in speakers}
+"""By ShareGPT's `from`."""
+_OF_A_REQUEST = (*LIMITS, "usage", "completion_tokens", "output_tokens", "continue_final_message")
+"""A row with one of these is a single request, even if it ends with the start of a reply."""
+
+
+class _Turn(NamedTuple):
+    start: int
+    end: int
+    """The reply is the messages from `start` to `end`."""
+    keys: frozenset[int]
+    """Turns that share a key are the same turn."""
+
+
+def is_sharegpt(row: Row) -> bool:
+    return row.get("messages") is None and _column(row) is not None
+
+
+class ChatLog:
+    def __init__(self, reading: Reading) -> None:
+        self._log, self._notes = RequestLog(reading), reading.notes
+        self._most_open = reading.conversations
+        self._last_turns: set[int] = set()
+        self._earlier_turns: set[int] = set()
+        """The keys of the turns that end a row, and of those that do not."""
+        self._rows: list[tuple[Place, list[tuple[int, frozenset[int]]]]] = []
+        """Those that gave several requests, with the number and the keys of each."""
+
+    def add(self, place: Place, row: Row) -> None:
+        if litellm.is_record(row):
+            if (record := litellm.as_request(place, row, self._notes)) is not None:
+                self._log.add(place, record)
+            return
+        found = exchange(place, _as_openai(place, row))
+        if found.api not in (Api.CHAT, Api.ANTHROPIC):
+            self._log.take(place, found)
+            return
+        messages = decoded(found.request["messages"])
+        turns = list(_turns(messages, found.request)) if isinstance(messages, list) else []
+        if isinstance(messages, list) and turns and (is_sharegpt(row) or _is_whole(found)):
+            self._add_conversation(place, found, messages, turns)
+        elif is_sharegpt(row):
+            self._notes.add(place, "a conversation in which no user speaks", "It was skipped.")
+        else:
+            self._last_turns.update(*(turn.keys for turn in turns[-1:]))
+            self._log.take(place, found)
+
+    def finish(self, whole: Place) -> Trace | None:
+        """Only now is it known which rows repeat others: a log may have its newest row first."""
+        for place, (*earlier, (last, last_keys)) in self._rows:
+            is_continued = not last_keys.isdisjoint(self._earlier_turns)
+            kept = []
+            for number, keys in earlier:
+                if is_continued or not keys.isdisjoint(self._last_turns):
+                    self._log.timeline.drop(number)
+                    self._note_repeat(place)
+                else:
+                    kept.append(number)
+            if kept:
+                self._log.timeline.join([*kept, last])
+                effect = f"It is played turn by turn, with up to {self._most_open:,} open at once."
+                self._notes.add(place, "a whole conversation", f"{effect} See --conversations.")
+        if (trace := self._log.finish(whole)) is not None:
+            trace.records = _taking_turns(trace.records, self._most_open)
+        return trace
+
+    def _add_conversation(
+        self, place: Place, found: Exchange, messages: list[object], turns: list[_Turn]
+    ) -> None:
+        times = {name: found.request.get(name) for name in TIMES}
+        played = []
+        for count, (start, end, keys) in enumerate(turns, 1):
+            is_last = count == len(turns)
+            is_new = keys.isdisjoint(self._last_turns) and keys.isdisjoint(self._earlier_turns)
+            (self._last_turns if is_last else self._earlier_turns).update(keys)
+            if not (is_new or is_last):
+                self._note_repeat(place)
+                continue
+            reply: Row = {"choices": [{"message": messages[start:end]}]} if end > start else {}
+            request = {**found.request, "messages": messages[:start]}
+            turn = Exchange(found.api, request, [times, reply], reply)
+            played.append((self._log.play(place.inside(f"turn {count}"), turn), keys))
+        if played[1:]:
+            self._rows.append((place, played))
+
+    def _note_repeat(self, place: Place) -> None:
+        kind = "a conversation that repeats turns of another, as in a log"
+        self._notes.add(place, kind, "Those turns are not played again.")
+
+
+def _column(row: Row) -> list[object] | None:
+    values = (decoded(row.get(name)) for name in _COLUMNS)
+    return next((value for value in values if isinstance(value, list)), None)
+
+
+def _as_openai(place: Place, row: Row) -> Row:
+    """ShareGPT's form has `from` and `value`, and may have columns for `system` and `tools`."""
+    if not is_sharegpt(row):
+        return row
+    messages = [_message(place, each) for each in _column(row) or ()]
+    system = row.get("system") or row.get("system_prompt")
+    if system and not any(each["role"] == "system" for each in messages):
+        messages.insert(0, {"role": "system", "content": system})
+    read = (*_COLUMNS, "system", "system_prompt")
+    others = {name: value for name, value in row.items() if name not in read}
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in objects(decoded(row.get("tools")))
+    ]
+    return {**others, "messages": messages, "tools": tools}
+
+
+def _message(place: Place, message: object) -> Row:
+    if isinstance(message, dict) and "role" in message:
+        return message
+    if not isinstance(message, dict) or "value" not in message:
+        cause = f"a message must have from and value, or role and content, not {quote(message)}."
+        raise TraceError(place, cause)
+    speaker = message.get("from")
+    if (role := _ROLE_OF.get(str(speaker).strip().lower())) is None:
+        raise TraceError(place, f"from is {quote(speaker)}. Give one of: {', '.join(_ROLE_OF)}.")
+    return {"role": role, "content": message["value"]}
+
+
+def _is_whole(found: Exchange) -> bool:
+    """Whether the row ends with a reply, and has no sign of being one request."""
+    request, last = found.request, objects(decoded(found.request["messages"]))[-1]
+    is_bare = found.around == [request] and not any(map(request.get, _OF_A_REQUEST))
+    return is_bare and last.get("role") == "assistant" and not last.get("prefix")
+
+
+def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
+    """One for each reply to a user, and one if the last messages have none.
+
+    Between two rows of a log, a client may rewrite the last reply or the system prompt. So a turn
+    has a key for its prompt, and one for all but the system prompt up to the end of its reply.
+    """
+    scope = ascii([request.get(name) for name in SCOPES]).encode()
+    prompt, dialogue = xxhash.xxh3_64(scope), xxhash.xxh3_64(b"dialogue" + scope)
+    start, is_asked = 0, False
+    rows = [each if isinstance(each, dict) else {} for each in messages]
+    for is_reply, group in groupby(rows, lambda each: each.get("role") == "assistant"):
+        run, before = list(group), prompt.intdigest()
+        for message in run:
+            role = message.get("role")
+            said = ascii((role, replies.shown(message))).encode()
+            prompt.update(said)
+            dialogue.update(b"" if role in ("system", "developer") else said)
+            is_asked |= role == "user"
+        end = start + len(run)
+        if is_asked and is_reply:
+            yield _Turn(start, end, frozenset((before, dialogue.intdigest())))
+        elif is_asked and end == len(rows):
+            yield _Turn(end, end, frozenset((prompt.intdigest(),)))
+        start = end
+
+
+def _taking_turns(records: Sequence[Record], most_open: int) -> list[Record]:
+    """In each round, every open conversation has one turn. When one ends, the next one opens.
+
+    Requests that belong to none count as conversations of one turn, and so keep their order.
+    """
+    free_from = [0] * min(most_open, len(records))  # a heap of rounds
+    rounds: list[int] = []
+    for conversation, group in groupby(records, lambda record: record.conversation):
+        count = len(list(group))
+        for turns in [1] * count if conversation is None else [count]:
+            first = heapq.heapreplace(free_from, free_from[0] + turns)
+            rounds += range(first, first + turns)
+    return [records[at] for at in sorted(range(len(records)), key=rounds.__getitem__)]
