@@ -16,6 +16,7 @@ from unified_cache.cpu import memory as fixed_memory
 from unified_cache.launch.gpus import assumed_gpu
 from unified_cache.launch.line import RefusedError
 from unified_cache.launch.server import launched
+from unified_cache.names import BACKEND
 from unified_cache.releases import module
 from unified_cache.replay import stand_ins
 from unified_cache.replay.release import POOLS
@@ -64,6 +65,12 @@ def reasons_at_any_size(flags: Sequence[str], cache: str | None) -> list[str]:
     except RefusedError as refusal:
         return refusal.reasons
     return []
+
+
+def window_tokens_for(flags: Sequence[str], room: int) -> int:
+    """The least SWA pool that has that `ServerPools.room`. Raises LaunchError."""
+    with launched(flags, BACKEND) as configurator:
+        return needs_of(configurator).window_tokens_for(room) if room > 1 else 0
 
 
 def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:

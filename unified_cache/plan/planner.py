@@ -11,15 +11,15 @@ import sglang
 
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pools import server_pools
+from unified_cache.launch.pools import ServerPools, server_pools, window_tokens_for
 from unified_cache.launch.serving import differences
 from unified_cache.names import BACKEND
 from unified_cache.plan import search
 from unified_cache.plan.replays import Replays, Traffic, open_replays
 from unified_cache.plan.result import Plan, Point, Row
 from unified_cache.plan.splits import SIZE_FLAGS, Mix, Split, Splitter
-from unified_cache.plan.trial import SHARED_FLAG, Candidate, Trial, with_cache
-from unified_cache.plan.verdict import judge
+from unified_cache.plan.trial import LIMIT_FLAG, SHARED_FLAG, Candidate, Trial, with_cache
+from unified_cache.plan.verdict import Kept, best_of, judge
 from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.settings import Settings
 
@@ -34,6 +34,8 @@ _STOCK_COST = 2
 class Question:
     trace: str
     traffic: Traffic
+    names_concurrency: bool
+    """Whether the operator gave the traffic's concurrency, and so allows a limit that low."""
     longest: int
     """Prompt and output. It may lie beyond the part of the trace that is played."""
     line: Line
@@ -60,7 +62,8 @@ def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
         candidates, notes = _search(question, lines, replays)
         if (best := candidates[0]).failure:
             raise ValueError(f"no split of this memory serves the trace. {best.failure}")
-        wanted = lines.to_compare(best)
+        own = replays.run([*lines.unsized(is_ours=True).values(), best.candidate])
+        wanted = lines.to_compare(best, min(best.room, best_of(own).room))
         mix = search.mix_of(best.split)
         sizes = [int(question.memory * times) for times in _CURVE if question.curve]
         sizes = [size for size in sizes if size >= lines.least_memory]
@@ -73,7 +76,7 @@ def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
     given, *curve = trials[len(rows) :]
     if all(row.trial is not given for row in rows):
         rows.append(Row("as given", given))
-    notes = [*question.notes, *notes, *_cautions(question, candidates), *unplayed]
+    notes = [*question.notes, *notes, *_cautions(question, candidates), *_stops(rows), *unplayed]
     limit = ceiling(traffic.workload, facts.page, traffic.warmup)
     return Plan(
         trace=question.trace,
@@ -85,7 +88,7 @@ def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
         warmup=traffic.warmup,
         prompt_tokens=sum(limit.prompts),
         ceiling=limit.hit_rate,
-        verdict=judge(given, [row.trial for row in rows]),
+        verdict=judge(given, [row.trial for row in rows], lines.kept),
         given=given,
         rows=rows,
         candidates=candidates,
@@ -99,54 +102,107 @@ class _Lines:
 
     def __init__(self, question: Question) -> None:
         self._facts, self._memory = facts, memory = question.facts, question.memory
+        self._concurrency = concurrency = question.traffic.concurrency
         settled = _spelled_out(question.line, facts)
         is_ours = facts.given.radix_cache_backend == BACKEND
         self.given = Candidate(with_cache(settled, is_ours), is_ours, memory)
         self.plain = settled.without(*SIZE_FLAGS, SHARED_FLAG)
-        running = room = min(question.traffic.concurrency, facts.most_running or sys.maxsize)
+        self.kept = self._kept(question)
+        running = room = min(concurrency, facts.most_running or sys.maxsize)
         self.default_mix = search.USUAL[0]
-        try:
-            (tokens, window_tokens, states), _, room = server_pools(
-                self.plain.flags, BACKEND, memory
-            )
+        # Without these pools another split may do, or else the splitter says how much memory would.
+        if default := _pools_of(Candidate(self.plain, True, memory)):
+            (tokens, window_tokens, states), _, room = default
             self.default_mix = Mix(window_tokens / tokens, states / tokens)
-        except RefusedError:
-            pass  # another split may do, or else the splitter says how much memory would
         chunk = facts.chunk or question.longest + facts.page
-        for most in (running, min(running, room)):  # failing all, as many as the default sizes run
+        kept, least_window = self.kept.room, window_tokens_for(self.plain.flags, self.kept.room)
+        for most, window_tokens in (
+            (max(running, kept), least_window),
+            (kept or running, least_window),  # failing all in flight, as many as the line runs now
+            (running, 0),
+            (min(running, room), 0),  # failing all else, as many as the default sizes run
+        ):
             serving = Settings(page=facts.page, chunk=chunk, max_running=most)
-            self.splitter = Splitter(facts.costs, serving, question.longest)
+            self.splitter = Splitter(facts.costs, serving, question.longest, window_tokens)
             if self.splitter.least_memory <= memory:
                 break
         self.least_memory = self.splitter.least_memory
 
+    def _kept(self, question: Question) -> Kept:
+        """Only --concurrency allows fewer than the line runs now, and not against its own limit."""
+        if (pools := _pools_of(self.given)) is None:
+            return Kept()
+        may_lower = question.names_concurrency and self._facts.given.max_running_requests is None
+        most = self._concurrency if may_lower else sys.maxsize
+        return Kept(min(pools.rows, most), min(pools.room, most))
+
     def fixed(self, split: Split, memory: int) -> Candidate:
         """SGLang may need some of the memory for other things, which then comes out of FULL."""
 
-        def line_for(split: Split) -> Line:
+        def candidate(split: Split) -> Candidate:
             sizes = split.flags(self._facts.attention_replicas)
-            return with_cache(self.plain, True).plus(*sizes)
+            return Candidate(with_cache(self.plain, True).plus(*sizes), True, memory)
 
-        try:
-            tokens = server_pools(line_for(split).flags, BACKEND, memory).sizes.tokens
-        except RefusedError:
-            tokens = split.tokens  # its replay will fail, and say why
-        return Candidate(line_for(split._replace(tokens=tokens)), True, memory)
+        if (pools := _pools_of(candidate(split))) is None:
+            return candidate(split)  # its replay will fail, and say why
+        left = sum(Split(*pools.sizes).bytes_at(self._facts.costs))
+        if (
+            pools.sizes.window_tokens < self.splitter.least.window_tokens
+            and left >= self.least_memory
+        ):
+            # The SWA pool is a ratio of FULL, and has shrunk with it.
+            split = self.splitter.split(left, search.mix_of(split))
+            pools = _pools_of(candidate(split)) or pools
+        return candidate(split._replace(tokens=pools.sizes.tokens))
 
     def scaled(self, mix: Mix, memory: int) -> Candidate:
         return self.fixed(self.splitter.split(memory, mix), memory)
 
-    def to_compare(self, best: Trial) -> dict[tuple[bool, str], Candidate]:
-        """For each cache, the smaller changes first."""
+    def unsized(self, is_ours: bool) -> dict[str, Candidate]:
         lines = {"default": self.plain}
         if self._facts.may_share or self._facts.is_shared:
             lines["shared"] = self.plain.plus(SHARED_FLAG)
-        lines["planned"] = best.candidate.line
         return {
-            (is_ours, name): Candidate(with_cache(line, is_ours), is_ours, self._memory)
-            for is_ours in (True, False)
+            name: Candidate(with_cache(line, is_ours), is_ours, self._memory)
             for name, line in lines.items()
         }
+
+    def to_compare(self, planned: Trial, limit: int) -> dict[tuple[bool, str], Candidate]:
+        """For each cache, the smaller changes first.
+
+        Running fewer requests can raise the hits by itself. So the `limit` that this cache's sizes
+        set is also given to stock, and to both on shared memory.
+        """
+        wanted = {}
+        for is_ours in (True, False):
+            for name, free in self.unsized(is_ours).items():
+                wanted[is_ours, name] = free
+                if (name == "shared" or not is_ours) and (limited := self._limited(free, limit)):
+                    wanted[is_ours, f"{name}, limited"] = limited
+            line = with_cache(planned.candidate.line, is_ours)
+            wanted[is_ours, "planned"] = Candidate(line, is_ours, self._memory)
+        return wanted
+
+    def _limited(self, free: Candidate, limit: int) -> Candidate | None:
+        """None if the limit would change neither the pools nor how many requests run."""
+        if (self._facts.most_running or sys.maxsize) <= limit:
+            return None
+        line = free.line.plus(LIMIT_FLAG, str(limit * self._facts.attention_replicas))
+        limited = free._replace(line=line, limit=limit)
+        before, after = (
+            pools and (pools.sizes, min(pools.rows, self._concurrency))
+            for pools in map(_pools_of, (free, limited))
+        )
+        return limited if after and after != before else None
+
+
+def _pools_of(candidate: Candidate) -> ServerPools | None:
+    """None if that server would not start."""
+    cache = BACKEND if candidate.is_ours else None
+    try:
+        return server_pools(candidate.line.flags, cache, candidate.memory)
+    except RefusedError:
+        return None
 
 
 def _spelled_out(line: Line, facts: Facts) -> Line:
@@ -205,7 +261,17 @@ def _cautions(question: Question, candidates: Sequence[Trial]) -> list[str]:
             more = "That is the line's --max-running-requests."
         elif room < asked:
             more = f"This memory is too little for all {asked:,} that are in flight."
+        elif room > asked and not question.names_concurrency:
+            more = "If your peak is lower, give it as --concurrency: smaller pools may hit more."
         else:
             more = "If you need more, plan with a higher --concurrency."
         notes.append(f"The planned split has room for {room:,} running requests. {more}")
     return notes
+
+
+def _stops(rows: Sequence[Row]) -> list[str]:
+    return [
+        f"A server would have stopped with {trial.candidate.cache} ({sizes}): {trial.failure}"
+        for sizes, trial in rows
+        if trial.has_stopped
+    ]

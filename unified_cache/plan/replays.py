@@ -15,7 +15,7 @@ from unified_cache.launch.serving import serving
 from unified_cache.names import BACKEND
 from unified_cache.plan.splits import Split
 from unified_cache.plan.trial import Candidate, Trial
-from unified_cache.replay.outcome import ceiling
+from unified_cache.replay.outcome import StoppedError, ceiling
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 from unified_cache.traces.workload import Workload
@@ -85,7 +85,7 @@ def _play(candidate: Candidate) -> Trial:
         trial = trial._replace(split=split, room=pools.room)
         outcome = play(workload, _without_waste(settings, workload), warmup=warmup)
     except ValueError as error:  # the pools are too small
-        return trial._replace(failure=str(error))
+        return trial._replace(failure=str(error), has_stopped=isinstance(error, StoppedError))
     return trial._replace(
         hit_rate=outcome.hit_rate,
         computed=outcome.computed,

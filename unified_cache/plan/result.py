@@ -108,6 +108,9 @@ class Plan:
             "stock_at_planned": rows[False, "planned"],
             "stock_at_default": rows[False, "default"],
             "stock_at_shared": rows.get((False, "shared")),
+            "shared_limited": rows.get((True, "shared, limited")),
+            "stock_at_default_limited": rows.get((False, "default, limited")),
+            "stock_at_shared_limited": rows.get((False, "shared, limited")),
             "ceiling": {"hit_rate": self.ceiling},
             "candidates": [self._trial(trial) for trial in self.candidates],
             "curve": [
@@ -124,6 +127,7 @@ class Plan:
             "hit_rate": trial.hit_rate,
             "miss_tokens": trial.misses,
             "failure": trial.failure,
+            "stopped": trial.has_stopped,
             "running_requests": trial.room,
             "mean_running": round(trial.mean_running, 1),
             "most_running": trial.most_running,

@@ -56,12 +56,14 @@ class Mix(NamedTuple):
 class Splitter:
     """Makes splits in which `serving.max_running` requests can run, and the longest one fits."""
 
-    def __init__(self, costs: Costs, serving: Settings, longest: int) -> None:
+    def __init__(
+        self, costs: Costs, serving: Settings, longest: int, least_window: int = 0
+    ) -> None:
         self.costs, self._page = costs, serving.page
         # The scheduler plans one chunk while the one before it runs.
         window = 2 * min(serving.chunk, longest)
         window += serving.max_running * (costs.window + _DECODE_LAG + 2 * self._page)
-        window = self._round_up(window) if costs.swa_token else 0
+        window = self._round_up(max(window, least_window)) if costs.swa_token else 0
         # The SWA pool cannot be the larger one.
         tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + self._page)
         states = costs.states_per_request * serving.max_running if costs.state else 0

@@ -8,12 +8,15 @@ from unified_cache.names import BACKEND
 from unified_cache.plan.splits import Split
 
 CACHE_FLAG, SHARED_FLAG = "--radix-cache-backend", "--enable-unified-memory"
+LIMIT_FLAG = "--max-running-requests"
 
 
 class Candidate(NamedTuple):
     line: Line
     is_ours: bool
     memory: int
+    limit: int | None = None
+    """The running limit that was added to the line, in each replica."""
 
     @property
     def cache(self) -> str:
@@ -36,6 +39,8 @@ class Trial(NamedTuple):
     mean_running: float = 0
     most_running: int = 0
     failure: str | None = None
+    has_stopped: bool = False
+    """The failure is one that would have stopped the server."""
 
     @property
     def is_shared(self) -> bool:
@@ -43,7 +48,9 @@ class Trial(NamedTuple):
 
     @property
     def shown(self) -> str:
-        return "too small" if self.hit_rate is None else f"{self.hit_rate:.1%}"
+        if self.hit_rate is None:
+            return "stopped" if self.has_stopped else "too small"
+        return f"{self.hit_rate:.1%}"
 
 
 def with_cache(line: Line, is_ours: bool) -> Line:

@@ -19,19 +19,30 @@ class Verdict(NamedTuple):
     sentences: list[str]
 
 
-def judge(given: Trial, others: Sequence[Trial]) -> Verdict:
-    """`others` has the smaller changes first."""
-    choice, *rest = (trial for trial in (given, *others) if trial.hit_rate is not None)
-    stocks = [trial for trial in (choice, *rest) if not trial.candidate.is_ours]
-    own = [trial for trial in (choice, *rest) if trial.candidate.is_ours]
+class Kept(NamedTuple):
+    """The running requests that a printed line must still allow. See `ServerPools`."""
+
+    rows: int = 0
+    room: int = 0
+
+    def holds_for(self, trial: Trial) -> bool:
+        return trial.room >= self.room and (trial.candidate.limit or self.rows) >= self.rows
+
+
+def judge(given: Trial, others: Sequence[Trial], kept: Kept) -> Verdict:
+    """`others` has the smaller changes first. One of this cache's must have served the trace."""
+    served = [trial for trial in (given, *others) if trial.hit_rate is not None]
+    # If the given line fails, a line that lowers a limit is better than none.
+    choice, *rest = [trial for trial in served if kept.holds_for(trial)] or served
     for trial in rest:
         if _beats(trial, choice):
             choice = trial
     saved = None if given.hit_rate is None else given.computed - choice.computed
     if choice is given:
+        as_many = "" if all(map(kept.holds_for, served)) else " and runs as many requests"
         sentences = [
             f"Change nothing: this line hits {given.shown}, and no other that was tried saves"
-            f" {_WORTH_A_CHANGE:.0%} of its prefill."
+            f" {_WORTH_A_CHANGE:.0%} of its prefill{as_many}."
         ]
     else:
         sentences = [_changes(given.candidate.line, choice.candidate.line), _gain(given, choice)]
@@ -40,14 +51,28 @@ def judge(given: Trial, others: Sequence[Trial]) -> Verdict:
                 f"The server then has room for {choice.room:,} running requests, not"
                 f" {given.room:,}."
             )
-    stock = min(stocks, key=lambda trial: trial.computed, default=None)
-    is_even = stock is not None and not _beats(choice, stock)
-    ours = min(own, key=lambda trial: trial.computed)
-    if stock is not None and _beats(stock, ours):
+    if _beats(best := best_of(served), choice) and not kept.holds_for(best):
+        cache = "this cache" if best.candidate.is_ours else "stock's cache"
+        sentences.append(
+            f"With room for only {best.room:,} running requests, {cache} hits {best.shown}. If that"
+            " is room enough, give your peak as --concurrency."
+        )
+    ours = best_of([trial for trial in served if trial.candidate.is_ours])
+    if not (stocks := [trial for trial in served if not trial.candidate.is_ours]):
+        sentences.append("Stock's cache fails on every line that was tried.")
+        return Verdict(choice, saved, False, sentences)
+    stock = best_of(stocks)
+    is_even = not _beats(ours, stock)
+    if _beats(stock, ours):
         sentences.append(f"Stock's cache does better here: this one hits {ours.shown} at best.")
-    elif stock is not None and (is_even or stock is not given):
+    elif is_even or stock is not given:
         sentences.append(_against_stock(choice, stock, is_even))
     return Verdict(choice, saved, is_even, sentences)
+
+
+def best_of(trials: Sequence[Trial]) -> Trial:
+    served = (trial for trial in trials if trial.hit_rate is not None)
+    return min(served, key=lambda trial: trial.computed)
 
 
 def _beats(one: Trial, other: Trial) -> bool:
@@ -74,8 +99,10 @@ def _gain(given: Trial, choice: Trial) -> str:
 
 
 def _against_stock(choice: Trial, stock: Trial, is_even: bool) -> str:
-    if not choice.candidate.is_ours:
+    if is_even and not choice.candidate.is_ours:
         return "Stock's cache does as well as this one here."
+    limit = stock.candidate.limit
+    how = f", with a limit of {limit:,} running requests" if limit else ""
     if is_even:
-        return f"Stock's cache can do as well here: it hits {stock.shown}."
-    return f"Stock's cache hits {stock.shown} at best."
+        return f"Stock's cache can do as well here: it hits {stock.shown}{how}."
+    return f"Stock's cache hits {stock.shown} at best{how}."

@@ -42,9 +42,10 @@ def pool_cells(costs: Costs, sizes: Sequence[float], is_shared: bool) -> list[st
 
 
 def headings(plan: Plan) -> list[str]:
-    return [*pool_headings(plan.facts.costs), "Running", "Hit rate"]
+    return [*pool_headings(plan.facts.costs), "Room", "Running", "Hit rate"]
 
 
 def cells(plan: Plan, trial: Trial) -> list[str]:
     running = "" if trial.hit_rate is None else f"{trial.mean_running:.1f}"
-    return [*pool_cells(plan.facts.costs, trial.split, trial.is_shared), running, trial.shown]
+    pools = pool_cells(plan.facts.costs, trial.split, trial.is_shared)
+    return [*pools, f"{trial.room:,}", running, trial.shown]

@@ -19,17 +19,10 @@ class WithLaunchLine(click.Command):
     """Click would take what follows -- for the command's own arguments."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if "--" in args and self.is_line(args[: (at := args.index("--"))], args[at + 1 :]):
+        if "--" in args:
+            at = args.index("--")
             ctx.meta[_WORDS], args = args[at + 1 :], args[:at]
         return super().parse_args(ctx, args)
-
-    def is_line(self, before: list[str], after: list[str]) -> bool:
-        """Or else it is a trace whose name begins with a dash."""
-        names = {word.partition("=")[0] for word in before}
-        words = " ".join(after).split()
-        if len(words) > 1 and any(word.startswith("--") for word in words):
-            return True
-        return "--memory" in names and "--model" not in names
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- LAUNCH_LINE]"]

@@ -12,9 +12,8 @@ from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.plan.excerpt import MOST_REQUESTS, excerpt
 from unified_cache.plan.trial import Trial
 from unified_cache.replay.environment import environment
-from unified_cache.tools.plan_options import PlanOptions, line_of, with_strategy
 from unified_cache.tools.terminal import WIDTH, paragraph, print_table, sglang_kept_quiet, waiting
-from unified_cache.tools.trace_options import load_workload
+from unified_cache.tools.trace_options import TraceOptions, load_workload
 from unified_cache.traces.trace import printable
 from unified_cache.traces.workload import Workload
 
@@ -22,12 +21,20 @@ if TYPE_CHECKING:
     from unified_cache.plan.result import Plan
 
 
-def run_plan(line: Line | None, options: PlanOptions) -> None:
+class PlanOptions(TraceOptions):
+    memory: int
+    concurrency: int | None
+    jobs: int
+    minutes: int
+    report: Path | None
+    as_json: bool
+
+
+def run_plan(line: Line, options: PlanOptions) -> None:
     report = options["report"]
     traces = filter(Path.exists, map(Path, options["trace_paths"]))
     if report and report.exists() and any(map(report.samefile, traces)):
         raise ValueError("--report names the trace. Choose another file.")
-    line = line or line_of(options)
     with sglang_kept_quiet(), environment(line.variables):
         plan = _make(line, options)
     if options["as_json"]:
@@ -52,9 +59,6 @@ def _make(line: Line, options: PlanOptions) -> "Plan":
         from unified_cache.plan.replays import Traffic
     line = with_config_file(line)
     facts = read_facts(line.flags)
-    if options["model"] and facts.costs.state:
-        line = with_strategy(line, options)
-        facts = read_facts(line.flags)
     read = load_workload(options, default_limit=(MOST_REQUESTS + 1) * facts.replicas)
     asked = options["concurrency"] or usual_concurrency(read)
     seen, concurrency, notes = one_replica(read, asked, facts.replicas)
@@ -63,6 +67,7 @@ def _make(line: Line, options: PlanOptions) -> "Plan":
     question = Question(
         trace=options["trace"],
         traffic=Traffic(played, options["warmup"], concurrency),
+        names_concurrency=options["concurrency"] is not None,
         longest=read.longest,
         line=line,
         facts=facts,
@@ -76,6 +81,8 @@ def _make(line: Line, options: PlanOptions) -> "Plan":
 
     def done(trial: Trial) -> None:
         pools = "shared memory" if trial.is_shared else str(Sizes(*trial.split[:3])) or "no pools"
+        if limit := trial.candidate.limit:
+            pools += f", at most {limit:,} running"
         print(f"Replay {next(numbers)}: {trial.candidate.cache} with {pools}: {trial.shown}")
 
     print(f"Replaying {len(played):,} requests for each launch line")

@@ -17,7 +17,8 @@ from unified_cache.tools.client import Client
 register_cpu_ci(est_time=100, suite="nightly")
 
 MEMORY = 24 << 20
-OPTIONS = f"--memory {MEMORY}B --dtype float32 --concurrency 2 --chunk 512 --json"
+OPTIONS = f"--memory {MEMORY}B --concurrency 2 --json"
+LINE = "--dtype float32 --page-size 64 --chunked-prefill-size 512"
 # The log gives sizes in hundredths of a GiB, too coarse for these models, so the server is asked
 # to state the bytes of its pools' tensors as it builds the cache.
 PROBE = """
@@ -69,7 +70,8 @@ def test_the_pools_are_as_predicted(tmp_path, monkeypatch, build, pool):
     monkeypatch.setenv("PYTHONPATH", str(install_probe(tmp_path / "site")), prepend=":")
     model, trace = tmp_path / "model", write_trace(tmp_path, conversations(24, 2))
     build().save_pretrained(model)
-    result = CliRunner().invoke(main, ["plan", str(trace), "--model", str(model), *OPTIONS.split()])
+    line = "--model-path", str(model), *LINE.split()
+    result = CliRunner().invoke(main, ["plan", str(trace), *OPTIONS.split(), "--", *line])
     assert result.exit_code == 0, result.stderr
     plan = json.loads(result.stdout)
     with CpuServer(model, plan["flags"]) as server:

@@ -22,7 +22,8 @@ from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=30, suite="unit")
 
-SMALL = ("--memory", "8MiB", "--concurrency", "1", "--chunk", "1024")
+SMALL = ("--memory", "8MiB", "--concurrency", "1")
+LINE = "--page-size 64 --chunked-prefill-size 1024"
 MARKUP = "<img src=x onerror=alert(1)>&amp;'\"[bold]\x1b"
 
 
@@ -36,13 +37,13 @@ def model(tmp_path):
     return ExactModel("FSSSSSM", window=128).save(tmp_path / "model")
 
 
-def plan(trace, model, *flags):
-    words = ["plan", trace, "--model", model, *SMALL, *flags]
+def plan(trace, model, *flags, line=""):
+    words = ["plan", trace, *SMALL, *flags, "--", "--model-path", model, *f"{LINE} {line}".split()]
     return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
 
 
-def answer(trace, model, *flags):
-    result = plan(trace, model, "--json", *flags)
+def answer(trace, model, *flags, line=""):
+    result = plan(trace, model, "--json", *flags, line=line)
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -67,9 +68,9 @@ def test_the_plan_is_the_best_candidate_and_a_replay_bears_it_out(trace, model):
 
 
 def test_the_printed_line_is_the_same_with_any_number_of_jobs(trace, model):
-    flags = "--kv-cache-dtype", "fp8_e4m3", "--memory", "2MiB"
-    verdict, printed, *_ = plan(trace, model, *flags, "--jobs", "1").stdout.split("\n\n")
-    found = answer(trace, model, *flags)
+    flags, line = ("--memory", "2MiB"), "--kv-cache-dtype fp8_e4m3"
+    verdict, printed, *_ = plan(trace, model, *flags, "--jobs", "1", line=line).stdout.split("\n\n")
+    found = answer(trace, model, *flags, line=line)
     assert verdict.replace("\n", " ") == found["verdict"]["text"]
     assert shlex.split(printed.replace("\\\n", "")) == found["verdict"]["launch_line"]
     assert "--kv-cache-dtype fp8_e4m3" in " ".join(found["flags"])
@@ -135,12 +136,8 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     [
         (["--memory", "60"], "such as 60GiB"),
         (["--memory", "100KiB"], "100 KiB is too little: serving this trace takes at least"),
-        (["--model", " "], "give a Hugging Face name"),
-        (["--model", "./absent"], "a folder with a config.json"),
-        (["--tp", "2"], "2 ranks cannot share 1 attention heads"),
+        (["--model", "x"], "No such option"),
         (["--warmup", "24"], "Leave some to count"),
-        (["--chunk", "1000"], "a multiple of --page"),
-        (["--mamba-radix-cache-strategy", "no_buffer"], "needs page 1"),
         (["--report", "absent/out.html"], "a folder that exists"),
     ],
 )
@@ -148,6 +145,26 @@ def test_bad_options(trace, model, flags, message):
     result = plan(trace, model, *flags)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--model-path ./absent", "a folder with a config.json"),
+        ("--tp 2", "2 ranks cannot share 1 attention heads"),
+        ("--chunked-prefill-size 1000", "divisible by page_size"),
+        ("--mamba-radix-cache-strategy no_buffer", "no_buffer"),
+    ],
+)
+def test_bad_lines(trace, model, line, message):
+    result = plan(trace, model, line=line)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_a_launch_line_is_needed(trace):
+    result = CliRunner().invoke(main, ["plan", str(trace), *SMALL])
+    assert (result.exit_code, "give a launch line after --" in result.stderr) == (2, True)
 
 
 def test_bad_models(trace, model, tmp_path):

@@ -10,11 +10,12 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
 from support.checking import findings
-from support.traces import conversations, row, write_trace
+from support.release import BEFORE_1_0
+from support.traces import conversations, long_prompts, row, write_trace
 from unified_cache.launch.line import Line
 from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.plan.trial import Candidate, Trial
-from unified_cache.plan.verdict import judge
+from unified_cache.plan.verdict import Kept, judge
 from unified_cache.tools.cli import main
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload
@@ -103,27 +104,66 @@ def test_sizes_in_the_line_get_a_row_and_are_taken_out(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "flags", "cause"),
+    ("flags", "cause"),
     [
-        ("--tp 2", "", "--tp belongs in the launch line"),
-        ("--model x", "", "either a launch line"),
-        (
-            "",
-            "--enable-lmcache --enable-int8-mamba-checkpoint",
-            "--enable-lmcache is not supported",
-        ),
-        ("", "--disaggregation-mode prefill", "cannot play --disaggregation-mode"),
+        ("--enable-lmcache --enable-int8-mamba-checkpoint", "--enable-lmcache is not supported"),
+        ("--disaggregation-mode prefill", "cannot play --disaggregation-mode"),
     ],
 )
-def test_a_line_that_cannot_be_planned(run, tmp_path, options, flags, cause):
+def test_a_line_that_cannot_be_planned(run, tmp_path, flags, cause):
     line = f"--model-path {configs.state_model(tmp_path / 'model')} {flags}"
-    result = run("plan", f"--memory 1GiB {options}", line)
+    result = run("plan", "--memory 1GiB", line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("build", "memory", "flags"),
+    [
+        (configs.state_model, "1GiB", ""),
+        (configs.window_model, "400MiB", "--chunked-prefill-size 4096"),
+    ],
+    ids=["states", "windows"],
+)
+def test_no_split_runs_fewer_requests_unless_the_peak_is_named(run, tmp_path, build, memory, flags):
+    line = f"--model-path {build(tmp_path / 'model')} --page-size 64 {flags}"
+
+    def rooms(options):
+        found = answer(run("plan", f"--memory {memory} --requests 4 --json {options}", line))
+        tried = found["verdict"], *found["candidates"]
+        return found["given"]["running_requests"], min(each["running_requests"] for each in tried)
+
+    given, least = rooms("")
+    assert least >= given > 8
+    assert 2 <= rooms("--concurrency 2")[1] < given
+
+
+def test_stock_gets_the_running_limit_that_this_cache_gets(run, tmp_path):
+    write_trace(tmp_path, conversations(2, 4))
+    model = configs.window_model(tmp_path / "model")
+    line = f"--model-path {model} --page-size 64 --chunked-prefill-size 2048"
+    options = "--memory 90MiB --concurrency 8 --json"
+    found = answer(run("plan", options, line))
+    limit = f"--max-running-requests {found['planned']['running_requests']}"
+    replayed = answer(run("replay", f"{options} --only stock", f"{line} {limit}"))
+    rate = replayed["caches"]["stock"]["hit_rate"]
+    assert found["stock_at_default_limited"]["hit_rate"] == rate
+    assert rate > found["stock_at_default"]["hit_rate"]
+
+
+def test_a_plan_is_made_though_stock_runs_out_of_shared_memory(run, tmp_path):
+    write_trace(tmp_path, long_prompts())
+    model = configs.state_model(tmp_path / "model")
+    line = f"--model-path {model} --page-size 64 --chunked-prefill-size 4096"
+    found = answer(run("plan", "--memory 200MiB --concurrency 12 --json", line))
+    assert (found["shared"]["failure"], found["stock_at_shared"]["hit_rate"]) == (None, None)
+    is_said = "would have stopped with stock (shared)" in " ".join(found["notes"])
+    assert found["stock_at_shared"]["stopped"] == is_said == BEFORE_1_0
+
+
 def trial(flags, computed, room=8):
-    candidate = Candidate(Line(tuple(flags.split())), "ours" in flags, 1)
+    limit = room if "limit" in flags else None
+    candidate = Candidate(Line(tuple(flags.split())), "ours" in flags, 1, limit)
     rate = None if computed is None else 1 - computed / 2000
     return Trial(candidate, room=room, hit_rate=rate, computed=computed or 0, failure="No room.")
 
@@ -147,10 +187,26 @@ def trial(flags, computed, room=8):
 def test_the_smallest_change_that_pays_is_chosen(computed, choice, saved, said):
     lines = "--a", "--a --ours", "--a --ours --size 1", "--a --size 1"
     given, *others = map(trial, lines, computed, (8, 8, 2, 2))
-    verdict = judge(given, others)
+    verdict = judge(given, others, Kept())
     assert (verdict.choice, verdict.saved) == ([given, *others][choice], saved)
     assert said in " ".join(verdict.sentences)
     assert verdict.stock_does_as_well == ("as well" in said or "better" in said)
+
+
+@pytest.mark.parametrize(
+    ("kept", "choice", "said"),
+    [
+        (Kept(8, 8), "--a --ours --limit", "hits 70.0% at best, with a limit of 8 running"),
+        (Kept(99, 8), "--a --ours --size", "With room for only 8 running requests, this cache"),
+        (Kept(99, 46), "--a --ours", "this cache hits 80.0%. If that is room enough, give"),
+    ],
+)
+def test_a_line_that_lowers_a_limit_is_told_of_but_not_printed(kept, choice, said):
+    others = [trial("--a --ours", 900, 46), trial("--a --ours --limit", 400)]
+    others += [trial("--a --ours --size", 500), trial("--a --limit", 600)]
+    verdict = judge(trial("--a", 1000, 46), others, kept)
+    assert " ".join(verdict.choice.candidate.line.flags) == choice
+    assert said in " ".join(verdict.sentences)
 
 
 def test_a_replica_gets_whole_conversations_though_all_share_a_system_prompt(tmp_path):
