@@ -1,13 +1,16 @@
 """Check a played turn against an answer that no cache had a part in."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from unified_cache.cpu.arithmetic import Floats
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import score_cold
 from unified_cache.tools.conversations import PlayedTurn
 
-__all__ = ["matches_cold_run", "matches_oracle"]
+__all__ = ["matches_cold_run", "matches_oracle", "matches_oracle_logprobs"]
 
 # The exact model's logits do not round, but the server takes their softmax in float32.
 _ORACLE_TOLERANCE = 1e-5
@@ -16,15 +19,36 @@ _COLD_RUN_TOLERANCE = 1e-3
 
 
 def matches_oracle(model: ExactModel, turn: PlayedTurn) -> bool:
-    """Whether the reply's tokens, and its logprobs if it has any, are what `model` computes."""
+    """Whether the reply is greedy, and has the right logprobs if it has any, under `model`.
+
+    Where the top logits tie, any of them is right. SGLang takes the first in a batch of greedy
+    requests, but leaves the choice to a sort when another request in the batch samples.
+    """
     reply = turn.reply
     logits = model.logits(turn.prompt + reply.output_ids[:-1])[len(turn.prompt) - 1 :]
-    if logits.argmax(axis=1).tolist() != reply.output_ids:
+    if not reply.output_ids or not 0 <= reply.output_ids[-1] < model.vocab_size:
         return False
-    if not reply.logprobs:
-        return True
-    expected = logits.max(axis=1) - np.logaddexp.reduce(logits.astype(np.float64), axis=1)
-    return bool(np.allclose(reply.logprobs, expected, rtol=0, atol=_ORACLE_TOLERANCE))
+    if (_pick(logits, reply.output_ids) < logits.max(axis=1)).any():
+        return False
+    return not reply.logprobs or _has_logprobs(logits, reply.output_ids, reply.logprobs)
+
+
+def matches_oracle_logprobs(
+    model: ExactModel, context: Sequence[int], tokens: Sequence[int], logprobs: Sequence[float]
+) -> bool:
+    """Whether `model` gives these logprobs to the tokens after `context`, whoever chose them."""
+    logits = model.logits([*context, *tokens])[len(context) - 1 : -1]
+    return _has_logprobs(logits, tokens, logprobs)
+
+
+def _has_logprobs(logits: Floats, tokens: Sequence[int], logprobs: Sequence[float]) -> bool:
+    expected = _pick(logits, tokens) - np.logaddexp.reduce(logits.astype(np.float64), axis=1)
+    is_whole = len(logprobs) == len(tokens)
+    return is_whole and bool(np.allclose(logprobs, expected, rtol=0, atol=_ORACLE_TOLERANCE))
+
+
+def _pick(logits: Floats, tokens: Sequence[int]) -> Floats:
+    return logits[np.arange(len(tokens)), list(tokens)]
 
 
 def matches_cold_run(client: Client, turn: PlayedTurn) -> bool:

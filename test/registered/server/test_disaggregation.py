@@ -43,7 +43,7 @@ def assert_the_decode_server_hits(pair, model):
     prompt += [*first.output_ids, *range(64)]
     second = pair.generate(prompt, 1)
     assert second.cached_tokens >= 192
-    assert second.output_ids == [model.logits(prompt)[-1].argmax()]
+    assert matches_oracle(model, PlayedTurn(prompt, second))
 
 
 @pytest.mark.parametrize("page", [1, 16])

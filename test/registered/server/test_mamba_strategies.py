@@ -11,6 +11,8 @@ from support.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
+from unified_cache.tools.conversations import PlayedTurn
+from unified_cache.tools.exactness import matches_oracle
 
 register_cpu_ci(est_time=150, suite="nightly")
 
@@ -47,8 +49,7 @@ def test_replies_are_exact(pattern, flags):
         conversations = list(users.map(converse, [Client(server.url)] * 12, range(12)))
     turns = [turn for conversation in conversations for turn in conversation]
     for prompt, reply in turns:
-        logits = model.logits(prompt + reply.output_ids[:-1])[len(prompt) - 1 :]
-        assert logits.argmax(axis=1).tolist() == reply.output_ids, f"hit {reply.cached_tokens}"
+        assert matches_oracle(model, PlayedTurn(prompt, reply)), f"hit {reply.cached_tokens}"
     assert sum(reply.cached_tokens > 0 for _, reply in turns) >= len(turns) // 3
 
 
