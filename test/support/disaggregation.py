@@ -33,7 +33,10 @@ class Pair(Client):
 
 
 @contextmanager
-def disaggregated(model, flags, *, prefill=(), decode=(), env=None, decode_env=None):
+def disaggregated(
+    model, flags, *, prefill=(), decode=(), env=None, decode_env=None, switches=False
+):
+    """If the decode server `switches`, it starts as a prefill server."""
     port = free_port()
     flags = [*flags, "--disaggregation-bootstrap-port", port, "--disaggregation-mode"]
     with ExitStack() as stack:
@@ -43,5 +46,12 @@ def disaggregated(model, flags, *, prefill=(), decode=(), env=None, decode_env=N
                 CpuServer(model, [*flags, role, *more_flags], env=(env or {}) | more_env)
             )
 
-        first, second = start("prefill", prefill, {}), start("decode", decode, decode_env or {})
+        first = start("prefill", prefill, {})
+        if switches:
+            own_port = "--disaggregation-bootstrap-port", free_port()
+            second = start("prefill", [*decode, *own_port], decode_env or {})
+            switch = {"new_role": "decode", "decode_cuda_graph_memory_gb": 0}
+            Client(second.url)._post("/pd_role_switch", json=switch)
+        else:
+            second = start("decode", decode, decode_env or {})
         yield Pair(first, second, port)

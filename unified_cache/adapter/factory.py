@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from importlib import import_module
 from typing import Protocol
 
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
@@ -12,6 +13,7 @@ from sglang.srt.runtime_context import get_disagg, get_schedule, publish_role
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.cache import Cache
+from unified_cache.adapter.decode_retraction import reasons_against_retraction
 from unified_cache.adapter.monitoring import explanation, server_info
 from unified_cache.adapter.profiling import forget_trial_prefills
 from unified_cache.adapter.refusals import (
@@ -43,11 +45,16 @@ class CacheClass(Hashable, Protocol):
 def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefixCache:
     model = _describe_model(context)
     if context.disable_radix_cache:
-        if reasons := reasons_without_a_cache(model):
-            raise StartupError(" ".join(reasons))
-        return default_radix_cache_factory(context)
-    if reasons := reasons_to_refuse(model, cache_class.refusals(model)):
+        reasons = reasons_without_a_cache(model)
+    else:
+        reasons = reasons_to_refuse(model, cache_class.refusals(model))
+    if reasons := reasons + reasons_against_retraction(context.model_config):
         raise StartupError(" ".join(reasons))
+    if publish_role() == "scheduler":
+        # The module beside the release's cache. A server without a prefix cache needs it too.
+        import_module("..retraction", cache_class.__module__).install(context)
+    if context.disable_radix_cache:
+        return default_radix_cache_factory(context)
     for warning in idle_switches():
         logger.warning("unified-cache: %s", warning)
     # SGLang reserves host pins, streaming sessions and tlru for instances of its own class.

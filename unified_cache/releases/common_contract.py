@@ -10,6 +10,8 @@ USES: Uses = {
     "arg_groups.kv_shard_hook": "handle_kv_cache_sharding",
     "arg_groups.model_override_base": "ep_joiner_of(cfg) model_config_of resolving_view",
     "arg_groups.overrides": "collect_model_override_declarations declare_resolution",
+    "configs.hybrid_arch": "hybrid_gdn_config(model_config)",
+    "configs.mamba_utils": "mamba2_state_dtype(config)",
     "configs.model_config": """
         AttentionArch ModelConfig ModelImpl
         get_dsa_index_kpool get_dsa_index_kpool_compress is_deepseek_dsa
@@ -33,6 +35,9 @@ USES: Uses = {
     """,
     "managers.kv_hints:KvHintAction": "action_type action_version payload",
     "managers.kv_hints:KvHintsEnvelope": "actions",
+    "managers.scheduler:Scheduler": """
+        last_batch process_batch_result(batch, result) update_running_batch(batch)
+    """,
     "mem_cache.allocator": "BaseTokenToKVPoolAllocator",
     "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
     "mem_cache.base_prefix_cache": """

@@ -3,14 +3,18 @@
 from unified_cache.releases.contract import Uses
 
 USES: Uses = {
+    "layers.logits_processor:LogitsProcessorOutput": """
+        input_token_logprobs finalize_input_logprobs()
+    """,
     "managers.schedule_batch:Req": """
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
         disagg_decode_prefix_len start_send_idx sampling_params cache_request_handle
-        cached_tokens_host cached_tokens_storage kv_hints
+        cached_tokens_host cached_tokens_storage kv_hints inflight_middle_chunks is_retracted
         finished()
     """,
+    "managers.schedule_batch:ScheduleBatch": "return_logprob retract_decode()",
     "managers.schedule_batch:ReqKvInfo": """
         cache_protected_len holds_mamba kv_committed_len mamba_cow_src_index mamba_last_track_idx
         mamba_last_track_seqlen mamba_needs_clear mamba_next_track_idx mamba_ping_pong_track_buffer
@@ -22,6 +26,16 @@ USES: Uses = {
     """,
     "managers.schedule_policy": "AddReqResult CLIP_MAX_NEW_TOKENS PrefillAdder",
     "managers.schedule_policy:PrefillAdder": "_mamba_slot_cost _request_slot_reserve_for_req(req)",
+    "managers.scheduler:Scheduler": "result_queue",
+    "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
+        is_generation logprob_result_processor process_batch_result_prefill(batch, result)
+    """,
+    "managers.scheduler_components.logprob_result_processor:SchedulerLogprobResultProcessor": """
+        calculate_num_input_logprobs(req, extend_input_len, extend_logprob_start_len)
+    """,
+    "managers.utils:GenerationBatchResult": """
+        copy_done extend_input_len_per_req extend_logprob_start_len_per_req logits_output
+    """,
     "mem_cache.allocator.unified_mamba:UnifiedMambaTokenToKVPoolAllocator": """
         create_prefill_budget(tree_cache)
         flush_deferred_full_frees()

@@ -25,6 +25,10 @@ USES: Uses = {
         record_insert(length)
         window_dead_lo(page_size)
     """,
+    "managers.schedule_batch": "retract_decode",
+    "managers.scheduler:Scheduler": "inflight_steps",
+    "managers.scheduler_components.inflight_steps:InflightStep": "batch result",
+    "managers.scheduler_components.inflight_steps:InflightSteps": "popleft()",
     "mem_cache.allocator.swa:SWATokenToKVPoolAllocator": """
         frees_act_at_once hands_out_virtual_ids
         get_kvcache()
