@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 from typing import Any
 
 # Before numpy loads: its idle threads would spin, and make the oracle six times dearer.
@@ -21,7 +22,7 @@ from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.names import BACKEND
 from unified_cache.tools.client import Client, ClientError, Generation
 from unified_cache.tools.conversations import PlayedTurn
-from unified_cache.tools.exactness import matches_oracle
+from unified_cache.tools.exactness import matches_oracle, matches_oracle_logprobs
 
 MODEL = ExactModel("MSF")
 FLAGS = f"""
@@ -31,6 +32,8 @@ FLAGS = f"""
     --max-running-requests 12 --chunked-prefill-size 128
 """.split()
 HOST_TIER = ["--enable-hierarchical-cache", "--hicache-ratio", "2"]
+STORE = ["--hicache-storage-backend", "file"]
+STORE_VARIABLE = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 ENVIRONMENT = {
     "SGLANG_TEST_RETRACT": "1",
     "SGLANG_TEST_RETRACT_INTERVAL": "11",
@@ -41,6 +44,9 @@ USERS = 16
 LONGEST_ROUND = 500
 LONGEST_HISTORY = 320
 ABORT_CHANCE = 0.12
+SAMPLING_CHANCE = 0.2
+SCORING_CHANCE = 0.25
+"""That a request asks for its prompt's logprobs, from a random position. Its hit ends there."""
 # Sizes of a user's new text. Rounds take turns, since each kind fills another pool first.
 TEXT_LENGTHS = (1, 8, 20, 40, 90), (1, 20, 60, 140, 260), (1, 4, 12, 20)
 REPLY_LENGTHS = 1, 2, 4, 8, 12, 20, 45
@@ -48,12 +54,42 @@ POOL_GAUGES = "kv_used_tokens", "swa_used_tokens", "mamba_used_tokens"
 """What is neither free nor evictable."""
 REQUIRED = (
     *("hits", "aborts before any output", "aborts while decoding", "retractions"),
-    *("evictions", "flushes"),
+    *("evictions", "flushes", "sampled tokens checked", "input logprobs checked"),
 )
 
 
 class SoakError(RuntimeError):
     """The server did wrong, or the run proved too little."""
+
+
+def logprobs_of(reply: dict[str, Any], side: str) -> list[float]:
+    return [entry[0] for entry in reply["meta_info"].get(f"{side}_token_logprobs") or ()]
+
+
+def hit_in_store(meta: dict[str, Any]) -> int:
+    return int((meta.get("cached_tokens_details") or {}).get("storage") or 0)
+
+
+def fault_in(body: dict[str, Any], reply: dict[str, Any]) -> str | None:
+    """Name what is wrong with a reply. A sampled one is known by its logprobs."""
+    prompt, sampling, output = body["input_ids"], body["sampling_params"], reply["output_ids"]
+    aborted = reply["meta_info"]["finish_reason"]["type"] == "abort"
+    if not (aborted or len(output) == sampling["max_new_tokens"]):
+        return "output length"
+    if not output:
+        return None
+    turn = PlayedTurn(prompt, Generation(output, [], 0))
+    if not (sampling["temperature"] or matches_oracle(MODEL, turn)):
+        return "output"
+    if not body["return_logprob"]:
+        return None
+    if not matches_oracle_logprobs(MODEL, prompt, output, logprobs_of(reply, "output")):
+        return "output logprobs"
+    if given := body["logprob_start_len"] + 1:  # the first token in range gets no logprob
+        scores = logprobs_of(reply, "input")[1:]
+        if not matches_oracle_logprobs(MODEL, prompt[:given], prompt[given:], scores):
+            return "input logprobs"
+    return None
 
 
 class Soak:
@@ -94,28 +130,41 @@ class Soak:
             aborts = self._in_flight and self._random.random() < ABORT_CHANCE
             victim = self._random.choice(self._in_flight) if aborts else None
             self._in_flight.append(name)
+            samples = self._random.random() < SAMPLING_CHANCE
+            scores = self._random.random() < SCORING_CHANCE
+            scored_from = self._random.randrange(len(prompt)) if scores else -1
         if victim:
             self._http.post("/abort_request", json={"rid": victim}).raise_for_status()
-        sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
-        body = {"rid": name, "input_ids": prompt, "cache_salt": salt, "sampling_params": sampling}
+        sampling = {"temperature": int(samples), "max_new_tokens": length, "ignore_eos": True}
+        body = {
+            "rid": name,
+            "input_ids": prompt,
+            "cache_salt": salt,
+            "sampling_params": sampling,
+            "return_logprob": samples or scores,
+            "logprob_start_len": scored_from,
+        }
         reply = self._http.post("/generate", json=body).raise_for_status().json()
         with self._lock:
             self._in_flight.remove(name)
-            self._check(name, prompt, length, reply)
+            self._check(body, reply)
             self._histories.append((prompt + reply["output_ids"], salt))
 
-    def _check(self, name: str, prompt: list[int], length: int, reply: dict[str, Any]) -> None:
+    def _check(self, body: dict[str, Any], reply: dict[str, Any]) -> None:
+        prompt, sampling = body["input_ids"], body["sampling_params"]
         output, meta = reply["output_ids"], reply["meta_info"]
         aborted, hit = meta["finish_reason"]["type"] == "abort", meta.get("cached_tokens", 0)
-        wrong = output and not matches_oracle(MODEL, PlayedTurn(prompt, Generation(output, [], 0)))
-        if wrong or not (aborted or len(output) == length):
-            raise SoakError(f"Wrong output for request {name}.\nPrompt: {prompt}\nReply: {reply}")
+        if fault := fault_in(body, reply):
+            raise SoakError(f"Wrong {fault}.\nRequest: {body}\nReply: {reply}")
         self.counts.update(
             {
                 "requests": 1,
                 "output tokens checked": len(output),
+                "sampled tokens checked": len(output) * sampling["temperature"],
+                "input logprobs checked": len(logprobs_of(reply, "input")[1:]),
                 "prompt tokens": len(prompt),
                 "cached prompt tokens": hit,
+                "tokens read from the store": hit_in_store(meta),
                 "hits": int(hit > 0),
                 "aborts before any output": int(aborted and not output),
                 "aborts while decoding": int(aborted and bool(output)),
@@ -148,7 +197,9 @@ class Soak:
         witness = self._text(40)
         hits = [self._client.generate(witness, 1).cached_tokens for _ in range(2)]
         self._client.flush()
-        if not hits[1] or self._client.generate(witness, 1).cached_tokens:
+        body = {"input_ids": witness, "sampling_params": {"max_new_tokens": 1}}
+        meta = self._http.post("/generate", json=body).raise_for_status().json()["meta_info"]
+        if not hits[1] or meta["cached_tokens"] > hit_in_store(meta):  # a store outlasts a flush
             raise SoakError("A prompt must hit before a flush and miss after it, and did not.")
         self.counts["flushes"] += 1
 
@@ -190,15 +241,23 @@ def soak(url: str, requests: int, seed: int) -> Counter[str]:
 @click.option("--requests", type=click.IntRange(min=1), default=10_000, show_default=True)
 @click.option("--seed", default=0, show_default=True, help="For the traffic. Timing varies too.")
 @click.option("--host-tier", is_flag=True, help="Add host pools, and require loads from them.")
+@click.option("--storage", is_flag=True, help="Add a store behind them, and require hits in it.")
 @click.argument("sglang_flags", nargs=-1, type=click.UNPROCESSED)
-def main(requests: int, seed: int, host_tier: bool, sglang_flags: Sequence[str]) -> None:
+def main(
+    requests: int, seed: int, host_tier: bool, storage: bool, sglang_flags: Sequence[str]
+) -> None:
     """Send forking conversations to a FULL+SWA+mamba model, with aborts, retractions and flushes.
 
-    Fails on a wrong token, a leak or a crash, and if any of those events never happened.
+    Some requests sample, and some ask for their prompt's logprobs. Fails on a wrong token or
+    logprob, a leak or a crash, and if any of those events never happened.
     """
-    flags = [*FLAGS, *HOST_TIER * host_tier, *sglang_flags]
+    host_tier |= storage
+    flags = [*FLAGS, *HOST_TIER * host_tier, *STORE * storage, *sglang_flags]
     try:
-        with CpuServer(MODEL, flags, env=ENVIRONMENT) as server:
+        with (
+            TemporaryDirectory() as folder,
+            CpuServer(MODEL, flags, env=ENVIRONMENT | {STORE_VARIABLE: folder}) as server,
+        ):
             try:
                 counts = soak(server.url, requests, seed)
             except (SoakError, ClientError, httpx.HTTPError) as error:
@@ -209,6 +268,7 @@ def main(requests: int, seed: int, host_tier: bool, sglang_flags: Sequence[str])
     for name, count in counts.items():
         print(f"{count:>10,} {name}")
     required = [*REQUIRED, *["tokens loaded from the host"] * host_tier]
+    required += ["tokens read from the store"] * storage
     if missing := [name for name in required if not counts[name]]:
         raise click.ClickException(f"The run had no {', no '.join(missing)}. Raise --requests.")
     print("No wrong output and no leak.")

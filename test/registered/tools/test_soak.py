@@ -11,12 +11,14 @@ from support.operations import streaming_session
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 
-register_cpu_ci(est_time=180, suite="nightly")
+register_cpu_ci(est_time=240, suite="nightly")
 
 
-@pytest.mark.parametrize("options", [[], ["--host-tier"]], ids=["device", "host-tier"])
+@pytest.mark.parametrize("options", ["", "--host-tier", "--storage"])
 def test_a_short_soak_passes(options):
-    output = output_of(sys.executable, ROOT / "scripts/soak.py", "--requests", "300", *options)
+    output = output_of(
+        sys.executable, ROOT / "scripts/soak.py", "--requests", "300", *options.split()
+    )
     print(output)
     assert "300 requests" in output
     assert "No wrong output and no leak." in output
