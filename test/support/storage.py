@@ -7,8 +7,10 @@ with serving_with_storage(folder, shape="swa") as server:
 """
 
 import random
+import re
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 from support.host import HostOracle
@@ -23,16 +25,20 @@ HARMS = "flip", "zero", "swap", "delete", "truncate", "lengthen"
 def storage_tier(policy="wait_complete", write_policy="write_through", ratio=2, **fields):
     """The `server_args`."""
     storage = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": policy}
-    return host_tier(write_policy, ratio) | storage | fields
+    return host_tier(write_policy, ratio) | storage | {"load_format": "dummy"} | fields
 
 
 @contextmanager
 def serving_with_storage(folder, server_args=None, **settings):
     """On SGLang's `file` back end, with real threads."""
     settings = {"shape": "swa+mamba", "page": 16, "policy": None} | settings
+    server_args, environment = server_args or {}, {FOLDER_VARIABLE: str(folder)}
+    if "model_path" in server_args:  # then its files count, and their digests are kept
+        server_args = {"load_format": "auto"} | server_args
+        environment["SGLANG_CACHE_DIR"] = str(Path(folder).with_name("sglang"))
     with serving(
-        server_args=storage_tier() | (server_args or {}),
-        environment={FOLDER_VARIABLE: str(folder)},
+        server_args=storage_tier() | server_args,
+        environment=environment | settings.pop("environment", {}),
         **settings,
     ) as server:
         cache = server.engine.cache
@@ -47,6 +53,16 @@ def serving_with_storage(folder, server_args=None, **settings):
             assert not any(server.host.used().values()), f"the host keeps {server.host.used()}"
         finally:
             cache.detach_storage_backend()
+
+
+def identity(server, caplog):
+    """As the log gives it, once the weights have been hashed. The log must be at INFO."""
+    while True:
+        server.link.poll()
+        if found := re.findall(r"the store is in use, with the identity (\w+)", caplog.text):
+            caplog.clear()
+            return found[-1]
+        server.link.wait_for_store()
 
 
 def files(folder):

@@ -14,6 +14,7 @@ from unified_cache.core.key import Key
 from unified_cache.core.slots import FULL, STATE, WINDOW
 
 VERSION = 1
+NAME_PREFIX = f"uc{VERSION}-"
 # Smaller pages are gathered into blocks, since a store's cost is mostly per object.
 _SMALLEST_PAGE_ALONE = 16
 _GATHERED_TOKENS = 64
@@ -124,4 +125,4 @@ class Prefix:
 
 
 def _name(digest: bytes, kind: str, rank: int | str) -> str:
-    return f"uc{VERSION}-{digest.hex()}-{kind}-{rank}"
+    return f"{NAME_PREFIX}{digest.hex()}-{kind}-{rank}"

@@ -19,6 +19,7 @@ from unified_cache.replay import stand_ins
 SERVER_ARGS = {
     "hicache_storage_backend": "file",
     "hicache_storage_prefetch_policy": "wait_complete",
+    "load_format": "dummy",
 }
 # For a shape with no model: a window token costs as much as a FULL one, and a state as 3,072.
 _USUAL_BYTES = Sizes(1, 1, 3072)

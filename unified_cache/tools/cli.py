@@ -91,7 +91,7 @@ def demo(
         raise click.UsageError("--model is empty. Give a Hugging Face name or a model folder.")
     if storage is not None:
         try:
-            storage.mkdir(parents=True, exist_ok=True)
+            storage.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise click.UsageError(f"Cannot make {str(storage)!r}: {error.strerror}.") from None
 

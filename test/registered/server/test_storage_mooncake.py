@@ -1,19 +1,25 @@
-"""Two live servers on one real Mooncake store, which dies and comes back."""
+"""A real Mooncake store, which dies and comes back, behind live servers and servers in process."""
 
+import json
 import random
 import sys
+import threading
 import time
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.engine import Scheduler, open_engine
 from support.mooncake import ENVIRONMENT, Mooncake, in_private_network
 from support.operations import read_metrics
+from support.scheduler import SMALL, text
+from support.storage import serving_with_storage, storage_tier
 from support.stores import FLAGS, MODEL, OUR_CACHE, ask, take_turn, wait_for_writes, words
 from unified_cache.cpu.server import CpuServer
+from unified_cache.replay.settings import Settings
 from unified_cache.tools.client import Client
 
-register_cpu_ci(est_time=180, suite="nightly")
+register_cpu_ci(est_time=240, suite="nightly")
 
 _RECOVERY_SECONDS = 120
 _MOST_MISSED = 32
@@ -63,6 +69,69 @@ def test_a_conversation_alternates_between_two_servers():
             assert max(alternate(servers, history, 4, rng)[1:]) <= _MOST_MISSED
             Client(two.url).flush()
             assert take_turn(Client(two.url), history, rng) <= _MOST_MISSED
+
+
+def in_process(tag=None, **settings):
+    server_args = {
+        "hicache_storage_backend": "mooncake",
+        "hicache_storage_backend_extra_config": json.dumps({"extra_backend_tag": tag}),
+    }
+    settings = {"shape": "swa", "environment": ENVIRONMENT} | settings
+    return serving_with_storage("", server_args, **settings)
+
+
+@in_private_network
+def test_other_tags_byte_orders_and_a_cleared_or_dead_store_hit_nothing():
+    prompt = text(300)
+
+    def hit(**settings):
+        with in_process(**settings) as server:
+            return server.serve(prompt).hit
+
+    def hit_in_another_order():
+        """With no stand-in model, which cannot index such pools."""
+        server_args = storage_tier(hicache_storage_backend="mooncake")
+        environment = ENVIRONMENT | {"SGLANG_USE_HND_KVCACHE": "1"}
+        pools = SMALL | {"shape": "swa", "page": 16}
+        with open_engine(
+            Settings(server_args=server_args, environment=environment, **pools)
+        ) as engine:
+            server = Scheduler(engine)
+            request = server.submit(prompt, [1])
+            server.run()
+            engine.link.finish()
+            engine.cache.detach_storage_backend()
+            return request.hit
+
+    with Mooncake() as mooncake:
+        assert [hit(), hit()] == [0, 288]
+        assert [hit(tag=tag) for tag in "aba"] == [0, 0, 288]
+        assert [hit_in_another_order(), hit_in_another_order()] == [0, 288]
+
+        with in_process() as server:
+            store = server.engine.cache.attachment.store
+            client, buffer = store.backend.client.store, store.backend.buffer(64)
+            assert store.backend.set("stock's", buffer)
+            assert [store.backend.get("stock's", buffer[:n]) for n in (64, 63)] == [True, False]
+            assert not store.backend.get("absent", buffer)
+
+            assert server.serve(prompt).hit == 288  # Mooncake now leases what has been read
+            server.flush()
+            server.engine.cache.clear_storage_backend()
+            while store.is_clearing:
+                server.link.wait_for_store()
+            assert server.serve(prompt).hit == 0
+            assert client.is_exist("stock's") == 1
+            server.flush()
+
+            mooncake.close()
+            for _ in range(3):
+                assert store.readers.is_up()
+                assert server.serve(text(300)).hit == 0
+            assert not store.readers.is_up()
+    for thread in threading.enumerate():  # Python aborts if it exits while one is in Mooncake
+        if thread.name.startswith("unified-cache-storage"):
+            thread.join()
 
 
 if __name__ == "__main__":

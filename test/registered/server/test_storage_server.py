@@ -143,16 +143,17 @@ def test_an_operators_day(written, store):
 
         # Weights that change hit nothing from before, whether or not they are given a version.
         model = str(MODEL.save(store.with_name("model")))
-        save_file({"unused": zeros(1)}, f"{model}/model.safetensors")
         update = {"model_path": model, "load_format": "auto"}
-        for path, body in (
+        steps = (
             ("/update_weights_from_disk", update),
             ("/update_weights_from_disk", update | {"weight_version": "2"}),
             ("/update_weights_from_disk", update | {"weight_version": "2"}),
             ("/end_weight_update", {"selector": "all"}),  # as after a transfer between GPUs
             ("/update_weight_version", {"new_version": "3"}),
-        ):
+        )
+        for number, (path, body) in enumerate(steps):
             flush()
+            save_file({"unused": zeros(1) + number}, f"{model}/model.safetensors")
             if path == "/end_weight_update":
                 admin(server, "POST", "/begin_weight_update", **body).raise_for_status()
             admin(server, "POST", path, **body).raise_for_status()

@@ -1,20 +1,24 @@
 """The storage tier on SGLang's `file` back end. The oracle checks every slot that is read."""
 
 import json
+import os
 import random
 import sys
+import threading
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import torch
 from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
-from support.storage import HARMS, files, harm, serving_with_storage, storage_tier
-from unified_cache.adapter.storage import attachment, weights
+from support.storage import FOLDER_VARIABLE, HARMS, files, harm, serving_with_storage, storage_tier
+from unified_cache.adapter.storage import attachment, backend
 from unified_cache.adapter.storage.options import Options
 from unified_cache.replay.settings import SHAPES
 
@@ -219,14 +223,14 @@ def test_a_retracted_request_comes_back_from_the_store(tmp_path):
 
 def test_ranks_with_the_same_kv_store_it_once(tmp_path):
     def as_rank(rank):
-        real = attachment.Model
+        real = attachment.Fingerprints
         config = {"tp_rank": rank, "tp_size": 2, "is_mla_model": True}
 
         def model(*arguments):
             vars(arguments[-1]).update(config, rank_replicated=True)
             return real(*arguments)
 
-        return patch.object(attachment, "Model", model)
+        return patch.object(attachment, "Fingerprints", model)
 
     prompt, written = text(1000), []
     for rank in (1, 0):
@@ -237,145 +241,6 @@ def test_ranks_with_the_same_kv_store_it_once(tmp_path):
     assert written == [{"-end-1"}, {"-end-1", "-end-0", "-kv-all"}]
     with as_rank(1), serving_with_storage(tmp_path, shape="mamba") as server:
         assert server.serve(prompt).hit == 960
-
-
-# Whose objects they are
-
-
-def model_folder(path, data=b"weights", **config):
-    path.mkdir()
-    (path / "config.json").write_text(json.dumps({"layers": 3, **config}))
-    (path / "model.safetensors").write_bytes(data)
-    return str(path)
-
-
-def hit_after_restart(folder, first, second, fields=({}, {})):
-    """`first` and `second` are the two servers' settings."""
-    prompt = text(300)
-    for settings, request_fields in zip((first, second), fields, strict=True):
-        with serving_with_storage(folder / "store", **settings) as server:
-            hit = server.serve(prompt, **request_fields).hit
-    return hit
-
-
-def test_a_copy_of_the_model_under_another_name_hits(tmp_path):
-    one, two = (
-        {"model_path": model_folder(tmp_path / name, _name_or_path=name), "served_model_name": name}
-        for name in "ab"
-    )
-    assert hit_after_restart(tmp_path, {"server_args": one}, {"server_args": two}) == 256
-
-
-@pytest.mark.parametrize("difference", [{"data": b"Weights"}, {"rope_theta": 5}])
-def test_another_model_under_the_same_name_hits_nothing(tmp_path, difference):
-    one = {"model_path": model_folder(tmp_path / "a"), "served_model_name": "m"}
-    two = one | {"model_path": model_folder(tmp_path / "b", **difference)}
-    assert hit_after_restart(tmp_path, {"server_args": one}, {"server_args": two}) == 0
-
-
-@pytest.mark.parametrize(
-    "other",
-    [
-        {"server_args": {"weight_version": "2"}},
-        {"server_args": {"dtype": "bfloat16"}},
-        {"server_args": {"kv_cache_dtype": "fp8_e4m3"}},
-        {"server_args": {"quantization": "fp8"}},
-        {"server_args": {"json_model_override_args": '{"rope_theta": 5}'}},
-        {"page": 32},
-        {"window": 64},
-        {"shape": "mamba"},
-    ],
-    ids=str,
-)
-def test_other_settings_hit_nothing(tmp_path, other):
-    assert hit_after_restart(tmp_path, {}, other) == 0
-
-
-def test_another_layout_hits_nothing(tmp_path):
-    other = {"shape": "swa", "server_args": {"hicache_mem_layout": "layer_first"}}
-    assert hit_after_restart(tmp_path, {"shape": "swa"}, other) == 0
-
-
-@pytest.mark.parametrize("field", ["cache_salt", "extra_key", "lora_id"])
-def test_namespaces_share_nothing(tmp_path, field):
-    assert hit_after_restart(tmp_path, {}, {}, ({field: "a"}, {field: "a"})) == 256
-    assert hit_after_restart(tmp_path, {}, {}, ({field: "a"}, {field: "b"})) == 0
-    assert hit_after_restart(tmp_path, {}, {}, ({field: "a"}, {})) == 0
-
-
-def test_an_adapter_that_has_changed_on_disk_hits_nothing(tmp_path):
-    from sglang.srt.lora.lora_registry import LoRARef
-
-    ref = LoRARef(lora_name="a", lora_path=model_folder(tmp_path / "adapter"))
-    prompt, hits = text(300), []
-    for data in (b"one", b"one", b"two"):
-        (tmp_path / "adapter" / "model.safetensors").write_bytes(data)
-        with serving_with_storage(tmp_path / "store", {"lora_paths": [ref]}) as server:
-            hits.append(server.serve(prompt, lora_id=ref.lora_id).hit)
-    assert hits == [0, 256, 0]
-
-
-def test_kv_of_old_weights_is_not_stored_under_a_new_version(tmp_path, caplog):
-    with serving_with_storage(tmp_path) as server:
-        first = server.serve(text(300))
-        server.link.finish()
-        before = files(tmp_path)
-        get_context().override("test", weight_version="2")
-        prompt = follow_up(first, 200)
-        server.serve(prompt)
-        server.flush()
-        assert files(tmp_path) == before
-        assert "Nothing is written to storage until /flush_cache" in caplog.text
-        assert server.serve(prompt).hit == 0
-        server.flush()
-        assert server.serve(prompt).hit == 448
-
-
-def test_a_version_that_changes_on_an_empty_cache_is_followed(tmp_path):
-    with serving_with_storage(tmp_path) as server:
-        get_context().override("test", weight_version="2")
-        prompt = server.serve(text(300)).prompt
-    with serving_with_storage(tmp_path, {"weight_version": "2"}) as server:
-        assert server.serve(prompt).hit == 256
-
-
-def test_a_store_that_is_attached_later_gets_no_kv_of_old_weights(tmp_path):
-    with serving_with_storage(tmp_path, {"hicache_storage_backend": None}) as server:
-        first = server.serve(text(300))
-        get_context().override("test", weight_version="2")
-        assert server.engine.cache.attach_storage_backend("file")[0]
-        server.serve(follow_up(first, 200))
-        server.link.finish()
-        assert not files(tmp_path)
-
-
-def test_a_store_is_not_attached_once_the_models_files_have_changed(tmp_path):
-    model = model_folder(tmp_path / "model")
-    server_args = {"hicache_storage_backend": None, "model_path": model}
-    with serving_with_storage(tmp_path / "store", server_args) as server:
-        (tmp_path / "model" / "model.safetensors").write_bytes(b"newer weights")
-        attached, message = server.engine.cache.attach_storage_backend("file")
-        assert (attached, "have changed since" in message) == (False, True)
-
-
-def test_only_a_version_that_is_new_names_updated_weights(tmp_path):
-    def update(version, loads=1, in_session=False):
-        if in_session:
-            weights._after_beginning(None)
-        for _ in range(loads):
-            get_context().override("test", weight_version=version)
-            weights._name()
-            weights.current()  # the scheduler goes on between the loads
-        if in_session:
-            weights._after_ending(None)
-        return weights.current()
-
-    with serving_with_storage(tmp_path):
-        names = [weights.current(), update("2"), update("3", 4, in_session=True)]
-        assert names[1:] == [weights.Weights("2"), weights.Weights("3")]
-        unnamed = [update("3"), update("2"), update("2", 0, in_session=True), update("default")]
-        assert all(each.update for each in unnamed)
-        assert len({*names, *unnamed}) == 7
 
 
 def test_sglang_is_not_handed_the_back_end(tmp_path):
@@ -431,6 +296,10 @@ def test_attach_detach_and_clear(tmp_path, write_policy):
         (["file", "[1]"], "extra config cannot be read"),
         (["file", "@missing.json"], "missing.json"),
         (["file", '{"prefetch_timeout_base": -1}'], "must not be negative"),
+        (["file", '{"tp_lcm_size": 8}'], "has tp_lcm_size, but"),
+        (["file", '{"hicache_storage_pass_prefix_keys": true}'], "pass_prefix_keys, but"),
+        (["mooncake", '{"enable_group_semantics": true}'], "has enable_group_semantics, but"),
+        (["dynamic", '{"interface_v1": 1}'], "has interface_v1, but"),
         (["file", None, None, "soon"], "the prefetch policy is 'soon'"),
         (["file", None, None, None, "write_back"], "only a restart changes it"),
     ],
@@ -457,8 +326,96 @@ def test_a_failed_attach_says_why_and_changes_nothing(tmp_path, arguments, cause
 def test_the_extra_config_may_be_a_file(tmp_path, suffix, line, start):
     path = tmp_path / f"config.{suffix}"
     path.write_bytes(f"{start}{line}\r\n".encode())
-    options = Options.parse("file", f"@{path}", "timeout")
+    with get_context().override_server_args():
+        options = Options.parse("file", f"@{path}", "timeout")
     assert (options.threshold, options.extra_config) == (256, {"folder": "é"})
+
+
+def test_a_clear_removes_only_our_files(tmp_path):
+    theirs = [tmp_path / name for name in ("0123_stock_0_1.bin", "notes.txt", "uc1-notes.txt")]
+    for path in theirs:
+        path.write_text("not ours")
+    config = {"hicache_storage_backend_extra_config": '{"enable_metadata_cache": true}'}
+    with serving_with_storage(tmp_path, config) as server:
+        prompt = server.serve(text(300)).prompt
+        server.flush()
+        assert len(files(tmp_path)) > len(theirs)
+        server.engine.cache.clear_storage_backend()
+        while server.engine.cache.attachment.store.is_clearing:
+            server.link.wait_for_store()
+        assert files(tmp_path) == theirs
+        for hit in 0, 256:
+            assert server.serve(prompt).hit == hit
+            server.flush()
+
+
+# The folder
+
+
+@pytest.mark.parametrize("attached_later", [False, True])
+def test_the_flag_names_the_folder_and_only_its_owner_can_read_it(tmp_path, attached_later):
+    folder = tmp_path / "new" / "kv"
+    server_args = {"file_storage_path": str(folder)}
+    server_args |= {"hicache_storage_backend": None} if attached_later else {}
+    with serving_with_storage("", server_args) as server:
+        if attached_later:
+            assert server.engine.cache.attach_storage_backend("file")[0]
+        server.serve(text(300))
+    assert files(folder)
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_variable_then_the_extra_config_go_before_the_flag_as_in_stock(tmp_path):
+    config = json.dumps({"file_storage_path": str(tmp_path / "config")})
+    server_args = {
+        "file_storage_path": str(tmp_path / "flag"),
+        "hicache_storage_backend_extra_config": config,
+    }
+    for variable, made in ("", ["config"]), (tmp_path / "variable", ["config", "variable"]):
+        with serving_with_storage(variable, server_args):
+            assert sorted(path.name for path in tmp_path.iterdir()) == made
+
+
+def test_a_folder_that_the_operator_has_made_keeps_its_permissions(tmp_path):
+    tmp_path.chmod(0o770)
+    with serving_with_storage(tmp_path):
+        assert tmp_path.stat().st_mode & 0o777 == 0o770
+
+
+def test_the_default_folder_is_made_private_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "_DEFAULT_FOLDER", tmp_path)
+    monkeypatch.setattr(backend.StorageBackendFactory, "create_backend", lambda *_: None)
+    monkeypatch.delenv(FOLDER_VARIABLE, raising=False)
+    address = backend.Address("file", SimpleNamespace(extra_config={}), None)
+    tmp_path.chmod(0o755)
+    backend.create_client(address)
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
+    if os.geteuid() == 0:
+        os.chown(tmp_path, 1, 1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 0)
+    with pytest.raises(ValueError, match=r"another user owns .* --file-storage-path"):
+        backend.create_client(address)
+
+
+def test_the_back_end_is_built_and_called_on_the_ranks_own_device(tmp_path, monkeypatch):
+    """A thread starts on the first GPU. Here the CPU's module keeps a device for each thread."""
+    here, create, devices = threading.local(), backend.create_client, set()
+
+    def create_and_watch(address):
+        devices.add(torch.cpu.current_device())
+        client = create(address)
+        exists = client.exists
+        client.exists = lambda key: devices.add(torch.cpu.current_device()) or exists(key)
+        return client
+
+    monkeypatch.setattr(torch.cpu, "set_device", lambda device: setattr(here, "device", device))
+    monkeypatch.setattr(torch.cpu, "current_device", lambda: getattr(here, "device", 0))
+    monkeypatch.setattr(backend, "create_client", create_and_watch)
+    torch.cpu.set_device(3)
+    with serving_with_storage(tmp_path) as server:
+        server.serve(text(300))
+    assert devices == {3}
 
 
 def test_an_untested_back_end_works_with_a_warning(tmp_path, caplog):
@@ -478,8 +435,10 @@ def test_an_untested_back_end_works_with_a_warning(tmp_path, caplog):
         "hicache_storage_backend_extra_config": json.dumps(config),
     }
     with patch.object(json, "OwnBackend", OwnBackend, create=True):
-        settings = {"server_args": server_args}
-        assert hit_after_restart(tmp_path, settings, settings) == 256
+        prompt = text(300)
+        for hit in 0, 256:
+            with serving_with_storage(tmp_path, server_args) as server:
+                assert server.serve(prompt).hit == hit
     assert "the dynamic storage back end is untested" in caplog.text
 
 

@@ -235,6 +235,22 @@ def test_a_fork_in_use_is_written_again_from_time_to_time():
         assert server.serve(shared + text(100)).hit == 128
 
 
+def test_a_clear_that_fails_is_repeated_and_nothing_is_read_meanwhile():
+    with serving_with_puppet() as server:
+        old, puppet = stored_prompt(server), server.puppet
+        puppet.objects["old"] = b""
+        with patch.object(puppet, "clear", return_value=False):
+            server.engine.cache.clear_storage_backend()
+            puppet.heal()
+            assert server.serve(old).hit == 0
+            assert "old" in puppet.objects
+        while server.engine.cache.attachment.store.is_clearing:
+            puppet.heal()
+            server.link.poll()
+        assert "old" not in puppet.objects
+        assert server.serve(stored_prompt(server)).hit == 1024
+
+
 def test_a_store_that_is_down_at_start_up_is_used_once_it_is_there(tmp_path, caplog):
     create, is_up, connected = backend.create_client, threading.Event(), threading.Event()
 

@@ -4,23 +4,20 @@ format gets new ones beside them.
 
 import base64
 import json
+import logging
 import sys
 from pathlib import Path
 
 import pytest
-from safetensors.torch import save_file
 from sglang.test.ci.ci_register import register_cpu_ci
-from torch import zeros
 
 from support import storage
+from support.checkpoints import model_folder, whole_launch
 from support.release import BEFORE_1_0
-from unified_cache.adapter.storage.model_files import ModelFiles
+from unified_cache.adapter.storage.migration import VARIABLE
 
 register_cpu_ci(est_time=5, suite="unit")
 
-FIXTURE = Path(storage.__file__).with_name(
-    f"storage_v1_sglang_{'0.5' if BEFORE_1_0 else '1.0'}.json"
-)
 PROMPT = list(range(100, 300))
 CASES = {
     "hybrid": ({"shape": "swa+mamba", "page": 16}, 192),
@@ -29,41 +26,60 @@ CASES = {
 }
 
 
-def serve(folder, case, prompt):
-    model = folder / "model"
-    model.mkdir()
-    (model / "config.json").write_text('{"layers": 3}')
-    (model / "model.safetensors").write_bytes(b"weights")
-    server_args = {"model_path": str(model)}
-    with storage.serving_with_storage(folder / "store", server_args, **CASES[case][0]) as server:
-        return server.serve(prompt, [1], cache_salt="salt").hit
+def fixture(release=""):
+    name = (
+        f"storage_v1{release and f'_from_{release}'}_sglang_{'0.5' if BEFORE_1_0 else '1.0'}.json"
+    )
+    return json.loads(Path(storage.__file__).with_name(name).read_text())
+
+
+@pytest.fixture
+def serve(tmp_path, caplog):
+    """Starts a server on these objects alone. Returns its identity, and the prompt's hit."""
+    caplog.set_level(logging.INFO)
+
+    def serve(objects, server_args, settings, prompt, vouched="", **fields):
+        (store := tmp_path / "store").mkdir(exist_ok=True)
+        for path in storage.files(store):
+            path.unlink()
+        for name, data in objects.items():
+            (store / name).write_bytes(base64.b64decode(data))
+        settings = settings | {"environment": {VARIABLE: vouched}}
+        with storage.serving_with_storage(store, server_args, **settings) as server:
+            return storage.identity(server, caplog), server.serve(prompt, [1], **fields).hit
+
+    return serve
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_version_1_is_a_hit(tmp_path, case):
-    (tmp_path / "store").mkdir()
-    for name, data in json.loads(FIXTURE.read_text())[case].items():
-        (tmp_path / "store" / name).write_bytes(base64.b64decode(data))
-    assert serve(tmp_path, case, [*PROMPT, *range(40)]) == CASES[case][1]
+def test_release_0_1s_objects_hit_once_the_operator_vouches_for_them(tmp_path, serve, case):
+    settings, whole = CASES[case]
+    server_args = {"model_path": model_folder(tmp_path / "model")}
+    launch = fixture()[case], server_args, settings, [*PROMPT, *range(40)]
+    identity, hit = serve(*launch, cache_salt="salt")
+    assert hit == 0
+    assert serve(*launch, vouched=identity, cache_salt="salt") == (identity, whole)
 
 
-def test_a_change_to_one_small_tensor_of_a_large_file_shows(tmp_path):
-    def digest(value):
-        tensors = {f"mlp.experts.{n}.weight": zeros(1 << 20) for n in range(8)}
-        tensors |= {"a": zeros(9999), "attention.q": zeros(300) + value, "z": zeros(9999)}
-        save_file(tensors, tmp_path / "model.safetensors")
-        return ModelFiles(str(tmp_path)).digest()
+def test_so_do_those_of_sampled_weights_and_not_for_a_fine_tune(tmp_path, serve):
+    server_args, adapter = whole_launch(tmp_path)
+    launch = fixture("0.1"), server_args, {"shape": "swa"}, PROMPT[:80]
+    identity, _ = serve(*launch, lora_id=adapter)
+    assert serve(*launch, vouched=f"another, {identity}", lora_id=adapter) == (identity, 64)
+    with (tmp_path / "model" / "model.safetensors").open("r+b") as file:
+        file.seek(100_000)  # in an expert, between the samples
+        file.write(b"tuned")
+    tuned, hit = serve(*launch, vouched=identity, lora_id=adapter)
+    assert (hit, tuned == identity) == (0, False)
+    # Release 0.1 took the two for one model.
+    assert serve(*launch, vouched=tuned, lora_id=adapter) == (tuned, 64)
 
-    assert digest(0) == digest(0) != digest(1)
 
-
-def test_a_config_may_be_saved_in_any_way(tmp_path):
-    def digest(data):
-        (tmp_path / "config.json").write_bytes(data)
-        return ModelFiles(str(tmp_path)).digest()
-
-    plain = digest(b'{"a": 1, "b": 2}')
-    assert digest(b'\xef\xbb\xbf{\r\n"b": 2,\r\n"a": 1}\r\n') == plain != digest(b'{"a": 1}')
+def test_release_0_2s_objects_hit(tmp_path, serve):
+    server_args, adapter = whole_launch(tmp_path)
+    assert (
+        serve(fixture("0.2"), server_args, {"shape": "swa"}, PROMPT[:80], lora_id=adapter)[1] == 64
+    )
 
 
 if __name__ == "__main__":

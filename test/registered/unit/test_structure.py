@@ -35,7 +35,7 @@ FOREIGN_PRIVATE_NAMES = {
     "SGLang's leak check": "_check_all_pools _check_req_pool _check_tree_cache",
     "SGLang's host transfers": """
         _l2_load_transfers _l2_transfers _move_op_indices _move_write_operation
-        _generate_storage_config
+        _generate_storage_config _evictor
     """,
     "SGLang's pools and settings": """
         _allocator _radix_eviction_policy_explicitly_set _static_tree_shape

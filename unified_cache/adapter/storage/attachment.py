@@ -11,7 +11,8 @@ from unified_cache.adapter import StartupError
 from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.storage import weights
-from unified_cache.adapter.storage.fingerprint import Launch, Model
+from unified_cache.adapter.storage.fingerprint import Fingerprints
+from unified_cache.adapter.storage.launch import Launch
 from unified_cache.adapter.storage.metrics import StorageMetrics
 from unified_cache.adapter.storage.options import Options, refusal_of
 from unified_cache.adapter.storage.pages import check_pools
@@ -90,10 +91,10 @@ class Attachment:
         self.store = self._host.controller.storage_backend = None
 
     def _open(self, name: str, extra_config: str | None, policy: str | None, wait: float) -> None:
-        model_of = partial(Model, self._launch, self._run, self._pools)
+        fingerprints_of = partial(Fingerprints, self._launch, self._run, self._pools)
         policy = policy or get_memory().hicache_storage_prefetch_policy
         options = Options.parse(name, extra_config, policy)
-        self.store = store = Store(options, self._host, model_of, self._metrics)
+        self.store = store = Store(options, self._host, fingerprints_of, self._metrics)
         try:
             store.connect(wait)
         finally:

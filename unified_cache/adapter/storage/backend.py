@@ -1,14 +1,20 @@
 """One of SGLang's storage back ends, as a store of opaque bytes. Every call here may block."""
 
+import os
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.environ import envs
+from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from torch import Tensor
+
+from unified_cache.core.stored import NAME_PREFIX
 
 TESTED = "file", "mooncake"
 _ONLY_PAGES = "it holds only whole pages of a host pool, with no room for a checksum"
@@ -19,6 +25,10 @@ UNUSABLE = {
     **dict.fromkeys(("shm", "sim"), _NO_DATA),
     **dict.fromkeys(("mori", "simm"), _OWN_BUFFERS),
 }
+_IN_A_FOLDER = "file", "fast_file"
+_DEFAULT_FOLDER = Path("/tmp/hicache")
+# Mooncake's codes for an object that is too large, is not there, or is still being written.
+_NO_SUCH_OBJECT = -600, -704, -703
 
 
 class Client(Protocol):
@@ -43,19 +53,48 @@ class Address:
 
 
 def create_client(address: Address) -> Client:
+    if address.name in _IN_A_FOLDER:
+        _make_folder(address.config.extra_config)
     return StorageBackendFactory.create_backend(address.name, address.config, address.host_pool)
 
 
+def _make_folder(extra_config: dict[str, Any]) -> None:
+    """KV gives its prompts away, and SGLang would let every user read it. A folder that the
+    operator has made and named keeps its permissions.
+    """
+    named = envs.SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR.get()
+    named = named or extra_config.get("file_storage_path")
+    Path(named or _DEFAULT_FOLDER).mkdir(mode=0o700, parents=True, exist_ok=True)
+    if named:
+        return
+    owner = _DEFAULT_FOLDER.lstat().st_uid
+    if owner == os.geteuid():
+        _DEFAULT_FOLDER.chmod(0o700)
+    elif owner != 0:
+        raise ValueError(
+            f"another user owns {_DEFAULT_FOLDER}, and could read or forge what is stored there."
+            " Name a folder with --file-storage-path"
+        )
+
+
 class Backend:
-    def __init__(self, address: Address) -> None:
+    """Build it on the scheduler's thread."""
+
+    def __init__(self, address: Address, device: str) -> None:
         self.client: Client | None = None
         self._address = address
+        self._devices = torch.get_device_module(device)
+        self._device = self._devices.current_device()
         self._connecting = threading.Lock()
-        self._staging = threading.local()
+        self._thread = threading.local()
         self._registered: list[Tensor] = []
 
     def connect(self) -> Client:
         """Raises ValueError, or the back end's own errors, until the store has been reached."""
+        if not hasattr(self._thread, "buffer"):
+            # A new thread's GPU is the first, and a client chooses its memory and network by GPU.
+            self._devices.set_device(self._device)
+            self._thread.buffer = None
         if self.client is None:
             with self._connecting:
                 if self.client is None:
@@ -71,14 +110,14 @@ class Backend:
         """This thread's staging memory. The store touches no other, so however long a call takes,
         the slots that it is for can be freed.
         """
-        buffer = getattr(self._staging, "buffer", None)
+        client, buffer = self.connect(), self._thread.buffer
         if buffer is None or len(buffer) < size:
             # In powers of two, since a back end holds on to what has been registered with it.
             buffer = torch.empty(1 << size.bit_length(), dtype=torch.uint8, device="cpu")
-            if (register := getattr(self.connect(), "register_buffer", None)) is not None:
+            if (register := getattr(client, "register_buffer", None)) is not None:
                 register(buffer)
                 self._registered.append(buffer)
-            self._staging.buffer = buffer
+            self._thread.buffer = buffer
         return buffer[:size]
 
     def exists(self, key: str) -> bool:
@@ -100,4 +139,46 @@ class Backend:
         return client.set(key, buffer.clone())  # it may keep the tensor
 
     def clear(self) -> bool:
-        return self.connect().clear() is not False
+        client = self.connect()
+        if type(client).clear is HiCacheFile.clear:  # which removes every file in the folder
+            _remove_our_files(client)
+            return True
+        return client.clear() is not False
+
+
+def _remove_our_files(client: HiCacheFile) -> None:
+    with os.scandir(client.file_path) as entries:
+        for entry in entries:
+            if entry.name.startswith(NAME_PREFIX) and entry.name.endswith(".bin"):
+                with suppress(FileNotFoundError):  # the other ranks clear the same folder
+                    os.remove(entry)
+    client._evictor.clear()
+    if client.metadata_cache is not None:
+        client.metadata_cache.clear()
+
+
+class Mooncake(Backend):
+    """SGLang's class takes every error for an absent object, and its `clear` spares whatever has
+    just been read. So these calls go to Mooncake's own client.
+    """
+
+    def exists(self, key: str) -> bool:
+        return _checked(self._store().batch_is_exist([key])[0]) == 1
+
+    def get(self, key: str, buffer: Tensor) -> bool:
+        code = self._store().batch_get_into([key], [buffer.data_ptr()], [len(buffer)])[0]
+        return code not in _NO_SUCH_OBJECT and _checked(code) == len(buffer)
+
+    def clear(self) -> bool:
+        _checked(self._store().remove_by_regex(f"^{NAME_PREFIX}.*", force=True))
+        return True
+
+    def _store(self) -> Any:
+        client: Any = self.connect()
+        return client.store
+
+
+def _checked(code: int) -> int:
+    if code < 0:
+        raise ConnectionError(f"Mooncake has answered with the error {code}")
+    return code

@@ -81,7 +81,10 @@ class Backups:
             target, Lease(self._catalog.pages, slots), sorted(depths), point.kind == Kind.OUTPUT_END
         )
         self.queue.append(Backup(job, tier.lock(point, window_starts=starts or None)))
-        self._new.append(job)
+        if target.fingerprint is None:  # the other ranks may have one, so it is queued all the same
+            self._store.drop(job)
+        else:
+            self._new.append(job)
 
     def start(self) -> None:
         """Hand the workers what has reached the host."""

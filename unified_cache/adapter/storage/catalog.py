@@ -6,7 +6,6 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from unified_cache.adapter.host.pools import HostPools
 from unified_cache.adapter.pools import Pools
-from unified_cache.adapter.storage.fingerprint import Fingerprints
 from unified_cache.adapter.storage.jobs import Target
 from unified_cache.adapter.storage.pages import Pages
 from unified_cache.adapter.storage.store import Store
@@ -38,7 +37,7 @@ class Catalog:
         config, shape = self._store.config, self._tier.shape
         is_replicated = getattr(config, "is_rank_replicated", config.is_mla_model)
         # A draft model's KV may be divided between the ranks though the target's is not.
-        has_draft = self._store.model.description["speculation"] is not None
+        has_draft = self._store.fingerprints.has_draft
         return Layout(
             page=shape.page,
             windows=tuple(window.length for window in self._tier.windows),
@@ -55,11 +54,11 @@ class Catalog:
         page = self.layout.page
         return self.pages.size(runs) * page // max(self.pages.size([Run(FULL, 0, page)]), 1)
 
-    @cached_property
-    def _fingerprints(self) -> Fingerprints:
-        return Fingerprints(self._store.model, self.layout, self.pages)
+    def follow_weights(self) -> None:
+        self._store.fingerprints.follow(self.layout, self.pages)
 
     def target(self, key: Key, weights: Weights) -> Target:
         """The key must own its tokens."""
-        fingerprint = self._fingerprints.of(weights, key.namespace)
+        self.follow_weights()
+        fingerprint = self._store.fingerprints.of(weights, key.namespace)
         return Target(self._store.objects, self._store.ledger, self.layout, fingerprint, key)

@@ -191,7 +191,7 @@ class Fetches:
             self._finish(fetch)
             return
         fetch.job = Lookup(fetch.target, fetch.hit, least, most)
-        if self._store.is_clearing:
+        if fetch.target.fingerprint is None or self._store.is_clearing:
             fetch.job.is_done = True
         else:
             self._store.readers.submit(fetch.job)

@@ -23,10 +23,12 @@ class Target:
     objects: Objects
     ledger: Ledger
     layout: Layout
-    fingerprint: str
+    fingerprint: str | None
+    """None while this rank cannot tell whose KV it has."""
     key: Key
 
     def prefix(self) -> Prefix:
+        assert self.fingerprint is not None
         return Prefix(self.layout, self.fingerprint, self.key)
 
 
@@ -197,6 +199,7 @@ class Clear(Job):
 
     def __init__(self, clear: Callable[[], bool], ledger: Ledger) -> None:
         super().__init__()
+        self.has_cleared = False
         self._clear = clear
         self._ledger = ledger
 
@@ -205,3 +208,4 @@ class Clear(Job):
         # Ranks that share a folder trip over each other's removals.
         if not any(self._clear() for _ in range(_CLEAR_ATTEMPTS)):
             raise RefusedError("the store could not be cleared")
+        self.has_cleared = True

@@ -1,91 +1,94 @@
-"""Tells one model's files from another's, wherever they lie, without reading all of the weights."""
+"""Lists the files that decide what a model computes, wherever they lie. It reads no weights."""
 
-import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple, Self
 
 from huggingface_hub import snapshot_download
 
-_WEIGHTS = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
-_CONFIGS = "config.json", "adapter_config.json"
-_SAYS_NOTHING_OF_THE_MODEL = "_name_or_path", "transformers_version"
-_READ_WHOLE_BYTES = 1 << 24
-_SAMPLES, _SAMPLE_BYTES = 32, 1024
+from unified_cache.core.stored import NAME_PREFIX
+
+WEIGHTS = ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz"
+_CONFIGS_AND_CODE = ".json", ".yaml", ".yml", ".py"
+# Copies of one model differ in these, and no loader reads them. A key is made of token ids, so the
+# tokenizer is among them.
+_UNREAD_FOLDERS = ".", "__pycache__", "checkpoint-", "global_step", "metal", "onnx", "original"
+_UNREAD_FILES = (
+    *(".", NAME_PREFIX, "generation_config."),
+    *("tokenizer.", "tokenizer_config.", "vocab.", "added_tokens.", "special_tokens_map."),
+    *(
+        "chat_template.",
+        "optimizer.",
+        "scheduler.pt",
+        "rng_state",
+        "trainer_state.",
+        "training_args.",
+    ),
+)
+_MOST_ENTRIES = 100_000
 
 
-class ModelFiles:
-    """Build it when the model is loaded. It reads nothing until it is asked for its digest."""
+class File(NamedTuple):
+    """A file as it was at one moment. Any write changes `changed_ns`, which nobody can set back."""
 
-    def __init__(
-        self, name: str, revision: str | None = None, downloads: str | None = None
-    ) -> None:
-        self._name = name
-        self._revision = revision
-        self._downloads = downloads
-        self._as_loaded = self._listing()
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
 
-    def digest(self, is_dummy: bool = False) -> str:
-        """Raises ValueError, or OSError. Weights with no files here go by their name and revision,
-        unless they are only dummies.
-        """
-        if (files := self._listing()) != self._as_loaded:
-            raise ValueError(f"the files of {self._name} have changed since the server loaded them")
-        has_weights = any(file.suffix in _WEIGHTS for file in files) or (is_dummy and files)
-        named = b"" if has_weights else json.dumps([self._name, self._revision]).encode()
-        return _digest(named, files)
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        stat = path.stat()
+        return cls(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
-    def _listing(self) -> dict[Path, tuple[int, int]]:
-        path = Path(self._name)
+    @property
+    def has_weights(self) -> bool:
+        return self.path.suffix in WEIGHTS
+
+
+class Source(NamedTuple):
+    """A folder, a file, or a model's name on the hub."""
+
+    name: str
+    revision: str | None = None
+    downloads: str | None = None
+
+    def folder(self, downloads: str | None) -> Path | None:
+        with suppress(OSError, ValueError):
+            if os.path.exists(self.name):
+                return Path(self.name).absolute()
+            options = {"revision": self.revision, "cache_dir": downloads}
+            return Path(snapshot_download(self.name, local_files_only=True, **options))
+        return None
+
+    def files(self) -> dict[str, File]:
+        """By their names within the model. Empty if they are not all on this machine."""
+        files: dict[str, File] = {}
         try:
-            if not path.exists():
-                options = {"revision": self._revision, "cache_dir": self._downloads}
-                path = Path(snapshot_download(self._name, local_files_only=True, **options))
-            return {
-                file: (file.stat().st_size, file.stat().st_mtime_ns)
-                for file in (sorted(path.iterdir()) if path.is_dir() else [path])
-                if (file.name in _CONFIGS or file.suffix in _WEIGHTS) and file.is_file()
-            }
-        except (OSError, ValueError):
+            # --download-dir takes the weights, and the config stays in the hub's own cache.
+            for folder in filter(None, dict.fromkeys(map(self.folder, (None, self.downloads)))):
+                files.update((name, File.at(path)) for name, path in _listing(folder))
+        except OSError:
             return {}
+        return files
 
 
-def _digest(start: bytes, files: Iterable[Path]) -> str:
-    digest = sha256(start)
-    for file in files:
-        if file.name in _CONFIGS:
-            config = json.loads(file.read_bytes())
-            for name in _SAYS_NOTHING_OF_THE_MODEL:
-                config.pop(name, None)
-            digest.update(json.dumps(config, sort_keys=True).encode())
-        else:
-            with file.open("rb") as opened:
-                for piece in _sample(opened, file.stat().st_size, file.suffix):
-                    digest.update(piece)
-    return digest.hexdigest()
-
-
-def _sample(file: BinaryIO, size: int, suffix: str) -> Iterator[bytes]:
-    yield str(size).encode()
-    if size <= _READ_WHOLE_BYTES:
-        yield file.read()
+def _listing(root: Path) -> Iterator[tuple[str, Path]]:
+    if root.is_file():
+        yield "", root
+        if (config := root.with_name("config.json")).is_file():
+            yield config.name, config
         return
-    offsets = [size * number // _SAMPLES for number in range(_SAMPLES)]
-    if suffix == ".safetensors":
-        with suppress(ValueError, LookupError, TypeError, AttributeError):  # the loader's to refuse
-            offsets += _tensor_middles(file)
-    for offset in offsets:
-        file.seek(offset)
-        yield file.read(_SAMPLE_BYTES)
-
-
-def _tensor_middles(file: BinaryIO) -> list[int]:
-    """A merged adapter changes only a few tensors. Experts are too many to visit each."""
-    length = min(int.from_bytes(file.read(8), "little"), _READ_WHOLE_BYTES)
-    return sorted(
-        8 + length + sum(tensor["data_offsets"]) // 2
-        for name, tensor in json.loads(file.read(length)).items()
-        if name != "__metadata__" and ".experts." not in name
-    )
+    entries = 0
+    for parent, folders, names in os.walk(root, followlinks=True):
+        if (entries := entries + len(folders) + len(names)) > _MOST_ENTRIES:
+            raise OSError(f"{root} has too many files")
+        folders[:] = (name for name in folders if not name.startswith(_UNREAD_FOLDERS))
+        for name in names:
+            path = Path(parent, name)
+            is_read = path.suffix in WEIGHTS + _CONFIGS_AND_CODE
+            if is_read and not name.startswith(_UNREAD_FILES) and path.is_file():
+                yield path.relative_to(root).as_posix(), path

@@ -9,9 +9,10 @@ from typing import Self
 
 import yaml
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, get_serving, publish_role
 
 from unified_cache.adapter.storage.backend import TESTED, UNUSABLE
+from unified_cache.adapter.storage.weights import missing_hooks
 
 POLICIES = "best_effort", "wait_complete", "timeout"
 # Stock's 256 would pass over the one turn that another server has added to a conversation.
@@ -35,6 +36,13 @@ _CONFLICTS = (
         "it writes stock's objects, which this cache does not read",
     ),
 )
+# Settings in the extra config that bear only on stock's objects.
+_ONLY_STOCKS = {
+    "tp_lcm_size": "servers share objects only if they have the same number of ranks",
+    "hicache_storage_pass_prefix_keys": "a back end is given one key at a time",
+    "enable_group_semantics": "objects are not written in groups",
+    "interface_v1": "that interface moves only whole pages, with no room for a checksum",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +72,11 @@ class Options:
             )
         except Exception as error:  # each parser has its own, and so has SGLang for a list
             raise ValueError(f"the back end's extra config cannot be read: {error}") from error
+        for name, reason in _ONLY_STOCKS.items():
+            if json.loads(text or "{}").get(name):
+                raise ValueError(f"the extra config has {name}, but {reason}")
+        if folder := get_serving().file_storage_path:
+            config.setdefault("file_storage_path", folder)
         if not (threshold >= 0 and base >= 0 and per_ki_token >= 0):
             raise ValueError("the prefetch threshold and timeouts must not be negative")
         return cls(
@@ -93,6 +106,10 @@ def obstacles(backend: str) -> list[str]:
     """Why this server cannot use that back end, whatever its options."""
     settings = get_context().resolved_server_args_dict()
     found = [f"{UNUSABLE[backend]}. Use {' or '.join(TESTED)}"] if backend in UNUSABLE else []
+    if publish_role() == "scheduler" and (missing := missing_hooks()):
+        found.append(
+            f"this SGLang has no {missing[0]}, so an update of the weights could go unseen"
+        )
     return found + [
         f"with --{name.replace('_', '-')}, {reason}"
         for name, unset, reason in _CONFLICTS

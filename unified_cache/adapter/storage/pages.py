@@ -22,6 +22,7 @@ class CancelledError(Exception):
 class HostPool(Protocol):
     layout: str
     pin_memory: bool
+    storage_format_tag: str | None
 
     def get_dummy_flat_data_page(self) -> Tensor: ...
 
@@ -73,7 +74,7 @@ class Pages:
                 offset = _padded(offset)
 
     def describe(self) -> list[object]:
-        """All that the meaning of those bytes depends on."""
+        """With `formats`, all that the meaning of those bytes depends on."""
         return [
             (
                 pool,
@@ -85,6 +86,10 @@ class Pages:
             for pool, parts in self.parts.items()
             for part in parts
         ]
+
+    def formats(self) -> list[str | None]:
+        """SGLang tags a pool whose pages have a byte order of their own."""
+        return [part.pool.storage_format_tag for parts in self.parts.values() for part in parts]
 
 
 def check_pools(host: HostPools) -> None:

@@ -7,10 +7,11 @@ from concurrent.futures import Future
 from functools import partial
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.runtime_context import get_device
 
 from unified_cache.adapter.host.pools import HostPools
-from unified_cache.adapter.storage.backend import TESTED, Address, Backend
-from unified_cache.adapter.storage.fingerprint import Model
+from unified_cache.adapter.storage.backend import TESTED, Address, Backend, Mooncake
+from unified_cache.adapter.storage.fingerprint import Fingerprints
 from unified_cache.adapter.storage.jobs import Clear, Write
 from unified_cache.adapter.storage.ledger import Ledger
 from unified_cache.adapter.storage.metrics import StorageMetrics
@@ -40,7 +41,7 @@ class Store:
         self,
         options: Options,
         host: HostPools,
-        model_of: Callable[[HiCacheStorageConfig], Model],
+        fingerprints_of: Callable[[HiCacheStorageConfig], Fingerprints],
         metrics: StorageMetrics,
     ) -> None:
         if found := obstacles(options.backend):
@@ -53,12 +54,10 @@ class Store:
         if options.backend != "mooncake":
             # Others may let only the first rank write, if they hear that all have the same KV.
             self.config.is_mla_model = self.config.rank_replicated = False
-        try:
-            self.model = model_of(self.config)
-        except OSError as error:
-            raise ValueError(f"the model's files cannot be read: {error}") from error
+        self.fingerprints = fingerprints_of(self.config)
         address = Address(options.backend, self.config, host.group.get_entry().host_pool)
-        self.backend = Backend(address)
+        kind = Mooncake if options.backend == "mooncake" else Backend
+        self.backend = kind(address, get_device().device)
         self.objects = Objects(self.backend, metrics)
         self.ledger = Ledger()
         probe = partial(self.backend.exists, BACKEND)
@@ -96,12 +95,21 @@ class Store:
 
     @property
     def is_clearing(self) -> bool:
-        return self._clearing is not None and not self._clearing.is_done
+        return self._clearing is not None and not self._clearing.has_cleared
+
+    def retry_clear(self) -> None:
+        """SGLang has told the operator that the store is empty, so a failure cannot be the end."""
+        job = self._clearing
+        if job is not None and job.is_done and not job.has_cleared and self.writers.is_up():
+            self._submit_clear()
 
     def clear(self) -> None:
         self.take_over([])
         if self._clearing is not None:
             self.writers.cancel(self._clearing)
+        self._submit_clear()
+
+    def _submit_clear(self) -> None:
         self._clearing = Clear(self.backend.clear, self.ledger)
         self.writers.submit(self._clearing, even_if_down=True)
 
@@ -131,5 +139,6 @@ class Store:
         self.writers.cancel(write)
 
     def close(self) -> None:
+        self.fingerprints.close()
         self.readers.close()
         self.writers.close()

@@ -28,7 +28,7 @@ class StorageTier:
         provenance: Provenance,
         priorities: Priorities,
     ) -> None:
-        catalog = Catalog(store, host.tier, host_pools, pools)
+        self._catalog = catalog = Catalog(store, host.tier, host_pools, pools)
         self.backups = Backups(store, catalog, host, provenance, priorities)
         self.fetches = Fetches(store, catalog, host)
         self._store = store
@@ -71,6 +71,7 @@ class StorageTier:
         """Every rank must call this equally often. All have the same jobs, so all skip together."""
         backups, fetches = self.backups, self.fetches
         self._follow_weights()
+        self._store.retry_clear()
         if not (backups.queue or fetches.active):
             return
         backups.start()
@@ -83,6 +84,7 @@ class StorageTier:
     def _follow_weights(self) -> None:
         has_kv = self._usage.clock or self._host.tier.tree.size or self.fetches.active
         self._provenance.follow(is_empty=not has_kv)
+        self._catalog.follow_weights()
 
     def close(self) -> None:
         """No worker touches a slot after this."""

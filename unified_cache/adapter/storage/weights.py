@@ -1,42 +1,74 @@
-"""Names the weights that a server has now, which need not be those that it started with."""
+"""Follows the weights that a server has now, which need not be those that it started with."""
 
+import json
 import logging
-import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
-from typing import NamedTuple
+from functools import cache, wraps
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_context, get_serving
+from safetensors import SafetensorError, safe_open
+from sglang.srt.runtime_context import get_context, get_exec, get_serving, publish_role
+
+from unified_cache.adapter.storage.launch import Load, loaded
+from unified_cache.adapter.storage.model_files import Source
 
 logger = logging.getLogger(__name__)
 
-_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater"
+UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+
+Call = Callable[[], Any]
 
 
 class Weights(NamedTuple):
+    """Every rank has the same."""
+
     version: str | None
-    update: int = 0
-    """If the version does not tell them from earlier weights: which update has brought them."""
+    update: int
+    """How many times they have changed."""
+    are_changing: bool
+    """An update is under way, so they are neither the old ones nor the new."""
+
+
+class Reload(NamedTuple):
+    load: Load
+    tensors: frozenset[str] | None
+    """None if the files do not list them."""
 
 
 @dataclass
-class _Updates:
-    count: int = 0
-    in_session: bool = False
-    unnamed: Weights | None = None
-    versions: set[str | None] = field(default_factory=set)
-    """Those that have stood for some weights."""
+class History:
+    version: str | None
+    update: int = 0
+    are_changing: bool = False
+    reloads: list[Reload] = field(default_factory=list)
+    """Each may hold only some tensors, so the earlier ones and the launch's files still count."""
+    doubt: str | None = None
+    """Why files no longer tell what the weights are."""
+    versions: dict[str | None, int] = field(default_factory=dict)
+    """The first update that each has stood for."""
+
+    def change(self, doubt: str | None) -> None:
+        current()  # the version is the old weights'
+        self.update += 1
+        self.doubt = self.doubt or doubt
+
+
+def history() -> History:
+    return get_context().get_buffer(__name__, lambda: History(get_serving().weight_version))
 
 
 def current() -> Weights:
-    updates, version = _updates(), get_serving().weight_version
-    if updates.in_session:
-        return Weights(None, updates.count)
-    if updates.unnamed is not None and updates.unnamed.version == version:
-        return updates.unnamed
-    updates.versions.add(version)
-    return Weights(version)
+    past, version = history(), get_serving().weight_version
+    if version != past.version:
+        # Some trainers write straight into the GPUs' memory, and then only set the version.
+        past.version, past.update = version, past.update + 1
+        past.doubt = past.doubt or "their version has changed with no load from files"
+    if not past.are_changing:
+        past.versions.setdefault(version, past.update)
+    return Weights(version, past.update, past.are_changing)
 
 
 class Provenance:
@@ -58,57 +90,110 @@ class Provenance:
 
 def follow_updates() -> None:
     """Call at start-up, since a store may be attached after an update."""
-    vars(_updates()).update(vars(_Updates()))  # a replay starts many servers in one process
-    if _UPDATER in sys.modules:  # otherwise there is no scheduler
-        _install_hooks()
+    # A replay starts many servers in one process.
+    vars(history()).update(vars(History(get_serving().weight_version)))
+    if publish_role() == "scheduler" and not missing_hooks():
+        install_hooks()
+
+
+def missing_hooks() -> list[str]:
+    """The calls of SGLang's that we could not hear of. A store is refused unless there are none."""
+    try:
+        updater = resolve_name(UPDATER)
+    except (ImportError, AttributeError):
+        return [UPDATER]
+    return [name for name in _HOOKS if not callable(getattr(updater, name, None))]
 
 
 @cache
-def _install_hooks() -> None:
-    for method, hook, kind in (
-        ("begin_weight_update", _after_beginning, HookType.AFTER),
-        ("end_weight_update", _after_ending, HookType.AFTER),
-        ("update_weights_from_ipc", _unname, HookType.BEFORE),  # it may fail halfway
-        # Each load that succeeds passes here, even if it asks for no flush.
-        ("flush_cache_after_weight_update", _name, HookType.BEFORE),
-    ):
-        HookRegistry.register(f"{_UPDATER}.SchedulerWeightUpdaterManager.{method}", hook, kind)
-    HookRegistry.apply_hooks()
+def install_hooks() -> None:
+    """Not through SGLang's registry, which only logs a hook that fails, and passes over a target
+    that another plugin has hooked.
+    """
+    updater = resolve_name(UPDATER)
+    others = [name for name in dir(updater) if name.startswith("update_weights_from_")]
+    for name, hook in (dict.fromkeys(others, _from_elsewhere) | _HOOKS).items():
+        setattr(updater, name, _hooked(getattr(updater, name), hook))
 
 
-def _after_beginning(reply: object, *_: object, **__: object) -> None:
-    if getattr(reply, "success", True):
-        _unname()
-        _updates().in_session = True
+def _hooked(method: Callable[..., Any], hook: Callable[[Call, Any], Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(updater: object, recv_req: object) -> Any:
+        return hook(lambda: method(updater, recv_req), recv_req)
+
+    return call
 
 
-def _after_ending(reply: object, *_: object, **__: object) -> None:
-    if getattr(reply, "success", True):
-        _updates().in_session = False
-        _name()
+def _from_disk(update: Call, request: Any) -> Any:
+    past, source = history(), Source(request.model_path)
+    before = source.files()
+    past.change(None)
+    doubt, are_changing = past.doubt, past.are_changing
+    past.doubt, past.are_changing = "an update has failed, perhaps halfway", True
+    try:
+        reply = update()
+    finally:
+        past.are_changing = are_changing
+    if reply.success:
+        load = loaded(source, str(request.load_format), before)
+        tensors = _tensors(load)
+        past.reloads = [
+            *(r for r in past.reloads if not (tensors and r.tensors and r.tensors <= tensors)),
+            Reload(load, tensors),
+        ]
+        past.version, past.doubt = get_serving().weight_version, doubt
+    return reply
 
 
-def _unname(*_: object, **__: object) -> None:
-    updates, version = _updates(), get_serving().weight_version
-    updates.count += 1
-    updates.unnamed = Weights(version, updates.count)
+def _tensors(load: Load) -> frozenset[str] | None:
+    """Those that the load has surely replaced."""
+    if load.format != "auto" or load.doubt:
+        return None
+    with suppress(OSError, ValueError, LookupError, SafetensorError):
+        if index := load.files.get("model.safetensors.index.json"):
+            return frozenset(json.loads(index.path.read_bytes())["weight_map"])
+        with safe_open(load.files["model.safetensors"].path, "numpy") as opened:
+            return frozenset(opened.keys())
+    return None
 
 
-def _name(*_: object, **__: object) -> None:
-    """The weights have changed. Only a version that is new can stand for them."""
-    updates, version = _updates(), get_serving().weight_version
-    _unname()
-    if updates.in_session:
-        return
-    if version in updates.versions:
-        logger.info(
-            "unified-cache: the weights have changed with no new weight_version, so this server"
-            " shares nothing in storage with others."
-        )
-    else:
-        updates.versions.add(version)
-        updates.unnamed = None
+def _from_elsewhere(update: Call, _: object) -> Any:
+    history().change("they have been updated from tensors")
+    return update()
 
 
-def _updates() -> _Updates:
-    return get_context().get_buffer(__name__, _Updates)
+def _begin(begin: Call, _: object) -> Any:
+    if (reply := begin()).success:
+        history().change("they have been updated from tensors")
+        history().are_changing = True
+    return reply
+
+
+def _end(end: Call, _: object) -> Any:
+    if (reply := end()).success:
+        history().are_changing = False
+    return reply
+
+
+def _release(release: Call, request: Any) -> Any:
+    features = get_exec().features
+    is_lost = features.enable_memory_saver and not features.enable_weights_cpu_backup
+    if is_lost and "weights" in (request.tags or ["weights"]):
+        history().change("their memory has been released")
+    return release()
+
+
+def _check(check: Call, request: Any) -> Any:
+    if request.action == "reset_tensors":
+        history().change("they have been reset")
+    return check()
+
+
+_HOOKS: dict[str, Callable[[Call, Any], Any]] = {
+    "update_weights_from_disk": _from_disk,
+    "update_weights_from_ipc": _from_elsewhere,
+    "begin_weight_update": _begin,
+    "end_weight_update": _end,
+    "release_memory_occupation": _release,
+    "check_weights": _check,
+}
