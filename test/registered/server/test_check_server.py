@@ -1,6 +1,7 @@
 """What `check` says of a launch line is what a server with that line does."""
 
 import sys
+from importlib.metadata import version
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -39,6 +40,8 @@ def test_both_give_the_same_pools(tmp_path, flags):
     with CpuServer(model, line, memory=28 << 20) as server:
         shown = Client(server.url).server_info()["unified_cache"]
     assert shown["sized_by_cache"]
+    assert shown["version"] == version("sglang-unified-cache")
+    assert f"unified-cache: version {shown['version']}," in server.log()
     assert (shown["pools"] | {"max_running_requests": shown["max_running_requests"]}).items() <= (
         pools.items()
     )

@@ -1,6 +1,8 @@
-"""Puts the policy that runs, and the pools' sizes, on SGLang's /server_info."""
+"""Puts our version, the policy that runs and the pools' sizes on SGLang's /server_info."""
 
+import logging
 from functools import cache
+from importlib.metadata import version
 from typing import Protocol
 
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
@@ -9,6 +11,8 @@ from sglang.srt.runtime_context import get_context, get_memory, get_schedule
 
 from unified_cache.adapter.settings import policy_name
 from unified_cache.adapter.sizing.hooks import chosen
+
+logger = logging.getLogger(__name__)
 
 _MANAGERS = "sglang.srt.managers"
 
@@ -19,11 +23,13 @@ class _Reply(Protocol):
 
 def publish(context: TreeCacheBuildContext) -> None:
     policy, choice = policy_name(context.params.eviction_policy), chosen()
-    shared = get_memory().enable_unified_memory
+    shared, ours = get_memory().enable_unified_memory, version("sglang-unified-cache")
+    logger.info("unified-cache: version %s, with the policy %s.", ours, policy)
     _fields().update(
         # The scheduler's own copy has to read "lru".
         radix_eviction_policy=policy,
         unified_cache={
+            "version": ours,
             "policy": policy,
             "shared_memory": shared,
             "sized_by_cache": bool(choice and choice.ratios),
