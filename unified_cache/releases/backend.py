@@ -28,6 +28,11 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
     from sglang.srt.runtime_context import get_memory
 
     if role == "tokenizer" and get_memory().radix_cache_backend == BACKEND:
+        module("contract")  # refuses an unknown SGLang before we import anything else from it
+
+        from unified_cache.adapter import salts
+
+        salts.read_from_requests()
         with suppress(Exception):  # a scheduler refuses a bad setting
             from unified_cache.adapter import tenancy
 
@@ -49,6 +54,11 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
 def _build(context: object) -> object:
     cache = cache_class()  # refuses an unknown SGLang before we import anything else from it
 
+    from sglang.srt.runtime_context import publish_role
+
+    from unified_cache.adapter import salts
     from unified_cache.adapter.factory import build
 
+    if publish_role() == "scheduler":
+        salts.give_to_requests()
     return build(cache, context)
