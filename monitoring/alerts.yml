@@ -67,17 +67,19 @@ groups:
       - alert: UnifiedCacheHintsIgnored
         expr: |
           sum by (instance, outcome) (
-            rate(sglang:unified_cache_hints_total{outcome=~"refused|cut_short|malformed"}[10m])
+            rate(sglang:unified_cache_hints_total{outcome=~"refused|disabled|cut_short|malformed"}[10m])
           )
           / on (instance) group_left ()
-          sum by (instance) (rate(sglang:unified_cache_hints_total{outcome!~"unknown|cut_short"}[10m]))
+          sum by (instance) (
+            rate(sglang:unified_cache_hints_total{outcome!~"unknown|cut_short|lapsed"}[10m])
+          )
           > 0.25
         for: 30m
         labels:
           severity: info
         annotations:
           summary: "{{ $value | humanizePercentage }} of hints are {{ $labels.outcome }}"
-          description: The log says what is wrong with malformed hints. For the others, shorten the lifetimes or raise UNIFIED_CACHE_RETAIN_SHARE.
+          description: The log says what is wrong with malformed hints. For the others, shorten the lifetimes, or set or raise UNIFIED_CACHE_RETAIN_SHARE.
 
       - alert: UnifiedCacheStorageFailing
         expr: |

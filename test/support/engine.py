@@ -1,6 +1,7 @@
 """The replay's engine and scheduler, with the controls that only tests use."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
@@ -15,6 +16,11 @@ if BEFORE_1_0:
     from sglang.srt.managers.schedule_batch import FINISH_ABORT
 else:
     from sglang.srt.managers.req_types import FINISH_ABORT
+
+GRANTED = {"UNIFIED_CACHE_PRIORITY": "1", "UNIFIED_CACHE_RETAIN_SHARE": "0.5"}
+"""Priorities and hints count in every test, the model check too, unless it says otherwise."""
+NOT_GRANTED = dict.fromkeys(GRANTED, "")
+"""As on a server with default settings."""
 
 
 class Engine(engine.Engine):
@@ -41,6 +47,7 @@ class Engine(engine.Engine):
 
 @contextmanager
 def open_engine(settings):
+    settings = replace(settings, environment={**GRANTED, **settings.environment})
     with one_thread(), engine.configured(settings) as server_args:
         yield Engine(settings, server_args)
 

@@ -1,5 +1,6 @@
 """Hints as a client sends them, a clock to set, and a recount of what is being retained."""
 
+from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -90,7 +91,11 @@ def check_hints(contents):
             kinds = Protection.RETAINED, Protection.RELEASED, Protection.PRIORITY
             assert node in nodes or not any(level[kind] for kind in kinds), f"{node} has gone"
         if tier in contents.priorities.tiers:
-            assert contents.priorities.tiers[tier].priorities.keys() == nodes
+            books, lengths = contents.priorities.tiers[tier], Counter()
+            assert books.priorities.keys() == nodes
+            for node in nodes:
+                lengths[books.priorities[node]] += node.end - node.start
+            assert (books.nodes, books.tokens) == (Counter(books.priorities.values()), lengths)
         if retention is None:
             continue
         held, needed = retention.held[tier], retained(tier)
@@ -100,6 +105,6 @@ def check_hints(contents):
         charged = [
             sum(pool) for pool in zip([0] * len(needed), *held.holdings.slots.values(), strict=True)
         ]
-        assert charged[FULL] == needed[FULL]
+        assert charged[FULL] == held.tokens == needed[FULL]
         assert all(a >= b for a, b in zip(charged[STATE:], needed[STATE:], strict=True))
         assert all(r.total <= n for r, n in zip(held.holdings.rankings, held.limits, strict=True))

@@ -39,6 +39,7 @@ class Admission:
     _misses: Misses
     _monitor: Monitor
     _priorities: Priorities
+    _counts_priority: bool
     _hints: Hints
     _caps: list[TenantCap]
     _one_state_within: float
@@ -141,8 +142,12 @@ class Admission:
                 point = self._device.tree.root
             if self._margins is not None and not pools.has_state:
                 self._margins.place(req, attempt, point.end)
+            if attempt.priority and not self._counts_priority:
+                attempt.priority = 0
+                self._monitor.ignored_priority()
             self._priorities.admitting(attempt)
             self._usage.admit(attempt, key, point)
+            self._priorities.admitted(attempt)
             if self._host is not None:
                 self._host.restored(attempt, point)
             for cap in self._caps:

@@ -44,7 +44,7 @@ from unified_cache.adapter.pools import Pools
 from unified_cache.adapter.protocols import Req, RequestLock, Row
 from unified_cache.adapter.ranks import Ranks
 from unified_cache.adapter.role import Role, current_role
-from unified_cache.adapter.settings import choose_policy
+from unified_cache.adapter.settings import choose_policy, counts_priority
 from unified_cache.adapter.setup import Setup, Traits
 from unified_cache.adapter.storage.attachment import Attachment
 from unified_cache.adapter.storage.metrics import StorageMetrics
@@ -117,6 +117,7 @@ class Cache(BasePrefixCache):
             new_policy=new_policy,
             monitor=self.monitor,
             tenancy=tenancy,
+            counts_priority=counts_priority(tenancy, params.eviction_policy),
             clock=clock.SharedClock(Ranks(params, clock.LAG, traits.isend, clock.TAG)),
             sessions=self.session,
             kv_events=self.kv_events,
@@ -128,7 +129,8 @@ class Cache(BasePrefixCache):
         )
         self._host_pools: HostPools | None = None
         self.attachment: Attachment | None = None
-        self.reset()
+        self._build_contents()
+        self.kv_events.record_all_cleared()  # a router may know the blocks of an earlier process
         if params.enable_metrics:
             self.init_metrics_collector()
 
@@ -143,10 +145,18 @@ class Cache(BasePrefixCache):
             self.contents.use_storage(None)
             self._host_pools.clear()
         self.session.slots.clear()
+        self._replace_contents()
+        self.kv_events.record_all_cleared()
+
+    def _replace_contents(self) -> None:
+        old = self.contents
+        self._build_contents()  # first, so that the metrics' thread has left the old tiers
+        old.close()
+
+    def _build_contents(self) -> None:
         self.contents = Contents(self._setup, current_role(), self._host_pools)
         self.contents.use_storage(self.attachment.store if self.attachment else None)
         self.root_node = self.contents.device.tree.root
-        self.kv_events.record_all_cleared()
 
     def _follow_role(self) -> None:
         """/pd_role_switch empties the cache first, and changes the role afterwards."""
@@ -378,8 +388,7 @@ class Cache(BasePrefixCache):
         metrics = partial(StorageMetrics, collector, self.monitor.leads)
         self.attachment = Attachment(host_pools, self.pools, metrics)
         self.attachment.start()
-        self.reset()
-        self.take_events()  # nobody has heard of this cache yet
+        self._replace_contents()
 
     def register_sidecar_pool(self, spec: SidecarPoolSpec, entry: PoolEntry | None = None) -> None:
         if entry is not None:

@@ -101,6 +101,7 @@ class Contents:
             misses,
             monitor,
             self.priorities,
+            setup.counts_priority,
             hints,
             [tier.holdings for tier in tiers if isinstance(tier.holdings, TenantCap)],
             traits.one_state_within,
@@ -150,6 +151,18 @@ class Contents:
             for tier, medium in zip(tiers, (StorageMedium.GPU, StorageMedium.CPU), strict=False)
             if setup.kv_events.enabled
         ]
+
+    def close(self) -> None:
+        """Break the parts' cycles, so that they are freed as soon as this is dropped.
+
+        The garbage collector would come late or never: it cannot see the nodes, so their number
+        does not wake it, and a server freezes all that exists at start-up.
+        """
+        self.usage.on_reach.clear()
+        self.priorities.tiers.clear()
+        self.device.close()
+        if self.host is not None:
+            self.host.close()
 
     def use_storage(self, store: AttachedStore | None) -> None:
         """Or stop using it."""

@@ -9,11 +9,17 @@ from functools import partial
 from pathlib import Path
 
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.runtime_context import get_context, get_memory, get_parallel, get_server_args
+from sglang.srt.runtime_context import (
+    get_context,
+    get_memory,
+    get_parallel,
+    get_schedule,
+    get_server_args,
+)
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.monitoring.recorder import Recorder
-from unified_cache.adapter.tenancy import read_tenancy
+from unified_cache.adapter.tenancy import Tenancy, check_front_end, read_tenancy
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.names import BACKEND, OWN_POLICIES
@@ -33,7 +39,7 @@ def faults_in_settings() -> list[str]:
     memory, faults = get_memory(), []
     options = memory.radix_eviction_policy_config
     make = partial(_policy_maker, memory.radix_eviction_policy, options)
-    for check in make, _recording_cap, read_tenancy:
+    for check in make, _recording_cap, read_tenancy, check_front_end:
         try:
             check()
         except StartupError as error:
@@ -61,6 +67,21 @@ def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
         # Only under that name does the scheduler say what its queue is waiting for.
         get_context().override(BACKEND, radix_eviction_policy="lru")
     return new_policy
+
+
+def counts_priority(tenancy: Tenancy, flag: str) -> bool:
+    """Whether the operator lets clients' priorities steer eviction."""
+    if tenancy.counts_priority is not None:
+        return tenancy.counts_priority
+    if get_schedule().enable_priority_scheduling:
+        return True
+    # SGLang picks that policy by itself for some models, which is no choice of the operator's.
+    name, source = _requested_policy(flag)
+    return name == "priority" and (
+        source == POLICY_VARIABLE
+        or get_memory()._radix_eviction_policy_explicitly_set
+        or get_server_args().radix_eviction_policy == name
+    )
 
 
 def _policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:

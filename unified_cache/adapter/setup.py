@@ -37,6 +37,7 @@ class Setup:
     new_policy: Callable[[], Policy]
     monitor: Monitor
     tenancy: Tenancy
+    counts_priority: bool
     clock: SharedClock
     sessions: Sessions
     kv_events: KVCacheEventRecorder

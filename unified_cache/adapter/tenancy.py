@@ -1,4 +1,4 @@
-"""Reads the operator's settings for clients: explanations, tenants and hints."""
+"""Reads the operator's settings for clients: explanations, tenants, priorities and hints."""
 
 import json
 import os
@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
+from sglang.srt.environ import envs
+
 from unified_cache.adapter import StartupError
 
 EXPLAIN_VARIABLE = "UNIFIED_CACHE_EXPLAIN"
 SHARE_VARIABLE = "UNIFIED_CACHE_TENANT_SHARE"
 NAMES_VARIABLE = "UNIFIED_CACHE_TENANT_NAMES"
 KEY_VARIABLE = "UNIFIED_CACHE_TENANT_KEY"
+PRIORITY_VARIABLE = "UNIFIED_CACHE_PRIORITY"
 RETAIN_SHARE_VARIABLE = "UNIFIED_CACHE_RETAIN_SHARE"
 RETAIN_SECONDS_VARIABLE = "UNIFIED_CACHE_RETAIN_MAX_SECONDS"
+RUST_SERVER_VARIABLE = "UNIFIED_CACHE_ALLOW_RUST_SERVER"
 
 NO_TENANT, OTHER_TENANTS = "none", "other"
 _MOST_NAMES = 256
@@ -31,6 +35,8 @@ class Tenancy:
     names: Mapping[str, str]
     """By salt."""
     key: bytes
+    counts_priority: bool | None
+    """Whether a request's `priority` steers eviction. None leaves that to the launch line."""
     retained_share: float
     longest_retention: float
     """In seconds."""
@@ -44,18 +50,26 @@ def read_tenancy() -> Tenancy:
         tenant_share=share if share < 1 else None,
         names=_read_names(),
         key=os.fsencode(share_key()),
-        retained_share=_number(RETAIN_SHARE_VARIABLE, 0.5, "from 0 to 1", lambda x: 0 <= x <= 1),
+        counts_priority=_switch(PRIORITY_VARIABLE),
+        retained_share=_number(RETAIN_SHARE_VARIABLE, 0, "from 0 to 1", lambda x: 0 <= x <= 1),
         longest_retention=_number(
             RETAIN_SECONDS_VARIABLE, 3600, f"above 0 and at most {_YEAR}", lambda x: 0 < x <= _YEAR
         ),
     )
 
 
+def check_front_end() -> None:
+    """No Python sees the body of a request to the Rust server, so no hook can rescue its salt."""
+    if not _switch(RUST_SERVER_VARIABLE) and envs.SGLANG_RUST_SERVER.get():
+        raise StartupError(
+            "SGLANG_RUST_SERVER drops cache_salt on /v1/completions and other routes, so tenants"
+            " would share hits. Unset it. Or, if clients send salts only to /generate and"
+            f" /v1/chat/completions, or none at all, set {RUST_SERVER_VARIABLE}=1."
+        )
+
+
 def explains() -> bool:
-    value = _setting(EXPLAIN_VARIABLE)
-    if value.lower() not in ("", "0", "false", "1", "true"):
-        raise StartupError(f"{EXPLAIN_VARIABLE} is {value!r}. Give 1 or 0.")
-    return value.lower() in ("1", "true")
+    return bool(_switch(EXPLAIN_VARIABLE))
 
 
 def share_key() -> str:
@@ -67,6 +81,13 @@ def share_key() -> str:
 
 def _setting(variable: str) -> str:
     return os.environ.get(variable, "").strip()
+
+
+def _switch(variable: str) -> bool | None:
+    value = _setting(variable)
+    if value.lower() not in ("", "0", "false", "1", "true"):
+        raise StartupError(f"{variable} is {value!r}. Give 1 or 0.")
+    return value.lower() in ("1", "true") if value else None
 
 
 def _number(variable: str, default: float, span: str, allows: Callable[[float], bool]) -> float:

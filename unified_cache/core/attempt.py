@@ -72,6 +72,13 @@ class Attempt(Untracked):
         return origin is not None and origin.depth >= fork and origin.kind == Kind.FORK
 
     @property
+    def lost_to_eviction(self) -> int:
+        """How many tokens it computes again that it could once have resumed after."""
+        origin = self.origin
+        depth = origin.depth if origin is not None and origin.lost_to is not None else 0
+        return max(depth - self.hit, self.once_cached - self.kv_depth, 0)
+
+    @property
     def kept_margin(self) -> int:
         """Where its prompt must be resumable at the latest, or 0."""
         return self.margin.early if self.margin is not None and self.margin.is_kept else 0

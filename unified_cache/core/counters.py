@@ -3,7 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-HINT_OUTCOMES = "retained", "released", "refused", "cut_short", "unknown", "malformed"
+HINT_OUTCOMES = (
+    *("retained", "released", "refused", "disabled", "unknown", "malformed"),
+    *("cut_short", "lapsed"),  # what becomes of some that were retained
+)
 
 
 @dataclass(slots=True)

@@ -118,6 +118,12 @@ class Tier:
         self._observers.append(observer)
         self.tree.observers.append(observer)
 
+    def close(self) -> None:
+        """Let go of all that refers back to the tier, so that it can be freed with no collector."""
+        for references in self._observers, self.tree.observers, self.on_drop, self._snapshot_queues:
+            references.clear()
+        self.queues.clear()
+
     def count_in(self, holdings: Holdings) -> None:
         """From now on, they have all that the tier holds."""
         for node in self.tree.nodes():

@@ -40,7 +40,8 @@ class Tree:
         self.observers: list[TreeObserver] = []
         self.size = 0
         self.locked = 0
-        self._count = 0
+        self.count = 0
+        """Of the nodes, but for the root."""
         self.borrowed = 0
         """How much of `size` has no slots here."""
         self.freed = Backlog()
@@ -94,10 +95,10 @@ class Tree:
         return equal
 
     def append(self, parent: Node, key: Key, end: int, kv: Slots) -> Node:
-        tokens, kv = key.span(parent.end, end).tobytes(), untracked(kv, self._count)
+        tokens, kv = key.span(parent.end, end).tobytes(), untracked(kv, self.count)
         leaf = Node(next(self._numbers), parent, key.namespace, parent.end, end, tokens, kv)
         self._link(leaf)
-        self._count += 1
+        self.count += 1
         self.size += end - leaf.start
         if isinstance(kv, Borrowed):
             self.borrowed += end - leaf.start
@@ -117,8 +118,8 @@ class Tree:
         head, tail = node.tokens[: at * TOKEN_BYTES], node.tokens[at * TOKEN_BYTES :]
         # The head outlives the tail, so as a view it would keep the tail's memory.
         kv = node.kv[:at] if isinstance(node.kv, Borrowed) else self.join([node.kv[:at]])
-        kv, rest = untracked(kv, self._count), untracked(node.kv[at:], self._count)
-        self._count += 1
+        kv, rest = untracked(kv, self.count), untracked(node.kv[at:], self.count)
+        self.count += 1
         upper = Node(next(self._numbers), node.parent, node.namespace, node.start, depth, head, kv)
         upper.locks = min(node.locks, 1)
         upper.accessed, upper.used, upper.unspanned = node.accessed, node.used, node.unspanned
@@ -135,7 +136,7 @@ class Tree:
             observer.merging(upper, lower)
         lower.parent, lower.start = upper.parent, upper.start
         lower.tokens = upper.tokens + lower.tokens
-        lower.kv = untracked(self.join([upper.kv, lower.kv]), self._count)
+        lower.kv = untracked(self.join([upper.kv, lower.kv]), self.count)
         self._link(lower)
         self._retire(upper)
 
@@ -159,7 +160,7 @@ class Tree:
         self.borrowed += node.end - node.start
 
     def take_kv(self, node: Node, kv: Slots) -> None:
-        node.kv = untracked(kv, self._count)
+        node.kv = untracked(kv, self.count)
         self.borrowed -= node.end - node.start
         if self.meter is not None:
             self.meter(FULL, node, node.end - node.start)
@@ -220,7 +221,7 @@ class Tree:
         node.parent.children[self.edge(node)] = node
 
     def _retire(self, node: Node) -> None:
-        self._count -= 1
+        self.count -= 1
         if node.accessed > node.parent.accessed:
             node.parent.accessed = node.accessed
         for observer in self.observers:

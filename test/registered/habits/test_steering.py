@@ -56,6 +56,29 @@ def test_agents_that_retain_come_back_to_a_hit(layout, client, output):
     assert shares[0] > shares[1]
 
 
+@pytest.mark.parametrize("shape", ["full", "swa+mamba"])
+@pytest.mark.parametrize("fields", [{"priority": 1}, retain(3600)], ids=["priority", "retain"])
+def test_agents_keep_their_privilege_among_users_who_miss(shape, fields):
+    """Sixty users do not fit, so their misses run the agents' leases down in every pause."""
+    shares = []
+    for privilege in fields, {}:
+        with traffic(None, shape=shape, **POOLS) as server:
+            rng, system, users, hits = random.Random(0), text(256), [None] * 60, 0
+            turns = [server.serve(system + text(100), 70, **privilege) for _ in range(6)]
+            for number in (n for _ in range(4) for n in rng.sample(range(6), 6)):
+                for _ in range(rng.choice([2, 10, 60])):
+                    last = users[user := rng.randrange(len(users))]
+                    is_new = last is None or len(last.prompt) > 700
+                    users[user] = server.serve(text(300) if is_new else follow_up(last, 100))
+                last = turns[number]
+                turns[number] = server.serve(follow_up(last, 60), 70, **privilege)
+                hits += turns[number].hit >= len(last.prompt) - 80
+        shares.append(hits / 24)
+    print(f"returns that hit: {shares[0]:.0%} with the privilege, {shares[1]:.0%} without")
+    assert shares[0] >= 0.95
+    assert shares[0] > shares[1]
+
+
 def small_tenants_hits(server, bulk_requests, **bulk_fields):
     """Four users chat at random. The bulk job asks twice about each of its documents."""
     rng, turns, hits = random.Random(0), [None] * 4, 0

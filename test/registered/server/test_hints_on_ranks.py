@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.disaggregation import disaggregated
+from support.engine import GRANTED
 from support.hints import action, envelope
 from support.kl import OUR_CACHE
 from support.operations import eventually, read_metrics
@@ -20,7 +21,7 @@ register_cpu_ci(est_time=300, suite="nightly")
 
 MODEL = ExactModel("MSFMSF", vocab_size=10_000)  # SGLang's trial prefills need that many
 FLAGS = [*SMALL_POOLS, *PAGED, "--enable-metrics"]
-SETTINGS = {"UNIFIED_CACHE_EXPLAIN": "1", "UNIFIED_CACHE_TENANT_SHARE": "0.5"}
+SETTINGS = {"UNIFIED_CACHE_EXPLAIN": "1", "UNIFIED_CACHE_TENANT_SHARE": "0.5", **GRANTED}
 
 
 def retain(seconds):

@@ -50,7 +50,7 @@ SALT = "salt-of-the-search-team"
 def serving(folder, flags, **env):
     """With the page's own settings."""
     (folder / "tenants.json").write_text(re.search(r"echo '(.*)' > tenants.json", PAGE)[1])
-    env |= dict(re.findall(r"(UNIFIED_CACHE_\w+)=(\S+)", re.search("export .*", PAGE)[0]))
+    env |= dict(re.findall(r"(UNIFIED_CACHE_\w+)=(\S+)", " ".join(re.findall("export .*", PAGE))))
     env["UNIFIED_CACHE_TENANT_NAMES"] = str(folder / env["UNIFIED_CACHE_TENANT_NAMES"])
     with CpuServer(
         save_tokenizer(MODEL.save(folder / "model")), [*FLAGS, *flags], env=env

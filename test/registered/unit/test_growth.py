@@ -94,7 +94,6 @@ def test_a_very_deep_path_needs_no_recursion(shape):
 
         assert sum(1 for _ in tree().nodes()) > 0.9 * DEPTH
         assert server.flush()
-        gc.collect()
         assert tree() is None
 
 

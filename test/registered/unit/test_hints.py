@@ -73,7 +73,7 @@ def test_a_lifetime_is_capped(asked, clock):
 
 
 @each_layout
-@pytest.mark.parametrize("share", ["", "0.25"])
+@pytest.mark.parametrize("share", ["0.5", "0.25"])
 def test_a_client_that_retains_everything_takes_its_share_and_stalls_nobody(layout, share):
     environment = {"UNIFIED_CACHE_RETAIN_SHARE": share}
     with traffic(None, environment=environment, **POOLS | layout) as server:
@@ -94,7 +94,7 @@ def test_a_client_that_retains_everything_takes_its_share_and_stalls_nobody(layo
                 fullest = max(fullest, *parts)
             last, chat = chat, server.serve(follow_up(chat, 64))
             assert chat.hit >= len(last.prompt) - 80
-        limit = float(share or 0.5)
+        limit = float(share)
         assert 0.6 * limit < fullest <= limit
         assert outcomes(server)["refused"] > 0
         assert server.serve(text(3900)).remaining == 0  # it needs the retained room too
@@ -102,12 +102,14 @@ def test_a_client_that_retains_everything_takes_its_share_and_stalls_nobody(layo
         assert outcomes(server)["cut_short"] > 0
 
 
-def test_a_share_of_nothing_turns_retention_off():
-    with traffic(None, environment={"UNIFIED_CACHE_RETAIN_SHARE": "0"}, **POOLS) as server:
+@pytest.mark.parametrize("share", ["", "0"])
+def test_without_a_share_retain_is_counted_and_ignored(share, caplog):
+    with traffic(None, environment={"UNIFIED_CACHE_RETAIN_SHARE": share}, **POOLS) as server:
         turn = server.serve(text(260), **retain())
         flood(server)
         assert not resumes(server, turn)
-        assert outcomes(server) == {"refused": 1}
+        assert outcomes(server) == {"disabled": 1}
+        assert "needs UNIFIED_CACHE_RETAIN_SHARE" in caplog.text
 
 
 @pytest.mark.parametrize(("hog", "agent"), [({"cache_salt": "hog"}, 3600), ({}, 60)])

@@ -13,6 +13,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.kv_events import Index
 from support.scheduler import follow_up, serving, text
 from unified_cache.core.tree import TreeObserver
+from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=20, suite="unit")
 
@@ -109,6 +110,12 @@ def test_blocks_are_named_as_stock_names_them(eagle, page, namespace, policy):
     ours = blocks()
     assert ours
     assert ours == blocks(backend=None)
+
+
+@pytest.mark.parametrize("tiers", [{}, host_tier("write_through", 2)], ids=["device", "host"])
+def test_a_new_server_tells_routers_to_forget_its_blocks(tiers):
+    with serving(policy=None, server_args=PUBLISHING | tiers) as server:
+        assert [event["type"] for event in take_events(server)] == ["AllBlocksCleared"]
 
 
 def test_only_a_sessions_own_stores_carry_its_id(policy):

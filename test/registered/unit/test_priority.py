@@ -10,7 +10,6 @@ from support.host import serving_with_host
 from support.scheduler import follow_up, text
 from support.storage import serving_with_puppet
 from support.traffic import traffic
-from unified_cache.core.priorities import LAPSE_TURNOVERS
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES
 
@@ -88,7 +87,7 @@ def test_earlier_turns_of_high_priority_leave_their_states_to_others():
 def test_a_priority_lapses_if_nobody_comes_back():
     with traffic(None, **POOLS | {"tokens": 1024}) as server:
         turn = server.serve(text(260), priority=9)
-        flood(server, 4 * (LAPSE_TURNOVERS + 2), priority=0)
+        flood(server, 4 * 40, priority=0)
         assert not resumes(server, turn)
 
 

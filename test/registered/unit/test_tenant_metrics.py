@@ -100,9 +100,12 @@ def test_an_operators_label_of_the_same_name_gives_way():
     ("variable", "values"),
     [
         ("UNIFIED_CACHE_EXPLAIN", ["2", "please"]),
+        ("UNIFIED_CACHE_PRIORITY", ["2", "high"]),
         ("UNIFIED_CACHE_TENANT_SHARE", ["0", "50", "50%", "0,5", "nan"]),
         ("UNIFIED_CACHE_RETAIN_SHARE", ["-0.1", "1.5", "half"]),
         ("UNIFIED_CACHE_RETAIN_MAX_SECONDS", ["0", "inf", "1h"]),
+        ("UNIFIED_CACHE_ALLOW_RUST_SERVER", ["2"]),
+        ("SGLANG_RUST_SERVER", ["1"]),  # it drops salts
         (NAMES, ["/no/such/file", "/", '{"name": "secret"}']),
     ],
 )

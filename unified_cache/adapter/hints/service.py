@@ -50,7 +50,7 @@ class Hints:
         self._starting: dict[Hold, int] = {}
 
     def read(self, envelope: HintEnvelope) -> Hint | None:
-        return read_hint(envelope, self._tenancy.longest_retention, self._outcomes)
+        return read_hint(envelope, self._tenancy, self._outcomes)
 
     def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
         """Call for every request once there is a `retention`, as with `stored` and `ended`."""
@@ -58,6 +58,7 @@ class Hints:
         if hint is not None or retention.needs_time():
             self._read_clock()
         answers = retention.resumed(point, key)
+        retention.charge(attempt)
         if hint is None:
             return
         hold = None
@@ -107,7 +108,7 @@ class Hints:
                 self._keep(running, point)
         self._starting[hold] = self._clock.local()
         reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()
-        return self._retention.grant(hold, prompt, reply)
+        return self._retention.grant(hold, prompt, reply, attempt.turn > 0)
 
     def _keep(self, running: _Running, point: Node) -> None:
         if running.hold is not None:

@@ -83,6 +83,11 @@ class HostTier:
         device.on_drop.append(self._device_drops)
         tier.on_drop.append(self._host_drops)
 
+    def close(self) -> None:
+        """As `Tier.close`. No copy is under way."""
+        self.tier.close()
+        self.loans = None
+
     def back_with(self, backing: Backing | None) -> None:
         """A store reads only the host, which therefore borrows nothing while there is one."""
         self._backing, self._lends = backing, self._write_back and backing is None

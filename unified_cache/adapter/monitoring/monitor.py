@@ -1,5 +1,6 @@
 """What an operator learns from the cache: counts, advice and a recording. It outlasts flushes."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import add
@@ -21,12 +22,14 @@ from unified_cache.adapter.request import RequestRecord
 from unified_cache.adapter.role import Role, current_role
 from unified_cache.adapter.settings import open_recorder
 from unified_cache.adapter.sizing.hooks import chosen
-from unified_cache.adapter.tenancy import Tenancy
+from unified_cache.adapter.tenancy import PRIORITY_VARIABLE, Tenancy
 from unified_cache.core.counters import HINT_OUTCOMES, Counters
 from unified_cache.core.key import Key
 from unified_cache.core.misses import REASONS
 from unified_cache.core.tier import Tier
 from unified_cache.core.usage import Usage
+
+logger = logging.getLogger(__name__)
 
 _ADVISE_EVERY_REQUESTS = 64
 
@@ -44,6 +47,7 @@ class Monitor:
         self._explains = tenancy.explains
         self._collector: RadixCacheMetricsCollector | None = None
         self._requests = self._flushes = 0
+        self._tells_of_priority = self.leads and tenancy.counts_priority is None
         self._hits, self._misses = 0, [0] * len(REASONS)
 
     def watch(self, tiers: Sequence[Tier], usage: Usage) -> None:
@@ -92,6 +96,15 @@ class Monitor:
         if self.recorder is not None:
             # Nothing is shared across a flush, which a replay could not know otherwise.
             record.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
+
+    def ignored_priority(self) -> None:
+        if self._tells_of_priority:
+            self._tells_of_priority = False
+            logger.warning(
+                "unified-cache: a request has a priority, which eviction ignores. To let clients'"
+                " priorities count, set %s=1.",
+                PRIORITY_VARIABLE,
+            )
 
     def released(self, req: Req, record: RequestRecord, idle: bool) -> None:
         if self._crowding is not None:

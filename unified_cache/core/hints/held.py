@@ -55,6 +55,8 @@ class Held(TreeObserver):
         self.protected: dict[Hold, _Charge] = {}
         self.holdings = RankedHoldings(tenant_of, len(tier.components), tier.shape.slot_bytes)
         self.limits = limits
+        self.tokens = 0
+        """The KV that leads to protected points."""
         self.displaced: dict[Hold, None] = {}
         """Those that were granted and then had to give way. They are first to get room back."""
         self._tier = tier
@@ -185,6 +187,7 @@ class Held(TreeObserver):
             tier.protections.put(point, Protection.RETAINED, is_protected)
             if not is_protected:
                 tier.reorder(point)
+        self.tokens += sign * tokens
         for pool, slots in (FULL, tokens), *charge.snapshots:
             self.holdings.add(pool, charge.points[0], sign * slots)
 

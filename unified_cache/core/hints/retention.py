@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
 
+from unified_cache.core.attempt import Attempt
 from unified_cache.core.hints.held import Held, Hold
 from unified_cache.core.holdings import TenantOf
 from unified_cache.core.key import TOKEN_BYTES, Key
+from unified_cache.core.leases import Leases
 from unified_cache.core.node import Node, previous_point
 from unified_cache.core.record import Kind
 from unified_cache.core.tier import Tier, TierObserver
@@ -20,7 +22,7 @@ _REWRITTEN_TOKENS = 32
 
 
 class Retention(TierObserver):
-    """It reads no clock. `outcomes` gets a count of the holds that are cut short."""
+    """It reads no clock. `outcomes` gets a count of the holds that end early, unused."""
 
     def __init__(
         self, limits: Mapping[Tier, Sequence[float]], tenant_of: TenantOf, outcomes: Counter[str]
@@ -33,6 +35,7 @@ class Retention(TierObserver):
         self._outcomes = outcomes
         self._numbers = count()
         self._by_end: list[tuple[int, int, Hold]] = []
+        self._leases: Leases[Hold] = Leases()
         for tier in limits:
             tier.observe(self)
             tier.on_drop.append(partial(self._dropping, tier))
@@ -60,8 +63,10 @@ class Retention(TierObserver):
             if node is not None:
                 self._add(hold, tier, node, self._device, point)
 
-    def grant(self, hold: Hold, reply_at: int, reply: bytes) -> bool:
+    def grant(self, hold: Hold, reply_at: int, reply: bytes, is_later_turn: bool) -> bool:
         """Its request has ended. Return whether anything is being kept for it."""
+        if self._has_points(hold):
+            self._leases.renew(hold, is_later_turn)
         if len(reply) >= _SHORTEST_REPLY * TOKEN_BYTES:
             hold.reply_at, hold.reply = reply_at, reply
         has_host = len(self.held) > 1
@@ -82,11 +87,21 @@ class Retention(TierObserver):
         answered = next((hold for hold in holds if _has_reply(key, hold)), None)
         continued = answered or holds[-1]
         continued.continuations += 1
+        self._leases.renew(continued, True)
         for held in self.held.values():
             held.continued(continued)
         return answered
 
+    def charge(self, attempt: Attempt) -> None:
+        """A request has been admitted. End the holds that have cost others too much, unused."""
+        tier = max(self.held, key=lambda tier: tier.tree.size)  # a miss is one of the largest
+        held = self.held[tier]
+        for hold in self._leases.charge(attempt, tier.tree, held.tokens, len(held.protected)):
+            self._outcomes["lapsed"] += hold.is_granted and not hold.continuations
+            self.end(hold)
+
     def end(self, hold: Hold) -> None:
+        self._leases.end(hold)
         for held in self.held.values():
             held.remove(hold)
         if hold.end is not None:
