@@ -86,9 +86,6 @@ def settings_for(
         if not BEFORE_1_0 and shape == "swa+mamba" and lengths["window"] == max(CHOICES["window"]):
             # It rounds the memory down to 4 KiB, which could not hold the longest request alone.
             lengths["tokens"] = max(CHOICES["tokens"]) // 2 + 40
-        if BEFORE_1_0 and "mamba" in shape:
-            # It admits a prefill on room that needs compaction, which a load then forbids.
-            host = None
     if "mamba" in shape and strategy == "no_buffer":
         page = 1
     grid = max(page, 8)

@@ -1,14 +1,21 @@
 """--enable-unified-memory, on SGLang's real shared pools. They move slots about as they trade."""
 
+import math
+import random
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
+from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import shared_pools
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from unified_cache.adapter import StartupError
+from unified_cache.adapter.required_hooks import require_hook
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 
@@ -184,6 +191,65 @@ def test_a_host_tier_behind_shared_pools(shape, write_policy, policy):
         assert [turn.hit for turn in turns] == [256] * 16
         assert turns[0].req.host_loaded_length == 256
         server.converse(20)
+
+
+@pytest.fixture
+def slow_host(copies_on_cpu, large_states):
+    """Opens a server whose copies end only when it waits for them."""
+
+    @contextmanager
+    def open_server(shape):
+        pools = large_states | {"max_running": 4, "states": 16, "chunk": 4096}
+        host = host_tier(ratio=4)
+        with serving(policy="lru", **pools, shape=shape, page=16, server_args=host) as server:
+            shared_pools.hold_still_during_copies(server.engine)
+            server.engine.link.delay = math.inf
+            yield server
+            server.engine.link.finish()
+
+    return open_server
+
+
+def test_a_load_leaves_its_batch_the_states_that_it_was_admitted_with(slow_host):
+    """Long prompts have taken the states' memory, which comes back only if their pages move."""
+    with slow_host("mamba") as server:
+        first = server.serve(text(256))
+        for _ in range(8):
+            server.serve(text(1500))
+            server.engine.link.finish()
+        assert server.cached(first.prompt) == 0
+        turn = server.submit(follow_up(first), 2)
+        batch = [turn, *(server.submit(text(20), 2) for _ in range(3))]
+        assert server.prefill() == (batch if BEFORE_1_0 else batch[:3])  # 1.0.1 admits fewer
+        assert turn.req.host_loaded_length == 256
+
+
+def test_copies_leave_room_for_crowds_of_long_and_short_prompts(slow_host):
+    """Each change of length shifts memory between states and KV, past the windows between them."""
+    rng, requests = random.Random(2), []
+    with slow_host("swa+mamba") as server:
+        for _ in range(10):
+            length = rng.choice([65, 65, 300, 900, 2000])
+            for _ in range(4):
+                goes_on = requests and rng.random() < 0.4
+                prompt = follow_up(rng.choice(requests))[:2500] if goes_on else text(length)
+                requests.append(server.submit(prompt, 2))
+            server.run()
+            server.engine.link.finish()
+    assert any(request.req.host_loaded_length for request in requests)
+
+
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0.1 needs none of these hooks")
+@pytest.mark.parametrize("module", ["chunks", "shared_admission", "shared_copies"])
+def test_shared_memory_is_refused_without_a_hook_that_it_needs(module, slow_host, monkeypatch):
+    def not_placed(*arguments):
+        with patch.object(HookRegistry, "register"):
+            require_hook.__wrapped__(*arguments)
+
+    monkeypatch.setattr(f"unified_cache.releases.v0_5.{module}.require_hook", not_placed)
+    refused = pytest.raises(StartupError, match="Remove --enable-unified-memory")
+    with refused, slow_host("swa+mamba"):
+        pass
 
 
 if __name__ == "__main__":

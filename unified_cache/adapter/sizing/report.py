@@ -57,7 +57,7 @@ def _outline(split: Split) -> str:
 
 def allows_shared_memory() -> bool:
     """Whether SGLang's own checks would pass this launch with --enable-unified-memory added."""
-    # With the flag SGLang drops preemption, and a load from the host can leave a prefill no room.
+    # With the flag SGLang drops preemption, and copies to the host by kernels that no test runs.
     memory, preempts = get_memory(), get_schedule().enable_priority_scheduling
     if memory.enable_unified_memory or memory.enable_hierarchical_cache or preempts:
         return False

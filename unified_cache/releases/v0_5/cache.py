@@ -17,6 +17,7 @@ from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.server_args import ServerArgs
 from torch import Tensor, distributed
 
 from unified_cache.adapter.cache import Cache, then_free
@@ -28,6 +29,7 @@ from unified_cache.core.slots import FULL, STATE, WINDOW
 from unified_cache.releases.v0_5 import chunks
 from unified_cache.releases.v0_5.pools import AllocatorPools
 from unified_cache.releases.v0_5.shared_admission import SharedAdmission, budget_for_tracking
+from unified_cache.releases.v0_5.shared_copies import wait_for_copies_when_short
 
 
 class UnifiedRadixCache(Cache):
@@ -74,6 +76,11 @@ class UnifiedRadixCache(Cache):
     @staticmethod
     def refusals(model: Model) -> list[Refusal]:
         return [c128_sidecar(model.has_c128_table)]
+
+    def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
+        super().init_hicache(server_args, params)
+        if self._shares_with_states or self.pools.shares_memory():
+            wait_for_copies_when_short(self.token_to_kv_pool_allocator)
 
     # Match
 

@@ -5,20 +5,18 @@ chunk budget are then left for the next request, and if that is cut too, an asse
 server. 1.0.1 makes the newcomer wait, and so does this hook.
 """
 
-from functools import cache
-
 from sglang.srt.managers.schedule_policy import AddReqResult, PrefillAdder
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
 
 from unified_cache.adapter.cache import Cache
+from unified_cache.adapter.required_hooks import require_hook
 from unified_cache.releases.objects import Adder, SglangObject
 
 
-@cache
 def admit_one_at_a_time() -> None:
     target = f"{PrefillAdder.__module__}.{PrefillAdder.__name__}._select_prefill_admission"
-    HookRegistry.register(target, _after_selecting, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    risk = "two chunked prefills could stop the server. Remove --enable-unified-memory"
+    require_hook(target, _after_selecting, HookType.AFTER, risk)
 
 
 def _after_selecting(
