@@ -40,6 +40,11 @@ def state_model(folder):
     return save(folder, config, "Qwen3NextForCausalLM")
 
 
+def uneven_model(folder):
+    """As in MiMo-V2, its keys are wider than its values."""
+    return window_model(folder, v_head_dim=32, swa_v_head_dim=32)
+
+
 def compressed_model(folder):
     """DeepSeek V4's layers, two of each ratio."""
     config = {
@@ -72,7 +77,7 @@ def write(folder, config):
     return str(folder)
 
 
-def draft_model(folder, head_dim):
+def draft_model(folder, head_dim, **fields):
     """For `window_model`, whose own heads have 64."""
     config = transformers.LlamaConfig(
         num_hidden_layers=1,
@@ -81,5 +86,6 @@ def draft_model(folder, head_dim):
         head_dim=head_dim,
         max_position_embeddings=1 << 17,
         dtype="bfloat16",
+        **fields,
     )
     return save(folder, config, "LlamaForCausalLMEagle")

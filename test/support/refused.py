@@ -31,6 +31,11 @@ CASES = {
         f"{HOST} --hicache-host-memory-mode buffer_only --hicache-storage-backend nixl",
         ("buffer_only", "no room for a checksum"),
     ),
+    "layout": Case(
+        "SF",
+        f"{HOST} --enable-unified-memory --hicache-mem-layout page_head",
+        ("--hicache-mem-layout page_head",),
+    ),
     "pipeline": Case("FF", f"{STORE} --pp-size 2", ("with --pp-size",)),
     "offload": Case(
         "F",

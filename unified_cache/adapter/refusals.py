@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sglang.srt.environ import envs
 from sglang.srt.hardware_backend.mlx.runtime import use_mlx
 from sglang.srt.runtime_context import (
+    get_device,
     get_disagg,
     get_exec,
     get_memory,
@@ -44,10 +45,7 @@ class Model(NamedTuple):
 def reasons_to_refuse(model: Model, of_this_release: list[Refusal]) -> list[str]:
     refused = (each for each in (*_of_every_release(model), *of_this_release) if each[0])
     return [
-        *(
-            f"{feature} is not supported: {reason}. Remove it, or --radix-cache-backend."
-            for _, feature, reason in refused
-        ),
+        *(_sentence(feature, reason) for _, feature, reason in refused),
         *_against_the_store(),
         *(f"{BACKUP_FLAG} cannot be used {obstacle}." for obstacle in _against_backups(model)),
         *faults_in_settings(),
@@ -64,6 +62,17 @@ def reasons_without_a_cache(model: Model) -> list[str]:
         f"{BACKUP_FLAG} cannot be used on a mamba model without a prefix cache. Add"
         " --disaggregation-decode-enable-radix-cache and --disable-overlap-schedule."
     ]
+
+
+def reasons_in_the_launcher() -> list[str]:
+    """No scheduler could give these, since it would never load the plugin."""
+    if not get_device().use_ray:
+        return []
+    return [_sentence("--use-ray", "SGLang loads no plugin in Ray's workers")]
+
+
+def _sentence(feature: str, reason: str) -> str:
+    return f"{feature} is not supported: {reason}. Remove it, or --radix-cache-backend."
 
 
 def idle_switches() -> list[str]:

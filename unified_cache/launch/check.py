@@ -31,6 +31,7 @@ def check_line(line: Line, memory: int | None) -> Findings:
     except RefusedError as refusal:
         found.reasons = list(dict.fromkeys(found.reasons + refusal.reasons))
         return found
+    found.reasons += facts.late_reasons
     if memory is None and not found.reasons:
         found.reasons = reasons_at_any_size(flags, BACKEND)
     for name, cache in ((BACKEND, BACKEND), (STOCK, None)):
@@ -52,7 +53,7 @@ def _notes(facts: Facts, pools: ServerPools | None) -> list[str]:
         notes.append(f"The line was checked with --radix-cache-backend {BACKEND}. Add that.")
     if facts.policy is None:
         notes.append("This line has no prefix cache: SGLang turns it off, and nothing will hit.")
-    if facts.may_share:
+    if facts.may_share and not facts.late_reasons:
         notes.append("For more hits, add --enable-unified-memory.")
     if facts.replicas > 1:
         notes.append(f"Each of the {facts.replicas} replicas has pools and a cache of its own.")

@@ -12,7 +12,7 @@ from unified_cache.adapter.settings import policy_name
 from unified_cache.adapter.sizing.budget import has_plain_pools, slot_bytes_of
 from unified_cache.adapter.sizing.report import allows_shared_memory
 from unified_cache.core.sizing import Sizes
-from unified_cache.launch import arguments
+from unified_cache.launch import arguments, start_up
 from unified_cache.launch.costs import Costs
 from unified_cache.launch.features import Feature, features_in_use
 from unified_cache.launch.line import LaunchError
@@ -54,6 +54,8 @@ class Facts:
     may_share: bool
     features: list[Feature]
     warnings: list[str]
+    late_reasons: list[str]
+    """Why SGLang itself would stop, further on in its start-up than `launched` goes."""
 
 
 def read_facts(flags: Sequence[str], reasons: list[str] | None = None) -> Facts:
@@ -93,7 +95,8 @@ def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
             is_shared=memory.enable_unified_memory,
             may_share=caches and not costs.has_one_pool and allows_shared_memory(),
             features=features_in_use(configurator, costs),
-            warnings=idle_switches(),
+            warnings=[*start_up.notes(configurator.model_config), *idle_switches()],
+            late_reasons=list(start_up.reasons(configurator.model_config)),
         )
 
 

@@ -9,6 +9,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.checking import findings
 from support.kl import OUR_CACHE
 from support.refused import CASES
+from unified_cache.adapter.architecture import native_architectures
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.launch.line import Line
@@ -45,6 +46,14 @@ def test_both_give_the_same_pools(tmp_path, flags):
     assert (shown["pools"] | {"max_running_requests": shown["max_running_requests"]}).items() <= (
         pools.items()
     )
+
+
+def test_every_model_that_sglang_registers_is_known_as_its_own():
+    from sglang.srt.models.registry import import_model_classes
+
+    registered = import_model_classes("sglang.srt.models").keys()
+    assert "LlamaForCausalLM" in registered
+    assert registered - native_architectures() == set()
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ import os
 import re
 import shlex
 import sys
+from importlib.metadata import entry_points
 
 import pytest
+import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
 from support.checking import check, findings
 from support.commands import ROOT
-from support.refused import BACKUP, CASES
+from support.refused import BACKUP, CASES, DECODE, HOST, STORE
 from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.launch.features import SWITCHES
@@ -109,6 +111,81 @@ def test_what_depends_on_the_model_is_read_from_its_config(tmp_path):
     model = configs.grouped_index_model(tmp_path)
     (reason,) = findings("--model-path", model, *BACKUP.split())["reasons"]
     assert "indexer's newest keys" in reason
+
+
+def test_a_store_is_refused_for_keys_and_values_of_different_widths(tmp_path, window):
+    def reasons(model, flags):
+        return findings("--model-path", model, *flags.split())["reasons"]
+
+    uneven = configs.uneven_model(tmp_path / "uneven")
+    assert reasons(uneven, HOST) == reasons(window, STORE) == []
+    (reason,) = reasons(uneven, STORE)
+    assert "this model's keys and values differ in width" in reason
+    # 1.0.1 keeps the pages of shared memory whole for that back end.
+    assert reasons(uneven, f"{STORE} --enable-unified-memory") == [reason] * BEFORE_1_0
+    draft = configs.draft_model(tmp_path / "draft", 64, v_head_dim=32)
+    drafts = f"--speculative-algorithm EAGLE --speculative-draft-model-path {draft}"
+    (reason,) = reasons(window, f"{STORE} {drafts}")
+    assert "the draft's keys and values" in reason
+
+
+def test_a_store_is_refused_for_block_scaled_kv(state):
+    line = "--gpu", "B200", "--", "--model-path", state, "--kv-cache-dtype", "mxfp8"
+    assert check(*line, *HOST.split()).exit_code == 0
+    assert "mxfp8 keeps their scales apart" in check(*line, *STORE.split()).stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("--use-ray", "--use-ray is not supported"),
+        ("--use-ray --disable-radix-cache", "--use-ray is not supported"),
+        ("SGLANG_PLUGINS=another", "Add unified_cache"),
+        (f"{DECODE} {HOST}", "incompatible with --enable-hierarchical-cache"),
+        *[("--schedule-policy priority", "does not implement it")] * BEFORE_1_0,
+    ],
+)
+def test_what_would_stop_a_server_after_it_has_loaded_the_weights(window, line, named):
+    (reason,) = findings(*line.split(), "--model-path", window)["reasons"]
+    assert named in reason
+
+
+def test_a_list_of_plugins_may_name_ours(window):
+    (ours,) = (each for each in entry_points(group="sglang.srt.plugins") if "cache" in each.module)
+    assert findings(f"SGLANG_PLUGINS=a, {ours.name}", "--model-path", window)["reasons"] == []
+
+
+def test_compressed_kv_takes_no_size_for_the_host(tmp_path):
+    line = "--model-path", configs.compressed_model(tmp_path), "--enable-hierarchical-cache"
+    (reason,) = findings(*line, "--hicache-size", 100)["reasons"]
+    assert "Use --hicache-ratio" in reason
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "verdict", "said"),
+    [
+        ("GptOss", "NoSuchForCausalLM", "refused", "Neither SGLang nor Transformers"),
+        ("Bloom", "BloomForCausalLM", "refused", "cannot run Transformers' code"),
+        ("RecurrentGemma", "RecurrentGemmaForCausalLM", "refused", "keeps no recurrent state"),
+        ("VaultGemma", "VaultGemmaForCausalLM", "works", "on Transformers' code"),
+        ("Gemma3Text", "Gemma3ForCausalLM", "works", "22 sliding-window layers no pool"),
+    ],
+)
+def test_what_sglang_does_with_an_architecture(tmp_path, config, architecture, verdict, said):
+    model = configs.save(tmp_path, getattr(transformers, f"{config}Config")(), architecture)
+    found = findings("--model-path", model)
+    assert found["verdict"] == verdict
+    assert said in " ".join(found["reasons"] or found["notes"])
+
+
+def test_an_unknown_architecture_may_come_with_its_code(tmp_path, window):
+    config = transformers.GptOssConfig(auto_map={"AutoModel": "its_code.Model"})
+    own = configs.save(tmp_path / "own", config, "NoSuchForCausalLM")
+    assert "on Transformers' code" in findings("--model-path", own)["notes"][0]
+    bare = configs.save(tmp_path / "bare", transformers.GptOssConfig(), "NoSuchForCausalLM")
+    found = findings("SGLANG_EXTERNAL_MODEL_PACKAGE=json", "--model-path", bare)
+    assert (found["verdict"], "or package adds it" in found["notes"][0]) == ("works", True)
+    assert not any("Transformers" in note for note in findings("--model-path", window)["notes"])
 
 
 def test_the_gpu_matters(state):
