@@ -17,7 +17,7 @@ import xxhash
 
 from unified_cache.traces import litellm, replies
 from unified_cache.traces.exchange import TIMES, Api, Exchange, exchange
-from unified_cache.traces.fields import Row, decoded, objects, quote
+from unified_cache.traces.fields import Row, decoded, objects, quote, required
 from unified_cache.traces.request_log import LIMITS, SCOPES, RequestLog
 from unified_cache.traces.source import Reading
 from unified_cache.traces.trace import Place, Record, Trace, TraceError
@@ -25,12 +25,12 @@ from unified_cache.traces.trace import Place, Record, Trace, TraceError
 _COLUMNS = ("conversations", "conversation")
 _ROLES = {
     "user": ("human", "user"),
-    "assistant": ("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"),
+    "assistant": ("gpt", "assistant", "ai", "chatgpt", "bard", "bing", "model", "function_call"),
     "system": ("system",),
     "tool": ("tool", "observation", "function_response"),
 }
 _ROLE_OF = {speaker: role for role, speakers in _ROLES.items() for speaker in speakers}
-"""By ShareGPT's `from`."""
+"""By what a data set has in `from` or `role`."""
 _OF_A_REQUEST = (*LIMITS, "usage", "completion_tokens", "output_tokens", "continue_final_message")
 """A row with one of these is a single request, even if it ends with the start of a reply."""
 
@@ -66,9 +66,9 @@ class ChatLog:
         if found.api not in (Api.CHAT, Api.ANTHROPIC):
             self._log.take(place, found)
             return
-        messages = decoded(found.request["messages"])
-        turns = list(_turns(messages, found.request)) if isinstance(messages, list) else []
-        if isinstance(messages, list) and turns and (is_sharegpt(row) or _is_whole(found)):
+        messages = _messages(place, found.request["messages"])
+        turns = list(_turns(messages, found.request))
+        if turns and (is_sharegpt(row) or _is_whole(found, messages[-1])):
             self._add_conversation(place, found, messages, turns)
         elif is_sharegpt(row):
             self._notes.add(place, "a conversation in which no user speaks", "It was skipped.")
@@ -128,9 +128,9 @@ def _as_openai(place: Place, row: Row) -> Row:
     """ShareGPT's form has `from` and `value`, and may have columns for `system` and `tools`."""
     if not is_sharegpt(row):
         return row
-    messages = [_message(place, each) for each in _column(row) or ()]
+    messages = _messages(place, _column(row))
     system = row.get("system") or row.get("system_prompt")
-    if system and not any(each["role"] == "system" for each in messages):
+    if system and not any(each.get("role") == "system" for each in objects(messages)):
         messages.insert(0, {"role": "system", "content": system})
     read = (*_COLUMNS, "system", "system_prompt")
     others = {name: value for name, value in row.items() if name not in read}
@@ -141,23 +141,29 @@ def _as_openai(place: Place, row: Row) -> Row:
     return {**others, "messages": messages, "tools": tools}
 
 
-def _message(place: Place, message: object) -> Row:
-    if isinstance(message, dict) and "role" in message:
+def _messages(place: Place, value: object) -> list[object]:
+    """With OpenAI's roles. What is no message at all is refused when it is played."""
+    messages = decoded(value)
+    return [_message(place, each) for each in messages] if isinstance(messages, list) else []
+
+
+def _message(place: Place, message: object) -> object:
+    if not isinstance(message, dict) or not {"role", "from"} & message.keys():
         return message
-    if not isinstance(message, dict) or "value" not in message:
-        cause = f"a message must have from and value, or role and content, not {quote(message)}."
-        raise TraceError(place, cause)
-    speaker = message.get("from")
-    if (role := _ROLE_OF.get(str(speaker).strip().lower())) is None:
+    speaker = message.get("role", message.get("from"))
+    role = _ROLE_OF.get(str(speaker).strip().lower())
+    if "role" in message:
+        return {**message, "role": role or speaker}
+    if role is None:
         raise TraceError(place, f"from is {quote(speaker)}. Give one of: {', '.join(_ROLE_OF)}.")
-    return {"role": role, "content": message["value"]}
+    return {"role": role, "content": required(place, message, "value")}
 
 
-def _is_whole(found: Exchange) -> bool:
+def _is_whole(found: Exchange, last: object) -> bool:
     """Whether the row ends with a reply, and has no sign of being one request."""
-    request, last = found.request, objects(decoded(found.request["messages"]))[-1]
-    is_bare = found.around == [request] and not any(map(request.get, _OF_A_REQUEST))
-    return is_bare and last.get("role") == "assistant" and not last.get("prefix")
+    if found.around != [found.request] or any(map(found.request.get, _OF_A_REQUEST)):
+        return False
+    return isinstance(last, dict) and last.get("role") == "assistant" and not last.get("prefix")
 
 
 def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
@@ -176,8 +182,9 @@ def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
             role = message.get("role")
             said = ascii((role, replies.shown(message))).encode()
             prompt.update(said)
-            dialogue.update(b"" if role in ("system", "developer") else said)
-            is_asked |= role == "user"
+            if role not in ("system", "developer"):
+                dialogue.update(said)
+                is_asked |= not is_reply
         end = start + len(run)
         if is_asked and is_reply:
             yield _Turn(start, end, frozenset((before, dialogue.intdigest())))

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import combinations
 
 NO_PREFIXES = (
     "Lengths alone hold no prefixes: nothing says what the requests share, so no hit rate follows"
@@ -13,7 +13,7 @@ _CONVERT = "Export it as JSON lines, with an object for each row."
 _LENGTH = re.compile(r"tokens|len(gth)?s?\b|\b[io]sl\b", re.IGNORECASE)
 _PROMPT = ("hash_ids", "messages", "prompt", "conversations", "proxy_server_request")
 _LINES, _COLUMNS = 10, 4096
-"""How far the header is looked for. A title may stand above it."""
+"""How far the header is looked for. A title may stand above it, and units below."""
 
 
 def names_a_length(names: Iterable[str]) -> bool:
@@ -25,12 +25,12 @@ def fault_of_table(head: str) -> str | None:
     lines = [line[:_COLUMNS] for line in head.splitlines() if line.strip(" \t,;")][:_LINES]
     for delimiter in ",;\t|":
         table = [next(csv.reader([line], delimiter=delimiter)) for line in lines]
-        for header, first in pairwise(table):
+        for header, row in combinations(table, 2):
             names = [name.strip().lower() for name in header]
             if names[1:] and any(name in _PROMPT for name in names):
                 return f"this is a table, and CSV is not read. {_CONVERT}"
-            numeric = (name for name, cell in zip(names, first, strict=False) if _is_number(cell))
-            if names[1:] and len(first) >= len(names) and names_a_length(numeric):
+            numeric = (name for name, cell in zip(names, row, strict=False) if _is_number(cell))
+            if names[1:] and len(row) >= len(names) and names_a_length(numeric):
                 return f"this is a table of lengths. {NO_PREFIXES}"
     return None
 

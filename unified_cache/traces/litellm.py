@@ -9,7 +9,7 @@ from unified_cache.traces.notes import Notes
 from unified_cache.traces.trace import Place, TraceError
 
 _BODY = "proxy_server_request"
-_GENERATES = re.compile("completion|responses|messages")
+_GENERATES = re.compile("completion|responses|messages", re.IGNORECASE)
 """Of the values of `call_type`."""
 _PROMPT = ("messages", "prompt", "input", "system", "instructions", "tools", "body")
 _CUT = re.compile(r"\.\.\. \(litellm_truncated (?:skipped )?\d+ chars")

@@ -396,7 +396,7 @@ def test_blocks_that_repeat_take_no_memory(tmp_path, shape):
     [
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n2026-01-05 10:00:00,374,44\n", "no prefixes"),
         ('Monday\r\n\r\n"Model";"Request tokens"\r\n"a";"1.200"\r\n', "no prefixes"),
-        ("input_len\toutput_len\n12\t3", "no prefixes"),
+        ("input_len\toutput_len\ntokens\ttokens\n12\t3", "no prefixes"),
         ('{"input_length": 12, "output_length": 3}', "no prefixes"),
         ('[{"prompt_tokens": 12, "completion_tokens": 3}]', "no prefixes"),
         ('input_length,output_length,hash_ids\n12,3,"[1]"\n', "Export it as JSON lines"),

@@ -58,6 +58,10 @@ FORMS = {
     "with a time": lambda messages: {"messages": messages, "created_at": 100 - len(messages)},
     "ShareGPT": lambda messages: {"id": "a", "conversations": sharegpt(messages)},
     "system column": lambda each: {"system": "Be brief.", "conversations": sharegpt(each[1:])},
+    "speakers": lambda messages: {"messages": sharegpt(messages)},
+    "roles in capitals": lambda messages: {
+        "messages": [{**each, "role": f"{each['role'].title()} "} for each in messages]
+    },
     "roles": lambda messages: {"conversation": messages},
 }
 
@@ -152,12 +156,12 @@ def test_the_ragged_ends_of_sharegpt(read):
     ("message", "cause"),
     [
         ({"from": "cat", "value": "Meow"}, 'from is "cat". Give one of: human'),
-        ({"from": "human", "text": "Hi"}, "must have from and value"),
-        ("Hi", "must have from and value"),
+        ({"from": "human", "text": "Hi"}, "the field value is missing"),
+        ("Hi", "must be an object with a role"),
     ],
 )
 def test_a_bad_message_is_named(read, message, cause):
-    with pytest.raises(TraceError, match=f"line 1: .*{re.escape(cause)}"):
+    with pytest.raises(TraceError, match=f"line 1.*: .*{re.escape(cause)}"):
         read([{"conversations": [message]}])
 
 
