@@ -145,14 +145,6 @@ class _Lines:
 
         if (pools := _pools_of(candidate(split))) is None:
             return candidate(split)  # its replay will fail, and say why
-        left = sum(Split(*pools.sizes).bytes_at(self._facts.costs))
-        if (
-            pools.sizes.window_tokens < self.splitter.least.window_tokens
-            and left >= self.least_memory
-        ):
-            # The SWA pool is a ratio of FULL, and has shrunk with it.
-            split = self.splitter.split(left, search.mix_of(split))
-            pools = _pools_of(candidate(split)) or pools
         return candidate(split._replace(tokens=pools.sizes.tokens))
 
     def scaled(self, mix: Mix, memory: int) -> Candidate:

@@ -10,7 +10,8 @@ from unified_cache.traces.trace import Arrival, Place, Recorded, TraceError
 RECORDING_VERSION = 1
 
 
-def check_version(place: Place, row: fields.Row, name: str) -> None:
+def check_version(place: Place, row: fields.Row) -> None:
+    name = "recording_version"
     if name not in row or (version := fields.whole(row[name])) == RECORDING_VERSION:
         return
     found = f"{name} is {fields.quote(row[name])}, and this release reads {RECORDING_VERSION}."
@@ -19,7 +20,6 @@ def check_version(place: Place, row: fields.Row, name: str) -> None:
 
 
 def arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
-    check_version(place, row, "format_version")
     tokens = fields.length(place, row, "input_length", least=1)
     output = fields.length(place, row, "output_length", least=0)
     if "hash_ids" not in row:

@@ -111,7 +111,7 @@ class _Reader:
 
     def _source_of(self, place: Place, row: Row) -> Source:
         # Before the format is told: a later version may have none of the fields that tell it.
-        mooncake.check_version(place, row, "recording_version")
+        mooncake.check_version(place, row)
         if (found := _format_of(place, row) or self._format) is None:
             hint = f" {lengths.NO_PREFIXES}" * lengths.names_a_length(row)
             raise TraceError(

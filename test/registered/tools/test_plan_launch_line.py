@@ -28,7 +28,6 @@ MTP = (
     "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1"
     " --speculative-num-draft-tokens 4"
 )
-EAGLE = f"{MTP.replace('NEXTN', 'EAGLE')} --speculative-draft-model-path DRAFT"
 
 
 @pytest.fixture
@@ -123,13 +122,11 @@ def test_a_line_that_cannot_be_planned(run, tmp_path, flags, cause):
     [
         (configs.state_model, "1GiB", ""),
         (configs.window_model, "400MiB", "--chunked-prefill-size 4096"),
-        (configs.window_model, "400MiB", f"--chunked-prefill-size 512 {EAGLE}"),
     ],
-    ids=["states", "windows", "a draft takes its share"],
+    ids=["states", "windows"],
 )
 def test_no_split_runs_fewer_requests_unless_the_peak_is_named(run, tmp_path, build, memory, flags):
     line = f"--model-path {build(tmp_path / 'model')} --page-size 64 {flags}"
-    line = line.replace("DRAFT", configs.draft_model(tmp_path / "draft", 64))
 
     def rooms(options):
         found = answer(run("plan", f"--memory {memory} --requests 4 --json {options}", line))

@@ -142,7 +142,6 @@ BAD_LINES = {
     "block_size is 64, but the requests before it allow 201 to 599": plus(b'"block_size": 64'),
     "timestamp must be a number or an ISO 8601 time, not NaN": plus(b'"timestamp": NaN'),
     "line 1 has no time, so their order is unknown": plus(b'"timestamp": 1'),
-    "format_version is 2, and this release reads 1": plus(b'"format_version": 2'),
     "a recorded request needs timestamp": plus(b'"output_hash_ids": []'),
     "output_hash_ids has 0 ids": plus(
         b'"output_hash_ids": [], "timestamp": 0, "end_timestamp": 1, "block_size": 512'
