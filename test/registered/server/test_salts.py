@@ -26,7 +26,7 @@ from unified_cache.cpu.ports import free_port
 
 register_cpu_ci(est_time=240, suite="nightly")
 
-_numbers = count(10)
+_numbers = count(1000)
 
 
 def user(text):
@@ -82,15 +82,23 @@ def post(server, route, body):
     return httpx.post(server.url + route, json={"model": "m", **body}, timeout=120, trust_env=False)
 
 
-def hits_under_salts(server, body_of, send):
-    """Whether one prompt hits under the salts a, a and b, and then with none."""
+def logged_hits(server):
+    """Whether each long prompt has hit. A line may reach the log after its request's reply."""
+    lines = map(json.loads, re.findall(r"unified-cache: explain (.*)\n", server.log()))
+    tokens = [(why["hit_tokens"], sum(why["miss_tokens"].values())) for why in lines]
+    return [hit > missed for hit, missed in tokens if hit + missed > 128]
+
+
+def hits_under_salts(server, body_of, send, prompts=1):
+    """Whether one prompt, or any of a batch, hits under the salts a, a and b, and with none."""
     number = next(_numbers)
     body, hits = body_of(f"{number} {'Name the river. ' * 12}{number}"), []
     for salt in "a", "a", "b", None:
-        start = len(server.log())
+        start = len(logged_hits(server))
+        end = start + prompts
         send(body | ({"cache_salt": salt} if salt else {}))
-        eventually(lambda start=start: '"hit_tokens"' in server.log()[start:])
-        hits.append(max(map(int, re.findall(r'"hit_tokens": (\d+)', server.log()[start:]))) > 64)
+        eventually(lambda end=end: len(logged_hits(server)) >= end)
+        hits.append(any(logged_hits(server)[start:]))
     return hits
 
 
@@ -98,7 +106,10 @@ def leaks(server, routes):
     """The routes on which a salt does not give hits of its own, and only those."""
     hits = {
         route: hits_under_salts(
-            server, body_of, lambda body, route=route: post(server, route, body).raise_for_status()
+            server,
+            body_of,
+            lambda body, route=route: post(server, route, body).raise_for_status(),
+            prompts=2 if route.endswith("?batch") else 1,
         )
         for route, body_of in routes.items()
     }
@@ -137,7 +148,6 @@ def test_the_rust_server_keeps_a_salt_only_on_the_routes_that_its_refusal_names(
         serving(tmp_path, transformers.Qwen2ForCausalLM, **env) as server,
     ):
         eventually(lambda: post(server, "/generate", {"text": "a", **ONE_TOKEN}).is_success)
-        eventually(lambda: '"hit_tokens"' in server.log())
         leaking = leaks(server, {route: GENERATION[route] for route in routes})
         assert list(leaking) == ["/v1/completions"]
 
