@@ -8,6 +8,8 @@ from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 
+ADMIN_KEY = "admin"  # SGLang 1.0.1 switches roles only for a caller that has one
+
 
 class Pair(Client):
     """Does a router's part: sends each request to both servers, and returns the decoder's reply."""
@@ -48,10 +50,10 @@ def disaggregated(
 
         first = start("prefill", prefill, {})
         if switches:
-            own_port = "--disaggregation-bootstrap-port", free_port()
-            second = start("prefill", [*decode, *own_port], decode_env or {})
+            own = "--disaggregation-bootstrap-port", free_port(), "--admin-api-key", ADMIN_KEY
+            second = start("prefill", [*decode, *own], decode_env or {})
             switch = {"new_role": "decode", "decode_cuda_graph_memory_gb": 0}
-            Client(second.url)._post("/pd_role_switch", json=switch)
+            Client(second.url, ADMIN_KEY)._post("/pd_role_switch", json=switch)
         else:
             second = start("decode", decode, decode_env or {})
         yield Pair(first, second, port)
