@@ -1,6 +1,5 @@
 """The entry point that SGLang calls in each of its processes."""
 
-from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.releases.backend import register
 
-__all__ = ["BACKEND", "OWN_POLICIES", "register"]
+__all__ = ["register"]

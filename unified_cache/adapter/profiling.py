@@ -3,11 +3,12 @@
 They leave no slot behind, but the policy has counted them, and would evict unlike the other stages.
 """
 
-from functools import cache
 from typing import Protocol
 
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.plugins.hook_registry import HookType
+
+from unified_cache.adapter.required_hooks import require_hook
 
 _SIZER = "sglang.srt.managers.scheduler_components.dynamic_chunk_sizer.DynamicChunkSizer"
 
@@ -16,10 +17,9 @@ class _Sizer(Protocol):
     tree_cache: BasePrefixCache
 
 
-@cache
 def forget_trial_prefills() -> None:
-    HookRegistry.register(f"{_SIZER}.profile_and_fit", _reset, HookType.AFTER)
-    HookRegistry.apply_hooks()
+    risk = "pipeline stages would evict differently. Remove --enable-dynamic-chunking"
+    require_hook(f"{_SIZER}.profile_and_fit", _reset, HookType.AFTER, risk)
 
 
 def _reset(_: bool, sizer: _Sizer) -> None:

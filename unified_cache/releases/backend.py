@@ -30,8 +30,10 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
     if role == "tokenizer" and get_memory().radix_cache_backend == BACKEND:
         module("contract")  # refuses an unknown SGLang before we import anything else from it
 
-        from unified_cache.adapter import salts
+        from unified_cache.adapter import StartupError, refusals, salts
 
+        if reasons := refusals.reasons_in_the_launcher():
+            raise StartupError(" ".join(reasons))
         salts.read_from_requests()
         with suppress(Exception):  # a scheduler refuses a bad setting
             from unified_cache.adapter import tenancy

@@ -5,7 +5,9 @@ import sys
 from importlib import import_module
 
 import pytest
+from sglang.srt import runtime_context
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -15,6 +17,7 @@ from support.scheduler import serving, text
 from unified_cache.adapter import StartupError, refusals
 from unified_cache.adapter.storage.backend import UNUSABLE
 from unified_cache.names import BACKEND
+from unified_cache.releases import backend
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.replay.host import host_tier
 
@@ -81,6 +84,19 @@ def test_a_host_tier_for_a_pure_swa_model():
 
 def test_a_retraction_backup_that_sglang_lacks():
     assert_refused("retraction-backup host_pool", shape="pure-swa", server_args=BACKUP)
+
+
+def test_ray_is_refused_before_any_worker_starts():
+    """The launcher publishes its settings first. No worker of Ray's would load the plugin."""
+    backend.register()
+    HookRegistry.apply_hooks()
+    server_args = ServerArgs(model_path="dummy", use_ray=True, radix_cache_backend=BACKEND)
+    before = runtime_context.snapshot_context()
+    try:
+        with pytest.raises(StartupError, match="--use-ray is not supported"):
+            runtime_context.publish(server_args, role="tokenizer")
+    finally:
+        runtime_context.restore_context(before)
 
 
 def test_the_canary_sweep():
