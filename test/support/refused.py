@@ -45,7 +45,7 @@ CASES = {
     "windows alone": Case("SS", HOST, ("--enable-hierarchical-cache",)),
     "backup of windows": Case("SS", BACKUP, (TO_HOST,)),
     "backup with no cache": Case("MF", f"--disaggregation-mode decode {TO_HOST}", (TO_HOST,)),
-    "backup": Case("MF", BACKUP, ("without --disable-overlap-schedule",)),
+    "backup": Case("MF", f"{BACKUP} --enable-linear-replayssm-spec", ("with ReplaySSM",)),
     "canary": Case(
         "F", "--kv-canary raise --kv-canary-sweep-interval 5", ("--kv-canary-sweep-interval",)
     ),

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Hashable
-from importlib import import_module
 from typing import Protocol
 
 from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
@@ -50,9 +49,6 @@ def build(cache_class: CacheClass, context: TreeCacheBuildContext) -> BasePrefix
         reasons = reasons_to_refuse(model, cache_class.refusals(model))
     if reasons := reasons + reasons_against_retraction(context.model_config):
         raise StartupError(" ".join(reasons))
-    if publish_role() == "scheduler":
-        # The module beside the release's cache. A server without a prefix cache needs it too.
-        import_module("..retraction", cache_class.__module__).install(context)
     if context.disable_radix_cache:
         return default_radix_cache_factory(context)
     for warning in idle_switches():

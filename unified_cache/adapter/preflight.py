@@ -20,6 +20,7 @@ from sglang.srt.runtime_context import get_device, get_memory, get_model, get_se
 
 from unified_cache.adapter import StartupError
 from unified_cache.adapter.architecture import has_recurrent_layers, runs_on_transformers
+from unified_cache.adapter.decode_retraction import reasons_against_retraction
 from unified_cache.adapter.factory import CacheClass
 from unified_cache.adapter.refusals import (
     Model,
@@ -40,6 +41,7 @@ class _Scheduler(Protocol):
 
 def reasons_from_config(cache_class: CacheClass, config: ModelConfig) -> list[str]:
     model, reasons = _describe(config), reasons_in_the_launcher()
+    reasons += reasons_against_retraction(config)
     if has_recurrent_layers(config) and runs_on_transformers(config):
         reasons.append(
             f"SGLang would run {config.hf_config.architectures[0]} on Transformers' code, where it"

@@ -14,8 +14,6 @@ from sglang.srt.runtime_context import (
     get_exec,
     get_memory,
     get_observability,
-    get_parallel,
-    get_schedule,
 )
 
 from unified_cache.adapter.host.retraction import BACKUP_FLAG
@@ -60,7 +58,7 @@ def reasons_without_a_cache(model: Model) -> list[str]:
         return [f"{BACKUP_FLAG} is not supported: {_NO_HOST_POOL}. Remove it."]
     return [
         f"{BACKUP_FLAG} cannot be used on a mamba model without a prefix cache. Add"
-        " --disaggregation-decode-enable-radix-cache and --disable-overlap-schedule."
+        " --disaggregation-decode-enable-radix-cache."
     ]
 
 
@@ -137,9 +135,7 @@ def _against_backups(model: Model) -> Iterator[str]:
     if model.keeps_keys_by_row:
         yield "with this model, since no host pool holds its indexer's newest keys"
     if model.has_state:
-        # In both cases the slot does not hold the state after the request's last token.
-        if not get_schedule().disable_overlap_schedule and get_parallel().pp_size == 1:
-            yield "on a mamba model without --disable-overlap-schedule"
+        # The slot may then lack the request's newest steps.
         mamba = get_exec().mamba
         if mamba.enable_linear_replayssm or mamba.enable_linear_replayssm_spec:
             yield "with ReplaySSM"

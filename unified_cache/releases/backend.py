@@ -62,5 +62,6 @@ def _build(context: object) -> object:
     from unified_cache.adapter.factory import build
 
     if publish_role() == "scheduler":
+        module("retraction").install(context)
         salts.give_to_requests()
     return build(cache, context)

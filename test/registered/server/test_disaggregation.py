@@ -27,7 +27,7 @@ def test_both_servers_cache_and_retracted_requests_resume_from_the_host():
         decode=[
             *DECODE_CACHE,
             *("--disaggregation-decode-retraction-backup", "host_pool"),
-            *("--hicache-ratio", 2, "--disable-overlap-schedule"),
+            *("--hicache-ratio", 2),
         ],
         decode_env={"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"},
     ) as pair:

@@ -167,7 +167,7 @@ def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
 
 
 def test_every_release_has_the_modules_that_are_looked_up_by_name():
-    wanted = {"cache", "contract", "cpu_mode"}
+    wanted = {"cache", "contract", "cpu_mode", "retraction"}
     wanted |= {f"replay_{job}" for job in ("admission", "batches", "pools", "shared_pools")}
     for package in TESTED.values():
         folder = ROOT / "unified_cache/releases" / package

@@ -77,7 +77,7 @@ def test_a_backup_evicts_prefixes_from_the_host_tier():
     ("setting", "cause"),
     [
         ({}, None),
-        ({"disable_overlap_schedule": False}, "without --disable-overlap-schedule"),
+        ({"disable_overlap_schedule": False}, None),
         ({"enable_linear_replayssm": True}, "ReplaySSM"),
     ],
 )
