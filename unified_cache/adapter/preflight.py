@@ -28,6 +28,7 @@ from unified_cache.adapter.refusals import (
     reasons_to_refuse,
     reasons_without_a_cache,
 )
+from unified_cache.adapter.storage.launch import note_files_before_loading
 from unified_cache.adapter.storage.options import refusal_of
 
 _TARGET = "sglang.srt.managers.scheduler.Scheduler.init_model_worker"
@@ -64,6 +65,8 @@ def install(cache_class: CacheClass) -> None:
             reasons = reasons_from_config(cache_class, scheduler.model_config)
         if reasons:
             raise StartupError(" ".join(reasons))
+        if get_memory().enable_hierarchical_cache:  # a store may be attached later
+            note_files_before_loading()
 
     HookRegistry.register(_TARGET, refuse, HookType.BEFORE)
     HookRegistry.apply_hooks()

@@ -25,6 +25,7 @@ Refusal = tuple[object, str, str]
 
 _OWN_CACHE = "it is a prefix cache of its own"
 _NO_HOST_POOL = "SGLang has no host pool for a model without full attention"
+_NO_RETRIES_ASKED = 0, 8  # off, and SGLang's default
 _INSIDE_STOCK = (
     envs.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND,
     envs.SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM,
@@ -75,7 +76,11 @@ def _sentence(feature: str, reason: str) -> str:
 
 def idle_switches() -> list[str]:
     given = (switch.name for switch in _INSIDE_STOCK if switch.is_set())
-    return [f"{name} has no effect. It tunes SGLang's own tree." for name in given]
+    idle = [f"{name} has no effect. It tunes SGLang's own tree." for name in given]
+    if get_memory().hicache_storage_prefetch_retry_poll_interval not in _NO_RETRIES_ASKED:
+        flag = "--hicache-storage-prefetch-retry-poll-interval"
+        idle.append(f"{flag} has no effect. A lookup that finds nothing is not repeated.")
+    return idle
 
 
 def _of_every_release(model: Model) -> list[Refusal]:

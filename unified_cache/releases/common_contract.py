@@ -3,6 +3,7 @@
 from unified_cache.releases.contract import Uses
 
 USES: Uses = {
+    "arg_groups.fields.model": "Model",
     "arg_groups.kv_cache_hook": """
         handle_kv4_compatibility handle_mxfp8_kv_cache_compatibility handle_page_major_kv_layout
         handle_unified_memory_pool
@@ -22,7 +23,7 @@ USES: Uses = {
     "environ:envs": """
         SGLANG_HICACHE_SKIP_HOST_DUPLICATE_RECLAIM SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK
         SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND
-        SGLANG_RUST_SERVER
+        SGLANG_CACHE_DIR SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR SGLANG_RUST_SERVER
     """,
     "hardware_backend.mlx.runtime": "use_mlx()",
     "layers.attention.dsv4.unified_kv_gate": "is_unified_kv_triton()",
@@ -69,6 +70,7 @@ USES: Uses = {
         record_store(node, medium, session_id=)
     """,
     "mem_cache.hicache_storage": """
+        HiCacheFile
         PoolTransfer(name=, host_indices=, device_indices=, hit_policy=, indices_from_pool=)
     """,
     "mem_cache.hicache_storage:HiCacheStorageConfig": """
@@ -177,6 +179,8 @@ USES: Uses = {
         hicache_storage_prefetch_policy download_dir dtype json_model_override_args kv_cache_dtype
         load_format lora_paths model_impl model_path quantization quantization_param_path revision
         weight_version schedule_low_priority_values_first tokenizer_worker_num
+        enable_memory_saver enable_weights_cpu_backup file_storage_path model_loader_extra_config
+        hicache_storage_prefetch_retry_poll_interval nnodes trust_remote_code weight_cache_mode
         enable_dynamic_chunking
     """,
     "session.streaming_session": "StreamingSession(cache)",

@@ -158,5 +158,12 @@ def test_a_switch_inside_the_stock_tree_draws_a_warning(caplog, switch, value):
         assert f"{switch} has no effect" in caplog.text
 
 
+def test_so_does_asking_for_lookups_to_be_repeated(caplog):
+    with serving(policy=None):
+        assert "has no effect" not in caplog.text
+    with serving(policy=None, server_args={"hicache_storage_prefetch_retry_poll_interval": 2}):
+        assert "retry-poll-interval has no effect" in caplog.text
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))
