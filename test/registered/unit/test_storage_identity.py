@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import pytest
 from huggingface_hub import constants as hub
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
@@ -110,6 +111,8 @@ def test_a_fine_tune_of_one_expert_hits_nothing_and_a_copy_does(tmp_path, hit):
         ("mtp/model.safetensors", True),
         ("README.md", False),
         ("tokenizer.json", False),
+        ("pytorch_model.bin", False),
+        ("extra.pt", True),
         ("generation_config.json", False),
         ("checkpoint-500/model.safetensors", False),
         (".cache/huggingface/state.json", False),
@@ -189,6 +192,8 @@ def test_a_hubs_blob_is_not_read_unless_it_has_been_written_to(tmp_path, hit, re
     model_folder(snapshot)
     (snapshot / "model.safetensors").rename(blob)
     (snapshot / "model.safetensors").symlink_to(f"../../blobs/{blob.name}")
+    # As after SGLang's own download: the hub knows of a file that is not there.
+    write_tree_cache(str(repo), commit, {"README.md": TreeCacheEntry(size=1, blob_id="0")})
     assert (hit({"model_path": "org/name"}), reads) == (0, [])
     assert hit({"model_path": model_folder(tmp_path / "copy")}) == 256
     (snapshot / "model.safetensors").write_bytes(b"saved over the download")
@@ -253,6 +258,7 @@ def test_digests_that_cannot_be_kept_are_still_found(tmp_path, hit, caplog):
         {"server_args": {"quantization": "fp8"}},
         {"server_args": {"modelopt_quant": "fp8"}},
         {"server_args": {"model_config_parser": "mistral"}},
+        {"server_args": {"enable_decoder_swa_bounded_replay": True}},
         {"server_args": {"kt_num_gpu_experts": 4}},
         {"server_args": {"json_model_override_args": '{"rope_theta": 5}'}},
         {"environment": {"SGLANG_AITER_KV_CACHE_LAYOUT": "vectorized_5d"}},
@@ -347,6 +353,21 @@ def test_a_server_still_hits_its_own_objects(tmp_path):
 def test_a_name_does_not_join_weights_that_differ_on_disk(tmp_path, hit):
     paths = (model_folder(tmp_path / name, name.encode()) for name in "ab")
     assert [hit({"model_path": path}, "same") for path in paths] == [0, 0]
+
+
+def test_nor_weights_in_different_places(tmp_path, hit):
+    assert [hit({"model_path": f"s3://bucket/{name}"}, "same") for name in "aba"] == [0, 0, 256]
+
+    def load(name):
+        return lambda server: Updater(server).from_disk(
+            model_folder(tmp_path / name, name.encode()), "2"
+        )
+
+    assert [hit({"model_path": "s3://bucket/a"}, "same", load(name)) for name in "aba"] == [
+        0,
+        0,
+        256,
+    ]
 
 
 def test_files_that_are_replaced_after_loading_do_not_stand_for_the_model(tmp_path, hit, caplog):
@@ -474,6 +495,27 @@ def test_an_update_from_disk_goes_by_its_bytes(tmp_path, hit):
     assert after(two, one) == 256
     part = checkpoint("part", 3, "q")  # the rest stays as it was
     assert [after(one, part), after(two, part), after(copy, part)] == [0, 0, 256]
+
+
+def test_an_update_may_be_saved_over_the_launchs_files(tmp_path, hit):
+    def save_and_update(server):
+        server.link.poll()
+        Updater(server).from_disk(model_folder(tmp_path / "m", b"newer weights"))
+
+    hits = [
+        hit({"model_path": model_folder(tmp_path / "m")}, then=save_and_update) for _ in range(2)
+    ]
+    assert hits == [0, 256]
+
+
+def test_a_session_that_fails_to_end_leaves_the_store_to_this_server(hit, caplog):
+    def fail(server):
+        Updater(server).call("begin_weight_update")
+        set_version("1")
+        weights._end(lambda: SimpleNamespace(success=False), None)
+
+    assert [hit(name="run", then=then) for then in (updates("in_session", "1"), fail)] == [0, 0]
+    assert UNKNOWN in caplog.text
 
 
 def test_a_checkpoint_that_a_later_one_replaces_may_be_deleted(tmp_path, hit):

@@ -67,14 +67,12 @@ def _make_folder(extra_config: dict[str, Any]) -> None:
     Path(named or _DEFAULT_FOLDER).mkdir(mode=0o700, parents=True, exist_ok=True)
     if named:
         return
-    owner = _DEFAULT_FOLDER.lstat().st_uid
-    if owner == os.geteuid():
-        _DEFAULT_FOLDER.chmod(0o700)
-    elif owner != 0:
+    if _DEFAULT_FOLDER.lstat().st_uid != os.geteuid():
         raise ValueError(
             f"another user owns {_DEFAULT_FOLDER}, and could read or forge what is stored there."
             " Name a folder with --file-storage-path"
         )
+    _DEFAULT_FOLDER.chmod(0o700)
 
 
 class Backend:

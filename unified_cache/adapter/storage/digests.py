@@ -11,7 +11,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -38,7 +38,7 @@ _SAYS_NOTHING_OF_THE_MODEL = "_name_or_path", "transformers_version"
 class Digests:
     """Starts as it is built. A file that has changed since it was listed gets no digest."""
 
-    def __init__(self, files: Iterable[File]) -> None:
+    def __init__(self, files: Iterable[File], known: Mapping[File, str] | None = None) -> None:
         self.found: dict[File, str] = {}
         self.faults: dict[File, str] = {}
         self._files = list(dict.fromkeys(files))
@@ -46,7 +46,11 @@ class Digests:
         self._notes = Path(envs.SGLANG_CACHE_DIR.get()).expanduser() / "unified-cache" / "digests"
         self._started = time.monotonic()
         for file in self._files:
-            if digest := _name_on_the_hub(file) or self._remembered(file):
+            if (
+                digest := (known or {}).get(file)
+                or _name_on_the_hub(file)
+                or self._remembered(file)
+            ):
                 self.found[file] = digest
         left = [file for file in self._files if file not in self.found]
         self.bytes_to_read = sum(file.size for file in left)

@@ -53,9 +53,10 @@ class Fingerprints:
     def follow(self, layout: Layout, pages: Pages) -> None:
         """Catch up with the weights, and with the hashing."""
         if (now := weights.current()) != self._weights:
-            self.close()
             self._names, self._weights = None, now
-            self._digests = self._start_hashing()
+            if not now.are_changing:
+                self.close()
+                self._digests = self._start_hashing()
         if self._names is None and self._digests.is_done and not now.are_changing:
             shape = [layout.page, layout.windows, layout.has_state, layout.shares_blocks]
             common = self._common | {"shape": shape, "pools": pages.describe()}
@@ -74,7 +75,8 @@ class Fingerprints:
         reloads = [reload.load for reload in weights.history().reloads]
         loads = [*self._launch.loads.values(), *self._launch.adapters.values(), *reloads]
         files = [file for load in loads for file in load.files.values()]
-        digests = Digests([] if self._weights.are_changing else files)
+        digests = Digests(files, self._launch.digests)
+        self._launch.digests = digests.found
         if not digests.is_done:
             size = f"{digests.bytes_to_read >> 20:,} MiB"
             self._say(logging.INFO, f"hashing {size} of weights. Until then the store is not used.")
@@ -104,7 +106,7 @@ class Fingerprints:
             "tag": None if self._tag is None else str(self._tag),
             "flags": launch.flags,
             "files": {role: self._contents(load) for role, load in launch.loads.items()},
-            "reloads": None if doubt else [self._contents(load) for load in reloads],
+            "reloads": [self._contents(load) for load in reloads],
             "version": self._weights.version,
             "name": self._name_in(doubt),
         }
@@ -125,7 +127,9 @@ class Fingerprints:
         return None
 
     def _contents(self, load: Load) -> object:
-        return load.format, {name: self._digests.found.get(f) for name, f in load.files.items()}
+        digests = {name: self._digests.found.get(file) for name, file in load.files.items()}
+        place = load.source[:2] if self._doubt(load) else ()  # which is then all that is known
+        return load.format, digests, *place
 
     def _doubt(self, load: Load) -> str | None:
         faults = map(self._digests.faults.get, load.files.values())

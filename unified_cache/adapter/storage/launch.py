@@ -23,6 +23,7 @@ _PLAIN_FORMATS = (
     "layered",
 )
 _OTHER_LOCAL_FORMATS = "pt", "mistral", "gguf", "bitsandbytes", "flash_rl", "sharded_state", "dummy"
+_TOP_SAFETENSORS = re.compile(r"model[^/]*\.safetensors")
 _LOADERS_SPEED = {
     *("enable_multithread_load", "num_threads", "max_inflight_bytes", "enable_gds"),
     *("concurrency", "memory_limit", "distributed"),
@@ -48,7 +49,7 @@ _OTHER_KV = (
     *("lora_target_modules", "experts_shared_outer_loras", "enable_multi_layer_eagle"),
     *("speculative_algorithm", "speculative_draft_model_quantization"),
     *("speculative_draft_kv_cache_dtype", "speculative_draft_window_size"),
-    "speculative_draft_sink_size",
+    *("speculative_draft_sink_size", "enable_decoder_swa_bounded_replay"),
 )
 # Variables that choose the KV's byte order. SGLang tags the host's pools for only some of them.
 _BYTE_ORDER = re.compile(r"SGLANG_\w*(KV\w*_LAYOUT|HND_KVCACHE)")
@@ -76,6 +77,9 @@ def loaded(source: Source, load_format: str | None, before: dict[str, File]) -> 
     is_local = load_format in (None, *_PLAIN_FORMATS, *_OTHER_LOCAL_FORMATS)
     if load_format == "dummy" or not is_local:
         files = {name: file for name, file in files.items() if not file.has_weights}
+    elif load_format in _PLAIN_FORMATS and any(map(_TOP_SAFETENSORS.fullmatch, files)):
+        # Only a whole download has these, and the loader prefers the safetensors.
+        files = {name: file for name, file in files.items() if not name.startswith("pytorch_model")}
     if not is_local:
         doubt = f"--load-format {load_format} does not read them from the model's files alone"
     elif has_changed:
@@ -109,6 +113,8 @@ class Launch:
             for each in (_sources(settings), _adapters())
         )
         self.doubt = self._doubt()
+        self.digests: dict[File, str] = {}
+        """Those found last. They hold though the files have since been replaced."""
 
     def _doubt(self) -> str | None:
         settings, model = self.settings, self.loads["model"]

@@ -52,7 +52,7 @@ def former_fingerprints(
 
 
 def _sampled(source: Source, is_dummy: bool) -> str:
-    root = source.folder(source.downloads)
+    root = source.folder(source.downloads, is_whole=True)
     paths = [] if root is None else sorted(root.iterdir()) if root.is_dir() else [root]
     paths = [p for p in paths if (p.name in CONFIGS or p.suffix in _WEIGHTS) and p.is_file()]
     has_weights = any(path.suffix in _WEIGHTS for path in paths) or (is_dummy and paths)

@@ -56,12 +56,18 @@ class Source(NamedTuple):
     revision: str | None = None
     downloads: str | None = None
 
-    def folder(self, downloads: str | None) -> Path | None:
+    def folder(self, downloads: str | None, is_whole: bool = False) -> Path | None:
+        """SGLang downloads only the part of a repository that it needs."""
         with suppress(OSError, ValueError):
             if os.path.exists(self.name):
                 return Path(self.name).absolute()
             options = {"revision": self.revision, "cache_dir": downloads}
-            return Path(snapshot_download(self.name, local_files_only=True, **options))
+            needed: list[str] | None = None if is_whole else []
+            return Path(
+                snapshot_download(
+                    self.name, local_files_only=True, allow_patterns=needed, **options
+                )
+            )
         return None
 
     def files(self) -> dict[str, File]:

@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from sglang.srt.runtime_context import get_context, get_exec, get_serving, publish_role
+from sglang.srt.runtime_context import get_context, get_exec, get_model, get_serving, publish_role
 
 from unified_cache.adapter.storage.launch import Load, loaded
 from unified_cache.adapter.storage.model_files import Source
@@ -125,7 +125,7 @@ def _hooked(method: Callable[..., Any], hook: Callable[[Call, Any], Any]) -> Cal
 
 
 def _from_disk(update: Call, request: Any) -> Any:
-    past, source = history(), Source(request.model_path)
+    past, source = history(), Source(request.model_path, get_model().revision)
     before = source.files()
     past.change(None)
     doubt, are_changing = past.doubt, past.are_changing
@@ -170,8 +170,10 @@ def _begin(begin: Call, _: object) -> Any:
 
 
 def _end(end: Call, _: object) -> Any:
-    if (reply := end()).success:
-        history().are_changing = False
+    reply, past = end(), history()
+    has_failed, past.are_changing = past.are_changing and not reply.success, False
+    if has_failed:  # so that no version stands for these weights
+        past.change(None)
     return reply
 
 
