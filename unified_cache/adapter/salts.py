@@ -13,6 +13,7 @@ import pkgutil
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar, copy_context
+from copy import copy
 from functools import cache, wraps
 from importlib.util import find_spec
 from typing import Any
@@ -84,12 +85,12 @@ async def _generate(
 
 
 async def _salt_in(request: object) -> str | None:
-    """Starlette has parsed the body for the route already, and keeps the result."""
+    """Starlette keeps the body. SGLang may have dropped its parsed form, which can be large."""
     if not isinstance(request, Request):
         salt = json.loads(_grpc_body.get()).get(FIELD)
     elif request.headers.get("content-type", "").lower().startswith(_FORMS):
         salt = (await request.form()).get(FIELD)
-    elif request.method == "GET":  # a health check
+    elif request.method == "GET" or FIELD.encode() not in await request.body():
         salt = None
     else:
         salt = (await request.json()).get(FIELD)
@@ -129,7 +130,9 @@ def _new_request(build: Callable[..., None], *args: Any, **fields: Any) -> None:
     """`args` are the request, its id, its text, its tokens and its sampling parameters."""
     sampling = args[4] if len(args) > 4 else None
     carried = getattr(sampling, "custom_params", None)
-    if isinstance(carried, dict) and isinstance(salt := carried.get(_PARAMETER), str):
-        args[4].custom_params = None
-        fields[FIELD] = fields.get(FIELD) or salt
+    # Only an embedding request is built without the field.
+    if FIELD not in fields and isinstance(carried, dict) and _PARAMETER in carried:
+        plain = copy(args[4])  # a pipeline stage passes the original on to the next
+        plain.custom_params, fields[FIELD] = None, str(carried[_PARAMETER])
+        args = (*args[:4], plain, *args[5:])
     build(*args, **fields)

@@ -56,6 +56,8 @@ class ChatLog:
         """The keys of the turns that end a row, and of those that do not."""
         self._rows: list[tuple[Place, list[tuple[int, frozenset[int]]]]] = []
         """Those that gave several requests, with the number and the keys of each."""
+        self._unsure: list[tuple[Place, frozenset[int]]] = []
+        """Rows that may be conversations but for their end, with their last answered turn."""
 
     def add(self, place: Place, row: Row) -> None:
         if litellm.is_record(row):
@@ -75,6 +77,8 @@ class ChatLog:
         else:
             self._last_turns.update(*(turn.keys for turn in turns[-1:]))
             self._log.take(place, found)
+            if turns[1:] and not _is_request(found):
+                self._unsure.append((place, turns[-2].keys))
 
     def finish(self, whole: Place) -> Trace | None:
         """Only now is it known which rows repeat others: a log may have its newest row first."""
@@ -91,6 +95,10 @@ class ChatLog:
                 self._log.timeline.join([*kept, last])
                 effect = f"It is played turn by turn, with up to {self._most_open:,} open at once."
                 self._notes.add(place, "a whole conversation", f"{effect} See --conversations.")
+        for place, keys in self._unsure:
+            if keys.isdisjoint(self._last_turns):  # in a log, that turn has a row of its own
+                effect = "It is played as one request. To play its turns, end it with a reply."
+                self._notes.add(place, "a row with earlier turns that no other row has", effect)
         if (trace := self._log.finish(whole)) is not None:
             trace.records = _taking_turns(trace.records, self._most_open)
         return trace
@@ -159,9 +167,13 @@ def _message(place: Place, message: object) -> object:
     return {"role": role, "content": required(place, message, "value")}
 
 
+def _is_request(found: Exchange) -> bool:
+    return found.around != [found.request] or any(map(found.request.get, _OF_A_REQUEST))
+
+
 def _is_whole(found: Exchange, last: object) -> bool:
     """Whether the row ends with a reply, and has no sign of being one request."""
-    if found.around != [found.request] or any(map(found.request.get, _OF_A_REQUEST)):
+    if _is_request(found):
         return False
     return isinstance(last, dict) and last.get("role") == "assistant" and not last.get("prefix")
 

@@ -12,7 +12,7 @@ _BODY = "proxy_server_request"
 _GENERATES = re.compile("completion|responses|messages", re.IGNORECASE)
 """Of the values of `call_type`."""
 _PROMPT = ("messages", "prompt", "input", "system", "instructions", "tools", "body")
-_CUT = re.compile(r"\.\.\. \(litellm_truncated (?:skipped )?\d+ chars")
+_CUT = re.compile(r"\.\.\. \((?:litellm_)?truncated (?:skipped )?\d+ chars")
 _REDACTED = '"redacted-by-litellm"'
 
 

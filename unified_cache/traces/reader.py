@@ -24,7 +24,7 @@ from unified_cache.traces.notes import Notes
 from unified_cache.traces.prompts import Prompts
 from unified_cache.traces.rows import NoRecords, rows
 from unified_cache.traces.source import OPEN_CONVERSATIONS, Reading, Source
-from unified_cache.traces.trace import Place, Trace, TraceError
+from unified_cache.traces.trace import Place, Record, Trace, TraceError
 
 
 class _Format(Enum):
@@ -100,6 +100,9 @@ class _Reader:
         if trace is None:
             raise TraceError(whole, " ".join(["there is no request in it.", *so_far.warnings]))
         trace.warnings[:0] = so_far.warnings
+        if limit and trace.records[limit:] and _has_only_first_turns(trace.records[:limit]):
+            remedy = "Play more requests, or give fewer --conversations."
+            trace.warnings.append(f"The first {limit:,} requests are all first turns. {remedy}")
         trace.records = trace.records[:limit]
         return trace
 
@@ -155,3 +158,9 @@ def _format_of(place: Place, row: Row) -> _Format | None:
     if "hash_ids" in row or "input_length" in row:
         return _Format.MOONCAKE
     return _Format.WEKA if "requests" in row else None
+
+
+def _has_only_first_turns(records: list[Record]) -> bool:
+    """Of whole conversations. Nothing would then be reused from turn to turn."""
+    opened = [record.conversation for record in records if record.conversation is not None]
+    return 0 < len(opened) == len(set(opened))

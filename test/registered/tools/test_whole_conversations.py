@@ -207,8 +207,24 @@ def test_what_a_spend_log_has_no_prompt_for_is_counted(read, changes, kind):
         read([spend(CALLS[0], **changes)])
 
 
-def test_a_prompt_that_litellm_cut_is_refused(read):
-    row = spend(CALLS[0], **says("Once... (litellm_truncated skipped 9000 chars) ...the end."))
+def test_rows_that_end_without_a_reply_draw_a_hint_unless_they_are_a_log(read):
+    def has_hint(*turns):
+        trace = read({"messages": talk(*each)[:-1]} for each in turns)
+        return any("To play its turns, end it with a reply" in each for each in trace.warnings)
+
+    assert has_hint(("Al", 3), ("Bo", 2))
+    assert not has_hint(("Al", 1), ("Al", 2), ("Al", 3))
+
+
+@pytest.mark.parametrize(("limit", "warns"), [(3, True), (4, False), (None, False)])
+def test_a_limit_that_leaves_only_first_turns_draws_a_warning(read, limit, warns):
+    trace = read(({"messages": talk(name, 2)} for name in "ABC"), limit=limit)
+    assert any("are all first turns" in each for each in trace.warnings) == warns
+
+
+@pytest.mark.parametrize("mark", ["litellm_truncated skipped", "litellm_truncated", "truncated"])
+def test_a_prompt_that_litellm_cut_is_refused(read, mark):
+    row = spend(CALLS[0], **says(f"Once... ({mark} 9000 chars) ...the end."))
     with pytest.raises(TraceError, match=r"line 1: LiteLLM cut .* MAX_STRING_LENGTH_PROMPT_IN_DB"):
         read([row])
 

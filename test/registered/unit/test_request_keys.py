@@ -11,6 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
+from unified_cache.adapter import salts
 from unified_cache.replay.hooks import Model
 
 if BEFORE_1_0:
@@ -116,6 +117,16 @@ def test_unlimited_ocr_keeps_a_windows_tail_and_lends_it_to_the_next():
         assert second.hit == 1 + 128  # the marker, and the tail of the last image
         assert engine.used().full == documents.held_tokens() == 0
         engine.check_idle()
+
+
+@pytest.mark.parametrize(("fields", "salt"), [({}, "a"), ({"cache_salt": None}, None)])
+def test_every_pipeline_stage_finds_the_same_salt_in_the_sampling_parameters(fields, salt):
+    """Each stage builds its request from the same message. Only embeddings carry a salt there."""
+    sampling, found = SimpleNamespace(custom_params={"unified_cache_salt": "a"}), []
+    for _ in range(2):
+        arguments = None, "id", "", [1], sampling
+        salts._new_request(lambda *_, cache_salt: found.append(cache_salt), *arguments, **fields)
+    assert found == [salt, salt]
 
 
 if __name__ == "__main__":
