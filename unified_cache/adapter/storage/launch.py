@@ -32,14 +32,8 @@ _LOADERS_SPEED = {
 _SAME_KV = (
     *("model_path", "revision", "download_dir", "load_format", "model_loader_extra_config"),
     *("weight_loader_", "weight_cache_", "remote_instance_", "modelexpress_", "startup_weight_"),
-    *(
-        "engine_info_",
-        "checkpoint_engine_",
-        "custom_weight_loader",
-        "delete_ckpt_",
-        "model_checksum",
-    ),
-    *("modelopt_checkpoint_save_path", "modelopt_export_path", "context_length"),
+    *("engine_info_", "checkpoint_engine_", "custom_weight_loader", "delete_ckpt_"),
+    *("model_checksum", "modelopt_checkpoint_save_path", "modelopt_export_path", "context_length"),
 )
 # From its other groups: they choose weights, or change what is computed or how it is kept.
 _OTHER_KV = (
@@ -80,13 +74,12 @@ def loaded(source: Source, load_format: str | None, before: dict[str, File]) -> 
     elif load_format in _PLAIN_FORMATS and any(map(_TOP_SAFETENSORS.fullmatch, files)):
         # Only a whole download has these, and the loader prefers the safetensors.
         files = {name: file for name, file in files.items() if not name.startswith("pytorch_model")}
+    has_enough = any(file.has_weights for file in files.values()) if load_format else bool(files)
     if not is_local:
         doubt = f"--load-format {load_format} does not read them from the model's files alone"
     elif has_changed:
         doubt = f"the files of {source.name} changed while they were loaded"
-    elif load_format != "dummy" and not any(
-        f.has_weights or not load_format for f in files.values()
-    ):
+    elif not has_enough and load_format != "dummy":
         doubt = f"{source.name} has no weight files on this machine"
     return Load(source, "auto" if load_format in _PLAIN_FORMATS else str(load_format), files, doubt)
 

@@ -76,7 +76,9 @@ class Source(NamedTuple):
         try:
             # --download-dir takes the weights, and the config stays in the hub's own cache.
             for folder in filter(None, dict.fromkeys(map(self.folder, (None, self.downloads)))):
-                files.update((name, File.at(path)) for name, path in _listing(folder))
+                for name, path in _listing(folder):
+                    if (file := File.at(path)).has_weights or name not in files:
+                        files[name] = file
         except OSError:
             return {}
         return files
