@@ -99,6 +99,13 @@ def test_ray_is_refused_before_any_worker_starts():
         runtime_context.restore_context(before)
 
 
+@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0.1 can copy such pages")
+def test_hnd_pages_on_the_host():
+    environment = {"SGLANG_USE_HND_KVCACHE": "1"}
+    feature = "SGLANG_USE_HND_KVCACHE with host pools"
+    assert_refused(feature, server_args=host_tier(), environment=environment)
+
+
 def test_the_canary_sweep():
     sweep = {"kv_canary": "raise", "kv_canary_sweep_interval": 10}
     assert_refused("--kv-canary-sweep-interval", server_args=sweep)

@@ -6,6 +6,7 @@ from operator import add
 from types import SimpleNamespace
 from typing import Self
 
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import (
     EvictParams,
     EvictResult,
@@ -17,6 +18,7 @@ from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import get_disagg, get_memory
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor, distributed
 
@@ -75,7 +77,16 @@ class UnifiedRadixCache(Cache):
 
     @staticmethod
     def refusals(model: Model) -> list[Refusal]:
-        return [c128_sidecar(model.has_c128_table)]
+        backup = get_disagg().disaggregation_decode_retraction_backup
+        has_host_pools = get_memory().enable_hierarchical_cache or backup == "host_pool"
+        return [
+            c128_sidecar(model.has_c128_table),
+            (
+                has_host_pools and envs.SGLANG_USE_HND_KVCACHE.get(),
+                "SGLANG_USE_HND_KVCACHE with host pools",
+                "this SGLang copies their rows as if they were in its usual order",
+            ),
+        ]
 
     def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
         super().init_hicache(server_args, params)
