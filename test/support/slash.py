@@ -6,7 +6,7 @@ import sys
 from support.commands import ROOT, run
 from support.github import NUMBER, REPOSITORY, TOKEN
 
-GOOD = "test/registered/unit/test_good.py"
+GOOD = "test/registered/cache/test_good.py"
 SOURCE = "register_cpu_ci = dict\nregister_cpu_ci(est_time=1, suite='unit')\n"
 
 SHELL_SYNTAX = [
@@ -15,7 +15,7 @@ SHELL_SYNTAX = [
     f"{GOOD}::$(touch${{IFS}}planted)",
     f"{GOOD}::`id`",
     f"{GOOD}>planted",
-    "test/registered/unit/test_*.py",
+    "test/registered/cache/test_*.py",
 ]
 NOT_A_REGISTERED_PATH = [
     "test/test_outside.py",

@@ -118,7 +118,7 @@ def test_speculation_leaves_no_state_beyond_the_key(policy, shape):
     https://github.com/sgl-project/sglang/pull/35694
 
     vLLM dropped the last block of KV and kept the state after it. In SGLang a model with states
-    has no bigram keys, so all four blocks hit. unit/test_speculation.py has more cases.
+    has no bigram keys, so all four blocks hit. cache/test_speculation.py has more cases.
     """
     settings = {"shape": shape, "page": 16, "eagle": True, "server_args": INTERVAL_128}
     with serving(policy=policy, **settings) as server:
@@ -152,7 +152,7 @@ def test_a_retracted_request_does_not_resume_on_anothers_state(policy, interval)
     """https://github.com/sgl-project/sglang/pull/35957
     https://github.com/sgl-project/sglang/pull/22493
 
-    Here it is prefilled again. unit/test_retraction.py plays a decode server, which parks it.
+    Here it is prefilled again. host/test_retraction.py plays a decode server, which parks it.
     """
     pools = {"tokens": 1024, "window_tokens": 512, "states": 6, "max_running": 1}
     with serving(policy=policy, shape=HYBRID, page=16, **pools) as server:
