@@ -20,16 +20,16 @@ from unittest.mock import patch
 import click
 
 from hit_cells import SPLITS, Cache, Cell, Traffic, trace_option
-from unified_cache.core import tier
-from unified_cache.core.attempt import Attempt
-from unified_cache.core.history import History
-from unified_cache.core.key import Key
-from unified_cache.core.node import Node
+from unified_cache.core.eviction.waiting import Waiting
+from unified_cache.core.history.attempt import Attempt
+from unified_cache.core.history.history import History
+from unified_cache.core.history.usage import Usage
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.adaptive.groups import Groups
-from unified_cache.core.slots import FULL
-from unified_cache.core.usage import Usage
-from unified_cache.core.waiting import Waiting
+from unified_cache.core.tree import tier
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Node
+from unified_cache.core.tree.slots import FULL
 from unified_cache.names import BACKEND
 from unified_cache.replay.settings import SHAPES
 from unified_cache.traces.reader import read_trace

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 import psutil
 
-from unified_cache.adapter.storage.digests import Digests
-from unified_cache.adapter.storage.model_files import Source
+from unified_cache.storage.identity.digests import Digests
+from unified_cache.storage.identity.model_files import Source
 
 _GIB = 1 << 30
 

@@ -16,9 +16,9 @@ from time import process_time_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turns import Turns
-from unified_cache.core.sizing import Sizes
 from unified_cache.replay.outcome import check_playable
 from unified_cache.replay.settings import Settings
+from unified_cache.sizing.rule import Sizes
 from unified_cache.traces.workload import Workload
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from unified_cache.releases.objects import TreeCache
+from unified_cache.engine.objects import TreeCache
 from unified_cache.replay.engine import Engine, Slots
 from unified_cache.replay.release import POOLS
 

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from unified_cache.core.policies.adaptive import margin
+from unified_cache.core.policies.adaptive import policy as adaptive
 
 
 def pytest_collection_finish():
@@ -20,4 +20,4 @@ def whole_prompts(monkeypatch):
     """For tests that say exactly where a prompt's point is. The default policy starts as it is
     once a few next turns have repeated their prompts whole: with no margin before a prompt's end.
     """
-    monkeypatch.setattr(margin, "_AT_FIRST", 0)
+    monkeypatch.setattr(adaptive, "_AT_FIRST", 0)

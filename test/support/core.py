@@ -3,10 +3,10 @@
 from itertools import chain, count
 
 from unified_cache.core.counters import Counters
-from unified_cache.core.integrity import check_integrity
-from unified_cache.core.key import Key
-from unified_cache.core.node import Node
-from unified_cache.core.tier import Shape, Tier
+from unified_cache.core.tree.integrity import check_integrity
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Node
+from unified_cache.core.tree.tier import Shape, Tier
 
 
 def join(pieces):

@@ -30,7 +30,7 @@ def replace_clocks():
 def outcome(world):
     """The hits, what each tier holds in which slots, and so the victims and the slots freed."""
     from support.scheduler_oracle import window_slots
-    from unified_cache.core.slots import Borrowed
+    from unified_cache.core.tree.slots import Borrowed
 
     cache = world.engine.cache
     held = [

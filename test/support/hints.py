@@ -8,9 +8,9 @@ from unittest.mock import patch
 from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
 
 from support.scheduler import follow_up, text
-from unified_cache.adapter.hints import clock
-from unified_cache.core.protection import Protection
-from unified_cache.core.slots import FULL, STATE
+from unified_cache.core.eviction.queue import Protection
+from unified_cache.core.tree.slots import FULL, STATE
+from unified_cache.engine import ranks
 
 CLIENTS = {
     "sends the output back": lambda turn: [*turn.prompt, *turn.output],
@@ -56,7 +56,7 @@ def release():
 def set_clock(seconds=0.0):
     """Lifetimes go by the `seconds` of what this yields."""
     now = SimpleNamespace(seconds=seconds)
-    with patch.object(clock, "monotonic", lambda: now.seconds):
+    with patch.object(ranks, "monotonic", lambda: now.seconds):
         yield now
 
 

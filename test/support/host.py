@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from support.scheduler import serving
-from unified_cache.core.node import key_of
-from unified_cache.core.slots import Borrowed
+from unified_cache.core.tree.node import key_of
+from unified_cache.core.tree.slots import Borrowed
 from unified_cache.replay.host import host_tier
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from unified_cache.core.slots import Borrowed
+from unified_cache.core.tree.slots import Borrowed
 
 _NO_SLOTS = torch.empty(0, dtype=torch.int64)
 _NOTHING = _NO_SLOTS.numpy()

@@ -10,8 +10,8 @@ from sglang.srt.runtime_context import get_disagg
 from support import shared_pools
 from support.inventory import Inventory, Paths, Text
 from support.scheduler_oracle import check_ownership, full_slots, window_slots
-from unified_cache.core.slots import FULL, STATE, WINDOW
-from unified_cache.core.tier import TierObserver
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
+from unified_cache.core.tree.tier import TierObserver
 
 
 class Reference:

@@ -17,7 +17,7 @@ def environment(folder, switch):
 
 
 def plant():
-    from unified_cache.adapter.restore import Restorer
+    from unified_cache.cache.admit import Restorer
 
     stage, first_source = Restorer.stage_state, []
 

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 from support.host import HostOracle
 from support.scheduler import serving
-from unified_cache.adapter.storage import backend, fetches, jobs, ledger, store, workers
 from unified_cache.replay.host import host_tier
+from unified_cache.storage import client, fetch, jobs, store, workers
 
 FOLDER_VARIABLE = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 HARMS = "flip", "zero", "swap", "delete", "truncate", "lengthen"
@@ -204,13 +204,13 @@ def puppet_store():
         return puppet.now
 
     with (
-        patch.object(backend, "create_client", lambda _: puppet),
+        patch.object(client, "create_client", lambda _: puppet),
         patch.object(store, "Workers", Stepped),
         patch.object(workers, "_PROBE_EVERY_SECONDS", 0),
         patch.object(workers, "monotonic", clock),
         patch.object(jobs, "monotonic", clock),
-        patch.object(fetches, "monotonic", clock),
-        patch.object(ledger, "monotonic", clock),
+        patch.object(fetch, "monotonic", clock),
+        patch.object(jobs, "monotonic", clock),
     ):
         try:
             yield puppet

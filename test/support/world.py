@@ -23,7 +23,7 @@ from support.reference import Reference
 from support.release import BEFORE_1_0
 from support.scheduler_oracle import HEAD_DIM, Oracle
 from support.storage import HARMS, harmed, puppet_store, storage_tier
-from unified_cache.adapter import reclaim
+from unified_cache.cache import reclaim
 from unified_cache.core.policies import POLICIES
 from unified_cache.replay.engine import Slots
 from unified_cache.replay.host import WRITE_POLICIES, host_tier

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from unified_cache.cpu import patching
-from unified_cache.releases.objects import (
-    SglangObject,
-)
+from unified_cache.engine.objects import SglangObject
 
 _POOLS = "sglang.srt.mem_cache.pool_host"
 _FLAGS = "sglang.srt.arg_groups.hicache_hook"

@@ -7,9 +7,7 @@ server instead, or it would serve with results that are no longer exact.
 import pkgutil
 from collections.abc import Callable
 
-from unified_cache.releases.objects import (
-    SglangObject,
-)
+from unified_cache.engine.objects import SglangObject
 
 
 def wrap(target: str, wrapper: Callable[[SglangObject], object]) -> None:

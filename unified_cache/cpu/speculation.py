@@ -7,10 +7,7 @@ from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from unified_cache.cpu import patching
 from unified_cache.cpu.kernels import draft_chain
 from unified_cache.cpu.kernels.attention import ReferenceAttention
-from unified_cache.releases.objects import (
-    Batch,
-    SglangObject,
-)
+from unified_cache.engine.objects import Batch, SglangObject
 
 # These modules have a branch for SGLang's own CPU platform, and import its kernels only there.
 _KERNELS: dict[str, dict[str, object]] = {

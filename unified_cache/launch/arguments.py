@@ -12,9 +12,9 @@ from sglang.srt.arg_groups import pipeline
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
+from unified_cache import plugin
+from unified_cache.engine.objects import SglangObject
 from unified_cache.launch.line import LaunchError, Line
-from unified_cache.releases import backend
-from unified_cache.releases.objects import SglangObject
 from unified_cache.replay import stand_ins
 
 # SGLang has asked for a process group, which only a real server has.
@@ -27,7 +27,7 @@ def with_config_file(line: Line) -> Line:
         raise LaunchError("SGLang ignores --config=FILE. Write --config FILE, with a space.")
     if "--config" not in line.flags:
         return line
-    backend.register()
+    plugin.register()
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
     with _parsing():
         flags = ConfigArgumentMerger(parser).merge_config_with_args(list(line.flags))
@@ -36,7 +36,7 @@ def with_config_file(line: Line) -> Line:
 
 def parse(flags: Sequence[str]) -> SglangObject:
     """Raises LaunchError."""
-    backend.register()
+    plugin.register()
     with _parsing():
         return prepare_server_args(list(flags))
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from unified_cache.core.sizing import Sizes
 from unified_cache.replay.settings import PURE_SWA, STATES_PER_REQUEST
+from unified_cache.sizing.rule import Sizes
 
 
 @dataclass(frozen=True, kw_only=True)

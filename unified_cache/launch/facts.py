@@ -7,11 +7,8 @@ from typing import NamedTuple
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_exec, get_memory, get_parallel, get_schedule
 
-from unified_cache.adapter.refusals import idle_switches
-from unified_cache.adapter.settings import policy_name
-from unified_cache.adapter.sizing.budget import has_plain_pools, slot_bytes_of
-from unified_cache.adapter.sizing.report import allows_shared_memory
-from unified_cache.core.sizing import Sizes
+from unified_cache.engine.flags import policy_name
+from unified_cache.engine.objects import SglangObject
 from unified_cache.launch import arguments, start_up
 from unified_cache.launch.costs import Costs
 from unified_cache.launch.features import Feature, features_in_use
@@ -19,7 +16,10 @@ from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pools import reasons_at_any_size
 from unified_cache.launch.server import launched
 from unified_cache.names import BACKEND
-from unified_cache.releases.objects import SglangObject
+from unified_cache.sizing.budget import has_plain_pools, slot_bytes_of
+from unified_cache.sizing.report import allows_shared_memory
+from unified_cache.sizing.rule import Sizes
+from unified_cache.startup.refusals import idle_switches
 
 
 class Layers(NamedTuple):

@@ -7,10 +7,10 @@ from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context
 
-from unified_cache.adapter.settings import policy_name
-from unified_cache.adapter.sizing.budget import flag_of, has_plain_pools
-from unified_cache.adapter.storage.backend import TESTED
+from unified_cache.engine.flags import policy_name
 from unified_cache.launch.costs import Costs
+from unified_cache.sizing.budget import flag_of, has_plain_pools
+from unified_cache.storage.client import TESTED
 
 SERVER, IN_PROCESS, UNTESTED = "server", "in process", "untested"
 

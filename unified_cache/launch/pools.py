@@ -10,8 +10,6 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_memory, get_parallel
 from torch.distributed import ReduceOp
 
-from unified_cache.adapter.sizing.budget import needs_of
-from unified_cache.core.sizing import Sizes
 from unified_cache.cpu import memory as fixed_memory
 from unified_cache.launch.gpus import assumed_gpu
 from unified_cache.launch.line import RefusedError
@@ -20,6 +18,8 @@ from unified_cache.names import BACKEND
 from unified_cache.releases import module
 from unified_cache.replay import stand_ins
 from unified_cache.replay.release import POOLS
+from unified_cache.sizing.budget import needs_of
+from unified_cache.sizing.rule import Sizes
 
 
 class ServerPools(NamedTuple):

@@ -8,10 +8,7 @@ from types import SimpleNamespace
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import (
-    AttentionArch,
-    ModelConfig,
-)
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -33,19 +30,19 @@ from sglang.srt.runtime_context import (
 )
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from unified_cache.adapter.preflight import reasons_from_config
-from unified_cache.adapter.sizing.budget import quietly
-from unified_cache.adapter.sizing.choice import sizing_is_on
 from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.engine.objects import SglangObject
 from unified_cache.launch import arguments
 from unified_cache.launch.line import LaunchError, RefusedError
 from unified_cache.launch.model_files import read_config
 from unified_cache.launch.platform import on_a_gpu
 from unified_cache.names import BACKEND
 from unified_cache.releases import cache_class
-from unified_cache.releases.objects import SglangObject
 from unified_cache.replay.environment import environment
 from unified_cache.replay.release import POOLS
+from unified_cache.sizing.budget import quietly
+from unified_cache.sizing.choice import sizing_is_on
+from unified_cache.startup.preflight import reasons_from_config
 
 
 @contextmanager

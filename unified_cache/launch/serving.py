@@ -13,14 +13,14 @@ from sglang.srt.runtime_context import (
 )
 from sglang.srt.server_args import ServerArgs
 
-from unified_cache.adapter.sizing.budget import flag_of, slot_bytes_of
-from unified_cache.core.sizing import Sizes
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pools import ServerPools, server_pools
 from unified_cache.launch.server import launched
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings
+from unified_cache.sizing.budget import flag_of, slot_bytes_of
+from unified_cache.sizing.rule import Sizes
 
 # Fields of `ServerArgs` that change hits, and that SGLang's code in a replay reads for itself.
 _CARRIED = (

@@ -11,15 +11,15 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv_cache_builder import validate_decode_radix_cache
 from sglang.srt.runtime_context import get_disagg, get_memory, get_schedule
 
-from unified_cache.adapter.architecture import (
+from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.engine.model import (
     is_native,
     layer_types,
     may_come_from_elsewhere,
     runs_on_transformers,
 )
-from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.engine.objects import SglangObject
 from unified_cache.launch import arguments
-from unified_cache.releases.objects import SglangObject
 
 _PLUGIN = "unified_cache"
 """The name of our entry point."""

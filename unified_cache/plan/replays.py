@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from unified_cache.core.sizing import Sizes
 from unified_cache.launch.serving import serving
 from unified_cache.names import BACKEND
 from unified_cache.plan.splits import Split
@@ -18,6 +17,7 @@ from unified_cache.plan.trial import Candidate, Trial
 from unified_cache.replay.outcome import StoppedError, ceiling
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
+from unified_cache.sizing.rule import Sizes
 from unified_cache.traces.workload import Workload
 
 

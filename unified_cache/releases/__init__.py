@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unified_cache.adapter.factory import CacheClass
+    from unified_cache.startup.build import CacheClass
 
 TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
 """Each tested release, oldest first, and the name of its code."""

@@ -1,6 +1,6 @@
 """What the cache uses of every release. Each release's `contract.py` has the rest."""
 
-from unified_cache.releases.contract import Uses
+from unified_cache.engine.contract import Uses
 
 USES: Uses = {
     "arg_groups.fields.model": "Model",

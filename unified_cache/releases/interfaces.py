@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
-from unified_cache.releases.layout import Layout
-from unified_cache.releases.objects import (
+from unified_cache.engine.objects import (
     Adder,
     Allocator,
     AttentionBackend,
@@ -19,6 +18,7 @@ from unified_cache.releases.objects import (
     SglangObject,
     TreeCache,
 )
+from unified_cache.releases.layout import Layout
 
 Holding = Literal["evictable", "protected"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from unified_cache.releases.objects import SglangObject
+from unified_cache.engine.objects import SglangObject
 
 
 @dataclass(frozen=True, kw_only=True)

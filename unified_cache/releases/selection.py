@@ -8,9 +8,9 @@ from importlib import import_module
 
 from packaging.version import InvalidVersion, Version
 
-from unified_cache.adapter import StartupError
+from unified_cache.engine.contract import unmet_overrides, unmet_uses
 from unified_cache.releases import common_contract
-from unified_cache.releases.contract import unmet_overrides, unmet_uses
+from unified_cache.settings import StartupError
 
 logger = logging.getLogger(__name__)
 

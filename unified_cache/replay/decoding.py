@@ -10,10 +10,7 @@ from sglang.srt.mem_cache import allocation
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor
 
-from unified_cache.releases.objects import (
-    Req,
-    TreeCache,
-)
+from unified_cache.engine.objects import Req, TreeCache
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.replay.release import BATCHES
 

@@ -16,10 +16,8 @@ from sglang.srt.runtime_context import (
     get_parallel,
 )
 
-from unified_cache.releases import backend
-from unified_cache.releases.objects import (
-    SglangObject,
-)
+from unified_cache import plugin
+from unified_cache.engine.objects import SglangObject
 from unified_cache.replay import host, pools, stand_ins, storage
 from unified_cache.replay.environment import environment
 from unified_cache.replay.release import POOLS, SHARED_POOLS
@@ -169,7 +167,7 @@ def open_engine(settings: Settings) -> Iterator[Engine]:
 @contextmanager
 def configured(settings: Settings) -> Iterator[SglangObject]:
     """Set SGLang up as a server with these settings would be, and yield its `ServerArgs`."""
-    backend.register()
+    plugin.register()
     capacity = settings.storage_bytes
     with (
         environment(settings.environment),

@@ -4,10 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from unified_cache.releases.objects import (
-    Batch,
-    TreeCache,
-)
+from unified_cache.engine.objects import Batch, TreeCache
 from unified_cache.replay.request import Request
 
 Wrapper = Callable[[str, Callable[..., object]], Callable[..., object]]

@@ -8,11 +8,7 @@ from types import SimpleNamespace
 
 from sglang.srt.mem_cache.l2_transfer import TransferCompletion
 
-from unified_cache.releases.objects import (
-    Batch,
-    SglangObject,
-    TreeCache,
-)
+from unified_cache.engine.objects import Batch, SglangObject, TreeCache
 from unified_cache.replay.release import POOLS
 
 WRITE_POLICIES = ("write_through", "write_through_selective", "write_back")

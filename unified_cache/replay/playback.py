@@ -11,9 +11,9 @@ from time import process_time_ns
 
 import torch
 
-from unified_cache.adapter.request import record_of
-from unified_cache.adapter.settings import RECORD_VARIABLE
-from unified_cache.core.misses import REASONS
+from unified_cache.core.history.misses import REASONS
+from unified_cache.engine.flags import RECORD_VARIABLE
+from unified_cache.engine.request import record_of
 from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
 from unified_cache.replay.pacing import Pacing

@@ -5,8 +5,8 @@ import os
 import sglang
 from sglang.srt.mem_cache.utils import get_eviction_strategy
 
-from unified_cache.adapter.settings import DEFAULT_POLICY, POLICY_VARIABLE
 from unified_cache.core.policies import make_policy
+from unified_cache.engine.flags import DEFAULT_POLICY, POLICY_VARIABLE
 from unified_cache.replay.release import BATCHES
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
 

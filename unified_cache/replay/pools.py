@@ -13,12 +13,8 @@ from sglang.srt.mem_cache.allocator.swa import (
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.engine.objects import Allocator, Rows, SglangObject
 from unified_cache.releases.layout import Layout
-from unified_cache.releases.objects import (
-    Allocator,
-    Rows,
-    SglangObject,
-)
 from unified_cache.replay.release import POOLS, SHARED_POOLS
 from unified_cache.replay.settings import Settings
 

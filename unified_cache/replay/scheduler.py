@@ -14,11 +14,7 @@ from sglang.srt.mem_cache import common
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_schedule
 
-from unified_cache.releases.objects import (
-    Adder,
-    Batch,
-    Req,
-)
+from unified_cache.engine.objects import Adder, Batch, Req
 from unified_cache.replay import decoding
 from unified_cache.replay.engine import MODEL_CONFIG, Engine
 from unified_cache.replay.hooks import Model, Wrapper, intercept

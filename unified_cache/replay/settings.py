@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from unified_cache.core.sizing import Sizes
 from unified_cache.names import BACKEND
+from unified_cache.sizing.rule import Sizes
 
 SHAPES = ("full", "swa", "mamba", "swa+mamba")
 PURE_SWA = "pure-swa"

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from unified_cache.adapter.storage import backend, pages, store
-from unified_cache.adapter.storage.jobs import Job
-from unified_cache.adapter.storage.metrics import StorageMetrics
-from unified_cache.adapter.storage.workers import Workers
-from unified_cache.core.sizing import Sizes
-from unified_cache.core.slots import FULL, STATE
-from unified_cache.core.stored import Run
+from unified_cache.core.tree.slots import FULL, STATE
+from unified_cache.metrics.storage import StorageMetrics
 from unified_cache.replay import stand_ins
+from unified_cache.sizing.rule import Sizes
+from unified_cache.storage import client, pages, store
+from unified_cache.storage.format import Run
+from unified_cache.storage.jobs import Job
+from unified_cache.storage.workers import Workers
 
 SERVER_ARGS = {
     "hicache_storage_backend": "file",
@@ -71,7 +71,7 @@ def modelled(capacity: float, slot_bytes: Sizes | None) -> Iterator[None]:
 
     with stand_ins.replaced(
         {
-            f"{backend.__name__}.create_client": lambda _: SimpleNamespace(),
+            f"{client.__name__}.create_client": lambda _: SimpleNamespace(),
             f"{store.__name__}.Workers": _InstantWorkers,
             f"{store.__name__}.Objects": lambda _, metrics: _Sizes(capacity, metrics),
             f"{pages.__name__}.Pages.size": size,

@@ -6,12 +6,12 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unified_cache.core.sizing import Sizes
 from unified_cache.launch.line import Line
 from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.plan.excerpt import MOST_REQUESTS, excerpt
 from unified_cache.plan.trial import Trial
 from unified_cache.replay.environment import environment
+from unified_cache.sizing.rule import Sizes
 from unified_cache.tools.terminal import WIDTH, paragraph, print_table, sglang_kept_quiet, waiting
 from unified_cache.tools.trace_options import TraceOptions, load_workload
 from unified_cache.traces.trace import printable

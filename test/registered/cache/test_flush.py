@@ -14,10 +14,9 @@ from support.exporting import exporting
 from support.hints import release, retain
 from support.scheduler import follow_up, text
 from support.traffic import traffic
-from unified_cache.core.node import Node
 from unified_cache.core.policies import POLICIES
 from unified_cache.core.policies.adaptive.watches import Watch
-from unified_cache.core.record import Record
+from unified_cache.core.tree.node import Node, Record
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
 register_cpu_ci(est_time=5, suite="unit")

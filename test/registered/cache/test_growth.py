@@ -17,8 +17,8 @@ from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
-from unified_cache.core import history
-from unified_cache.core.policies.adaptive import shadow, watches
+from unified_cache.core.history import history
+from unified_cache.core.policies.adaptive import referee, watches
 from unified_cache.replay.hooks import intercept
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 
@@ -58,7 +58,7 @@ def test_releasing_a_long_request_does_no_more_window_work_than_a_short_one(shap
             meter.calls.clear()
             server.run()
         assert "on_release" in meter.calls
-        return sum(work.lines["unified_cache.core.window"] for work in meter.all())
+        return sum(work.lines["unified_cache.core.tree.windows"] for work in meter.all())
 
     assert 0 < window_lines(128 << 10) <= window_lines(8 << 10)
 
@@ -144,7 +144,7 @@ def test_memory_stays_bounded(shape, monkeypatch):
     monkeypatch.setattr(history, "_FEWEST_BLOCKS", 128)
     monkeypatch.setattr(history, "_MOST_BLOCKS", 128)
     monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
-    monkeypatch.setattr(shadow, "_REACH", 64)
+    monkeypatch.setattr(referee, "_REACH", 64)
     sizes = []
     with traffic("adaptive", shape=shape, tokens=2048, window_tokens=1024, states=12) as server:
         empty, kept = footprint(server.engine), text(200)

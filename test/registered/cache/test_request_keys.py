@@ -11,7 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
-from unified_cache.adapter import salts
+from unified_cache.engine import salts
 from unified_cache.replay.hooks import Model
 
 if BEFORE_1_0:

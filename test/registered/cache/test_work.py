@@ -25,7 +25,7 @@ def test_window_work_skips_the_dead_head(shape):
             meter.calls.clear()
             assert server.serve(follow_up(first, 100), 70).hit == len(first.prompt)
             server.serve([*first.prompt[:-16], *text(100)])  # where the window is dead
-            return sum(work.lines["unified_cache.core.window"] for work in meter.all())
+            return sum(work.lines["unified_cache.core.tree.windows"] for work in meter.all())
 
     assert 0 < window_lines(chunks=60) <= window_lines(chunks=4)
 

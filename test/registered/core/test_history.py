@@ -6,9 +6,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import tokens
-from unified_cache.core.history import History
-from unified_cache.core.key import Key
-from unified_cache.core.record import Kind
+from unified_cache.core.history.history import History
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Kind
 
 register_cpu_ci(est_time=5, suite="unit")
 

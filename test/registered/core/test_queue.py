@@ -7,8 +7,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import loose_node
-from unified_cache.core.protection import Protection, Protections
-from unified_cache.core.queue import MOST_FALLEN, EvictionQueue
+from unified_cache.core.eviction.queue import MOST_FALLEN, EvictionQueue, Protection, Protections
 
 register_cpu_ci(est_time=5, suite="unit")
 

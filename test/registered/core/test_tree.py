@@ -6,9 +6,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import ListTier, join, tokens
-from unified_cache.core.integrity import IntegrityError, check_integrity
-from unified_cache.core.key import Key
-from unified_cache.core.slots import FULL, STATE
+from unified_cache.core.tree.integrity import IntegrityError, check_integrity
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.slots import FULL, STATE
 
 register_cpu_ci(est_time=5, suite="unit")
 

@@ -6,8 +6,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.core import ListTier, join, tokens
-from unified_cache.core.key import Key
-from unified_cache.core.slots import WINDOW
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.slots import WINDOW
 
 register_cpu_ci(est_time=5, suite="unit")
 

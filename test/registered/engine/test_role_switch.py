@@ -11,9 +11,9 @@ from support.decode_server import DecodeServer
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter import StartupError
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=10, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")

@@ -14,10 +14,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support import shared_pools
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter import StartupError
-from unified_cache.adapter.required_hooks import require_hook
+from unified_cache.engine.hooks import require_hook
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=30, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")

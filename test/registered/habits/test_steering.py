@@ -12,7 +12,7 @@ from support.exporting import exporting, read, samples
 from support.hints import CLIENTS, flood, retain
 from support.scheduler import follow_up, text
 from support.traffic import traffic
-from unified_cache.adapter.monitoring.tenants import MOST_UNNAMED
+from unified_cache.metrics.tenants import MOST_UNNAMED
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 

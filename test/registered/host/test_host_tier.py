@@ -13,9 +13,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.host import serving_with_host
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter.ranks import Ranks
-from unified_cache.core.slots import Borrowed
-from unified_cache.core.tier import Tier
+from unified_cache.core.tree.slots import Borrowed
+from unified_cache.core.tree.tier import Tier
+from unified_cache.engine.ranks import Ranks
 from unified_cache.names import BACKEND
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 from unified_cache.replay.settings import SHAPES

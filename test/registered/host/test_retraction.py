@@ -8,8 +8,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.decode_server import HOST_POOL, decode_server
 from support.scheduler import follow_up, text
-from unified_cache.adapter import StartupError
 from unified_cache.replay.settings import SHAPES
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=15, suite="unit")
 

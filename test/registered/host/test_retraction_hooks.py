@@ -10,9 +10,9 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import serving
-from unified_cache.adapter import StartupError
-from unified_cache.adapter.required_hooks import require_hook
+from unified_cache.engine.hooks import require_hook
 from unified_cache.replay.engine import MODEL_CONFIG
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=3, suite="unit")
 

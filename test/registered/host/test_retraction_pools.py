@@ -17,10 +17,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.decode_server import HOST_POOL, decode_server
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
-from unified_cache.adapter import StartupError
 from unified_cache.cpu import hicache
 from unified_cache.replay import pools
 from unified_cache.replay.hooks import Model
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=20, suite="unit")
 

@@ -9,9 +9,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.checking import findings
 from support.kl import OUR_CACHE
 from support.refused import CASES
-from unified_cache.adapter.architecture import native_architectures
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
+from unified_cache.engine.model import native_architectures
 from unified_cache.launch.line import Line
 from unified_cache.tools.client import Client
 

@@ -10,9 +10,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import serving, text
 from support.traffic import traffic
-from unified_cache.adapter.monitoring import monitor
-from unified_cache.adapter.sizing.choice import Choice, Split
-from unified_cache.core.sizing import Needs, Sizes
+from unified_cache.metrics import monitor
+from unified_cache.sizing.choice import Choice, Split
+from unified_cache.sizing.rule import Needs, Sizes
 
 register_cpu_ci(est_time=15, suite="unit")
 

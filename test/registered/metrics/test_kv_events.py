@@ -12,7 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.kv_events import Index
 from support.scheduler import follow_up, serving, text
-from unified_cache.core.tree import TreeObserver
+from unified_cache.core.tree.tree import TreeObserver
 from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=20, suite="unit")

@@ -7,14 +7,14 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.exporting import exporting, read
 from support.scheduler import text
-from unified_cache.adapter.monitoring import metrics, monitor
+from unified_cache.metrics import monitor, series
 
 register_cpu_ci(est_time=12, suite="unit")
 
 
 def test_an_eviction_shows_its_age_and_what_was_pruned(monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr(metrics, "monotonic", lambda: now[0])
+    monkeypatch.setattr(series, "monotonic", lambda: now[0])
     with exporting() as server:
         for wait in (100, 5):
             server.serve(text(128))
@@ -77,10 +77,10 @@ def test_the_other_ranks_count_no_request(monkeypatch):
 
 
 def test_old_moments_are_thinned_but_keep_their_age():
-    calendar = metrics._Calendar()
+    calendar = series._Calendar()
     for second in range(20_000):
         calendar.note(second, second)
-    assert len(calendar._moments) <= metrics._MOST_MOMENTS
+    assert len(calendar._moments) <= series._MOST_MOMENTS
     for second in (0, 5000, 19_000):
         assert 20_000 - calendar.time_of(second) == pytest.approx(20_000 - second, rel=0.05)
 

@@ -13,9 +13,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter.request import record_of
-from unified_cache.core.misses import REASONS, short_pool
-from unified_cache.core.node import key_of
+from unified_cache.core.history.misses import REASONS, short_pool
+from unified_cache.core.tree.node import key_of
+from unified_cache.engine.request import record_of
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")

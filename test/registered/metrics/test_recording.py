@@ -12,11 +12,11 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
-from unified_cache.adapter import StartupError
-from unified_cache.adapter.monitoring.recorder import Recorder
-from unified_cache.adapter.settings import RECORD_CAP_VARIABLE, RECORD_VARIABLE, open_recorder
+from unified_cache.engine.flags import RECORD_CAP_VARIABLE, RECORD_VARIABLE
+from unified_cache.metrics.recorder import Recorder, open_recorder
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
+from unified_cache.settings import StartupError
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload
 

@@ -10,10 +10,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.exporting import exporting, read, samples
 from support.scheduler import follow_up, serving, text
 from support.traffic import traffic
-from unified_cache.adapter import StartupError
-from unified_cache.adapter.monitoring.tenants import FIRST_COMERS, REQUESTS_OF_A_REGULAR
-from unified_cache.adapter.tenancy import read_tenancy
+from unified_cache.metrics.tenants import FIRST_COMERS, REQUESTS_OF_A_REGULAR
 from unified_cache.replay.host import host_tier
+from unified_cache.settings import StartupError, read_tenancy
 
 register_cpu_ci(est_time=5, suite="unit")
 

@@ -24,13 +24,13 @@ def imported_by(code):
 
 def test_the_core_knows_no_engine():
     modules = imported_by(EVERY_CORE_MODULE)
-    assert "unified_cache.core.policies.lru" in modules
+    assert "unified_cache.core.policies.simple" in modules
     assert not {name.partition(".")[0] for name in modules} & {"sglang", "torch"}
-    assert "unified_cache.adapter" not in modules
+    assert "unified_cache.engine" not in modules
 
 
 def test_the_plugin_imports_next_to_nothing():
-    ours = {f"unified_cache.{name}" for name in ("plugin", "names", "releases", "releases.backend")}
+    ours = {f"unified_cache.{name}" for name in ("plugin", "names", "releases")}
     assert imported_by("import unified_cache.plugin") == {"unified_cache", *ours}
 
 

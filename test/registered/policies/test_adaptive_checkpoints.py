@@ -14,7 +14,7 @@ from support.host import serving_with_host
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from support.traffic import make_lru_miss
-from unified_cache.core.record import Kind
+from unified_cache.core.tree.node import Kind
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
 register_cpu_ci(est_time=15, suite="unit")

@@ -11,9 +11,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import serving, text
 from support.traffic import traffic
-from unified_cache.core import history
-from unified_cache.core.node import Node
-from unified_cache.core.policies.adaptive import hazards, shadow, watches
+from unified_cache.core.history import history
+from unified_cache.core.policies.adaptive import hazards, referee, watches
+from unified_cache.core.tree.node import Node
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -152,7 +152,7 @@ def test_no_node_record_or_watch_is_kept_for_ever(monkeypatch):
     # Lower limits are reached sooner.
     monkeypatch.setattr(history, "_MOST_BLOCKS", 256)
     monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
-    monkeypatch.setattr(shadow, "_REACH", 16)
+    monkeypatch.setattr(referee, "_REACH", 16)
     before = alive()
     with traffic("adaptive", **FEW_STATES) as server:
         server.chat(240, sends_output=True)  # makes 480 points, and 720 watches

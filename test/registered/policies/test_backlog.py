@@ -11,8 +11,8 @@ from support.decode_server import decode_server
 from support.host import serving_with_host
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter import reclaim
-from unified_cache.core import backlog
+from unified_cache.cache import reclaim
+from unified_cache.core.tree import slots
 
 register_cpu_ci(est_time=20, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")
@@ -144,7 +144,7 @@ def test_it_saves_most_of_the_allocators_window_frees(shape, monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "limit", "value", "most"),
-    [(reclaim, "_MOST_WAITING", 100, 100), (backlog, "_MOST_PIECES", 3, 2 * 16)],
+    [(reclaim, "_MOST_WAITING", 100, 100), (slots, "_MOST_PIECES", 3, 2 * 16)],
     ids=["slots", "pieces"],
 )
 def test_a_backlog_is_bounded_without_any_eviction(module, limit, value, most, monkeypatch):

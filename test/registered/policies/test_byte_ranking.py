@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
 from support.traffic import make_lru_miss, traffic
-from unified_cache.core.sizing import Sizes
+from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")

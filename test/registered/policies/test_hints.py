@@ -21,7 +21,7 @@ from support.hints import (
 from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
 from support.traffic import traffic
-from unified_cache.core.hints.held import MOST_HOLDS_PER_POINT
+from unified_cache.core.eviction.retain_hint import MOST_HOLDS_PER_POINT
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES
 

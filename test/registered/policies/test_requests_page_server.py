@@ -23,7 +23,7 @@ from support.logs import save_tokenizer
 from support.operations import call, eventually, text
 from support.prometheus import DASHBOARD, RULES, scraping
 from support.stores import stored_bytes
-from unified_cache.core.misses import REASONS
+from unified_cache.core.history.misses import REASONS
 from unified_cache.cpu.arithmetic import WIDTH
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer

@@ -9,8 +9,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter import StartupError
 from unified_cache.names import BACKEND
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=20, suite="unit")
 

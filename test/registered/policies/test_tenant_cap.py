@@ -9,8 +9,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.hints import retain
 from support.scheduler import text
 from support.traffic import traffic
-from unified_cache.core import tenant_cap
-from unified_cache.core.holdings import Ranking
+from unified_cache.core.eviction import tenants
+from unified_cache.core.eviction.tenants import Ranking
 
 register_cpu_ci(est_time=3, suite="unit")
 
@@ -37,7 +37,7 @@ def test_a_tenant_fills_the_pool_until_another_wants_the_room():
 
 
 def test_a_tenant_that_has_gone_loses_its_room_unless_it_has_retained_it(monkeypatch):
-    monkeypatch.setattr(tenant_cap, "IDLE_ADMISSIONS", 100)
+    monkeypatch.setattr(tenants, "IDLE_ADMISSIONS", 100)
     with traffic(None, environment=CAP, **POOLS) as server:
         server.serve(text(512), cache_salt="paused", **retain())
         flood(server, 8, "gone")

@@ -12,7 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import walk
 from support.commands import ROOT
-from unified_cache.core.tier import Tier
+from unified_cache.core.tree.tier import Tier
 
 register_cpu_ci(est_time=2, suite="unit")
 

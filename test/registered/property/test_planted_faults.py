@@ -10,19 +10,19 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.walk import choose, on_shared_pools, walk, with_storage
 from support.world import CHOICES, RULES
-from unified_cache.adapter.cache import Cache
-from unified_cache.adapter.host.transfers import Transfers
-from unified_cache.adapter.pools import Pools
-from unified_cache.adapter.reclaim import Reclaimer
-from unified_cache.adapter.snapshots import Snapshot, Snapshots
-from unified_cache.adapter.storage.fetches import Fetches
-from unified_cache.adapter.storage.objects import Objects
-from unified_cache.core.key import Key
-from unified_cache.core.queue import EvictionQueue
-from unified_cache.core.tier import Tier
-from unified_cache.core.usage import Usage
-from unified_cache.core.waiting import Waiting
-from unified_cache.core.window import Window
+from unified_cache.cache.api import Cache
+from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.cache.states import Snapshot, Snapshots
+from unified_cache.core.eviction.queue import EvictionQueue
+from unified_cache.core.eviction.waiting import Waiting
+from unified_cache.core.history.usage import Usage
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.tier import Tier
+from unified_cache.core.tree.windows import Window
+from unified_cache.engine.pools import Pools
+from unified_cache.host.transfers import Transfers
+from unified_cache.storage.client import Objects
+from unified_cache.storage.fetch import Fetches
 
 register_cpu_ci(est_time=18, suite="unit")
 

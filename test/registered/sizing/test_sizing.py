@@ -13,13 +13,13 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
 from support.release import BEFORE_1_0
-from unified_cache.adapter.sizing import choice, hooks, report
-from unified_cache.adapter.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
-from unified_cache.adapter.sizing.choice import SIZING_VARIABLE
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pools import size_pools
 from unified_cache.launch.server import launched
 from unified_cache.names import BACKEND
+from unified_cache.sizing import choice, report
+from unified_cache.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
+from unified_cache.sizing.choice import SIZING_VARIABLE
 
 register_cpu_ci(est_time=25, suite="unit")
 
@@ -48,7 +48,7 @@ def start(models):
         line = ["--model-path", models[model], "--page-size", "64", *flags.split()]
         with launched(line, cache) as configurator:
             pools = size_pools(configurator, MEMORY)
-            start.choice, start.cost = hooks.chosen(), slot_bytes_of(configurator)
+            start.choice, start.cost = choice.chosen(), slot_bytes_of(configurator)
             start.log = start.choice and report.describe(start.choice)
             start.recommends = report.allows_shared_memory()
         return pools

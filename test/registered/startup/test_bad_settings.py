@@ -6,7 +6,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
-from unified_cache.adapter import StartupError
+from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=15, suite="unit")
 

@@ -14,12 +14,13 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.release import BEFORE_1_0
 from support.scheduler import serving, text
-from unified_cache.adapter import StartupError, refusals
-from unified_cache.adapter.storage.backend import UNUSABLE
+from unified_cache import plugin
 from unified_cache.names import BACKEND
-from unified_cache.releases import backend
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.replay.host import host_tier
+from unified_cache.settings import StartupError
+from unified_cache.startup import refusals
+from unified_cache.storage.client import UNUSABLE
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -88,7 +89,7 @@ def test_a_retraction_backup_that_sglang_lacks():
 
 def test_ray_is_refused_before_any_worker_starts():
     """The launcher publishes its settings first. No worker of Ray's would load the plugin."""
-    backend.register()
+    plugin.register()
     HookRegistry.apply_hooks()
     server_args = ServerArgs(model_path="dummy", use_ray=True, radix_cache_backend=BACKEND)
     before = runtime_context.snapshot_context()

@@ -18,9 +18,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.storage import FOLDER_VARIABLE, HARMS, files, harm, serving_with_storage, storage_tier
-from unified_cache.adapter.storage import attachment, backend
-from unified_cache.adapter.storage.options import Options
 from unified_cache.replay.settings import SHAPES
+from unified_cache.storage import client as backend
+from unified_cache.storage import store
+from unified_cache.storage.options import Options
 
 register_cpu_ci(est_time=30, suite="unit")
 
@@ -223,14 +224,14 @@ def test_a_retracted_request_comes_back_from_the_store(tmp_path):
 
 def test_ranks_with_the_same_kv_store_it_once(tmp_path):
     def as_rank(rank):
-        real = attachment.Fingerprints
+        real = store.Fingerprints
         config = {"tp_rank": rank, "tp_size": 2, "is_mla_model": True}
 
         def model(*arguments):
             vars(arguments[-1]).update(config, rank_replicated=True)
             return real(*arguments)
 
-        return patch.object(attachment, "Fingerprints", model)
+        return patch.object(store, "Fingerprints", model)
 
     prompt, written = text(1000), []
     for rank in (1, 0):

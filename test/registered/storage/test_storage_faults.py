@@ -12,7 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, text
 from support.storage import serving_with_puppet, serving_with_storage
-from unified_cache.adapter.storage import backend
+from unified_cache.storage import client
 
 register_cpu_ci(est_time=10, suite="unit")
 
@@ -252,7 +252,7 @@ def test_a_clear_that_fails_is_repeated_and_nothing_is_read_meanwhile():
 
 
 def test_a_store_that_is_down_at_start_up_is_used_once_it_is_there(tmp_path, caplog):
-    create, is_up, connected = backend.create_client, threading.Event(), threading.Event()
+    create, is_up, connected = client.create_client, threading.Event(), threading.Event()
 
     def create_if_up(address):
         if not is_up.is_set():
@@ -261,7 +261,7 @@ def test_a_store_that_is_down_at_start_up_is_used_once_it_is_there(tmp_path, cap
         return create(address)
 
     with (
-        patch.object(backend, "create_client", create_if_up),
+        patch.object(client, "create_client", create_if_up),
         serving_with_storage(tmp_path) as server,
     ):
         assert "starting without the file store: no master" in caplog.text

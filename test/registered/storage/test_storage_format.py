@@ -14,7 +14,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support import storage
 from support.checkpoints import model_folder, whole_launch
 from support.release import BEFORE_1_0
-from unified_cache.adapter.storage.migration import VARIABLE
+from unified_cache.storage.identity.migration import VARIABLE
 
 register_cpu_ci(est_time=5, suite="unit")
 

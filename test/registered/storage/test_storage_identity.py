@@ -23,11 +23,12 @@ from support.checkpoints import model_folder, safetensors
 from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.storage import files, identity, serving_with_storage
-from unified_cache.adapter import StartupError
-from unified_cache.adapter.storage import digests, launch, options, weights
-from unified_cache.adapter.storage.digests import Digests
-from unified_cache.adapter.storage.fingerprint import NAME_VARIABLE
-from unified_cache.adapter.storage.model_files import Source
+from unified_cache.settings import StartupError
+from unified_cache.storage import options
+from unified_cache.storage.identity import digests, model_files, weights
+from unified_cache.storage.identity.digests import Digests
+from unified_cache.storage.identity.fingerprint import NAME_VARIABLE
+from unified_cache.storage.identity.model_files import Source
 
 register_cpu_ci(est_time=20, suite="unit")
 
@@ -289,7 +290,7 @@ def test_every_flag_that_is_listed_is_one_of_sglangs():
     only_in_1_0 = {"enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
     with get_context().override_server_args():
         known = get_context().resolved_server_args_dict()
-    assert {*launch._OTHER_KV, *launch._PATHS} - known.keys() <= (
+    assert {*model_files._OTHER_KV, *model_files._PATHS} - known.keys() <= (
         only_in_1_0 if BEFORE_1_0 else set()
     )
 
@@ -386,7 +387,7 @@ def test_files_that_are_replaced_after_loading_do_not_stand_for_the_model(tmp_pa
 def test_nor_do_files_that_are_replaced_during_loading(tmp_path, hit, caplog):
     server_args = {"model_path": model_folder(tmp_path / "m")}
     with get_context().override_server_args(**server_args):
-        launch.note_files_before_loading()
+        model_files.note_files_before_loading()
     model_folder(tmp_path / "m", b"newer weights")
     assert [hit(server_args), hit(server_args)] == [0, 0]
     assert "changed while they were loaded" in caplog.text

@@ -5,9 +5,16 @@ from collections.abc import Mapping
 
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.base import Policy
-from unified_cache.core.policies.frequency import Frequency
-from unified_cache.core.policies.lru import Lru
-from unified_cache.core.policies.stock import JointLru, Lfu, Priority, Slru, StateCost, Tlru
+from unified_cache.core.policies.simple import (
+    Frequency,
+    JointLru,
+    Lfu,
+    Lru,
+    Priority,
+    Slru,
+    StateCost,
+    Tlru,
+)
 
 POLICIES: dict[str, type[Policy]] = {
     "adaptive": Adaptive,

@@ -1,11 +1,10 @@
 """What a policy decides."""
 
-from unified_cache.core.attempt import Attempt
-from unified_cache.core.node import Node
-from unified_cache.core.queue import Rank
-from unified_cache.core.record import Record
-from unified_cache.core.slots import FULL
-from unified_cache.core.tier import Tier, TierObserver
+from unified_cache.core.eviction.queue import Rank
+from unified_cache.core.history.attempt import Attempt
+from unified_cache.core.tree.node import Node, Record
+from unified_cache.core.tree.slots import FULL
+from unified_cache.core.tree.tier import Tier, TierObserver
 
 
 class Policy(TierObserver):

@@ -11,11 +11,7 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from torch import Tensor
 
 from unified_cache.cpu.release import RELEASE
-from unified_cache.releases.objects import (
-    Batch,
-    Layer,
-    SglangObject,
-)
+from unified_cache.engine.objects import Batch, Layer, SglangObject
 
 _PADDING_ROW = 0
 

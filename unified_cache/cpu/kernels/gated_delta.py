@@ -12,9 +12,7 @@ from torch.nn import functional
 
 from unified_cache.cpu import patching
 from unified_cache.cpu.kernels.dense import by_row
-from unified_cache.releases.objects import (
-    Layer,
-)
+from unified_cache.engine.objects import Layer
 
 _CHUNK_TOKENS = 64  # SGLang expects the state at the start of each of its kernel's chunks
 _NORM_EPSILON = 1e-6

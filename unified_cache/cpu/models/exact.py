@@ -17,10 +17,7 @@ from unified_cache.cpu import arithmetic
 from unified_cache.cpu.arithmetic import WIDTH, Integers
 from unified_cache.cpu.exact_config import ExactConfig
 from unified_cache.cpu.release import RELEASE
-from unified_cache.releases.objects import (
-    Batch,
-    SglangObject,
-)
+from unified_cache.engine.objects import Batch, SglangObject
 
 
 def _integers(tensor: Tensor) -> Integers:

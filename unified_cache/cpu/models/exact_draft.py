@@ -13,10 +13,7 @@ from torch import Tensor
 from unified_cache.cpu.arithmetic import WIDTH
 from unified_cache.cpu.exact import DRAFT_ERRS_AFTER, ExactModel
 from unified_cache.cpu.exact_config import ExactConfig
-from unified_cache.releases.objects import (
-    Batch,
-    SglangObject,
-)
+from unified_cache.engine.objects import Batch, SglangObject
 
 
 class Recall(RadixAttention):

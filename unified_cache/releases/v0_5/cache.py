@@ -22,16 +22,20 @@ from sglang.srt.runtime_context import get_disagg, get_memory
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor, distributed
 
-from unified_cache.adapter.cache import Cache, then_free
-from unified_cache.adapter.host.tier import HostHit
-from unified_cache.adapter.protocols import Req
-from unified_cache.adapter.refusals import Model, Refusal, c128_sidecar
-from unified_cache.adapter.setup import Traits
-from unified_cache.core.slots import FULL, STATE, WINDOW
-from unified_cache.releases.v0_5 import chunks
+from unified_cache.cache.api import Cache, then_free
+from unified_cache.cache.contents import Traits
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
+from unified_cache.engine.model import Model
+from unified_cache.engine.request import Req
+from unified_cache.host.tier import HostHit
+from unified_cache.releases.v0_5 import shared_memory
 from unified_cache.releases.v0_5.pools import AllocatorPools
-from unified_cache.releases.v0_5.shared_admission import SharedAdmission, budget_for_tracking
-from unified_cache.releases.v0_5.shared_copies import wait_for_copies_when_short
+from unified_cache.releases.v0_5.shared_memory import (
+    SharedAdmission,
+    budget_for_tracking,
+    wait_for_copies_when_short,
+)
+from unified_cache.startup.refusals import Refusal, c128_sidecar
 
 
 class UnifiedRadixCache(Cache):
@@ -62,7 +66,7 @@ class UnifiedRadixCache(Cache):
         self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
         self.tree_core.build_hicache_transfers = self._describe_load
         if pools.shares_memory():
-            chunks.admit_one_at_a_time()
+            shared_memory.admit_one_at_a_time()
         if self._shares_with_states:
             budget_for_tracking()
 

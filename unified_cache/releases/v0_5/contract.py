@@ -1,6 +1,6 @@
 """What the cache uses of SGLang 0.5, beside `common_contract.py`."""
 
-from unified_cache.releases.contract import Uses
+from unified_cache.engine.contract import Uses
 
 USES: Uses = {
     "layers.logits_processor:LogitsProcessorOutput": """

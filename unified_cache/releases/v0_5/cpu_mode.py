@@ -7,13 +7,8 @@ from sglang.srt.mem_cache.kv_loc_plan import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
 
+from unified_cache.engine.objects import AttentionBackend, Batch, Layer, SglangObject
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    AttentionBackend,
-    Batch,
-    Layer,
-    SglangObject,
-)
 
 
 class CpuMode(interfaces.CpuMode):

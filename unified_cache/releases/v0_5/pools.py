@@ -15,10 +15,9 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from unified_cache.adapter.pools import Pools, is_all_window
-from unified_cache.adapter.protocols import StatePool
-from unified_cache.adapter.role import Role
-from unified_cache.core.key import Key, Namespace
+from unified_cache.core.tree.key import Key, Namespace
+from unified_cache.engine.pools import Pools, StatePool, is_all_window
+from unified_cache.engine.role import Role
 
 
 class AllocatorPools(Pools):

@@ -3,13 +3,8 @@
 from sglang.srt.managers.schedule_policy import AddReqResult, PrefillAdder, SchedulePolicy
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.engine.objects import Adder, Batch, Req, TreeCache
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    Adder,
-    Batch,
-    Req,
-    TreeCache,
-)
 
 
 class ReplayAdmission(interfaces.ReplayAdmission):

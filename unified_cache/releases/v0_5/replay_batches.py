@@ -6,13 +6,8 @@ import torch
 from sglang.srt.managers import schedule_batch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from unified_cache.engine.objects import Batch, Req, SglangObject, TreeCache
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    Batch,
-    Req,
-    SglangObject,
-    TreeCache,
-)
 
 _SAMPLING = "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo"
 

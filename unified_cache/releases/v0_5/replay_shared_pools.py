@@ -6,13 +6,9 @@ import torch
 from sglang.srt.mem_cache import unified_memory_pool
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.engine.objects import Allocator, Rows, TreeCache
 from unified_cache.releases import interfaces
 from unified_cache.releases.layout import Layout
-from unified_cache.releases.objects import (
-    Allocator,
-    Rows,
-    TreeCache,
-)
 
 
 class ReplaySharedPools(interfaces.ReplaySharedPools):

@@ -9,9 +9,9 @@ import torch
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.plugins.hook_registry import HookType
 
-from unified_cache.adapter.decode_retraction import DecodeRetraction
-from unified_cache.adapter.required_hooks import require_hook
-from unified_cache.releases.objects import Batch, Req, SglangObject
+from unified_cache.engine.hooks import require_hook
+from unified_cache.engine.objects import Batch, Req, SglangObject
+from unified_cache.engine.retraction import DecodeRetraction
 
 _PROCESS_PREFILL = (
     "sglang.srt.managers.scheduler_components.batch_result_processor"

@@ -25,13 +25,14 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_disagg, get_exec, mamba_track_grid
 from sglang.srt.server_args import ServerArgs
 
-from unified_cache.adapter.cache import Cache, then_free
-from unified_cache.adapter.protocols import Req
-from unified_cache.adapter.refusals import Model, Refusal, c128_sidecar
-from unified_cache.adapter.setup import Traits
-from unified_cache.core.node import Node
-from unified_cache.core.slots import FULL, STATE, WINDOW
+from unified_cache.cache.api import Cache, then_free
+from unified_cache.cache.contents import Traits
+from unified_cache.core.tree.node import Node
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
+from unified_cache.engine.model import Model
+from unified_cache.engine.request import Req
 from unified_cache.releases.v1_0.pools import StoragePools
+from unified_cache.startup.refusals import Refusal, c128_sidecar
 
 
 class UnifiedRadixCache(Cache):

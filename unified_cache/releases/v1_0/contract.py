@@ -1,6 +1,6 @@
 """What the cache uses of SGLang 1.0, beside `common_contract.py`."""
 
-from unified_cache.releases.contract import Uses
+from unified_cache.engine.contract import Uses
 
 USES: Uses = {
     "distributed.parallel_state": "isend_outside_profiler",

@@ -6,13 +6,8 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
+from unified_cache.engine.objects import AttentionBackend, Batch, Layer, SglangObject
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    AttentionBackend,
-    Batch,
-    Layer,
-    SglangObject,
-)
 
 
 class CpuMode(interfaces.CpuMode):

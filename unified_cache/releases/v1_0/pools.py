@@ -18,11 +18,10 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from sglang.srt.runtime_context import get_exec, get_server_args
 from torch import Tensor
 
-from unified_cache.adapter.pools import Pools, is_all_window
-from unified_cache.adapter.protocols import StatePool
-from unified_cache.adapter.role import Role, current_role
-from unified_cache.adapter.settings import names_every_field
-from unified_cache.core.key import Key, Namespace
+from unified_cache.core.tree.key import Key, Namespace
+from unified_cache.engine.flags import names_every_field
+from unified_cache.engine.pools import Pools, StatePool, is_all_window
+from unified_cache.engine.role import Role, current_role
 
 # As a flag, which may be abbreviated, or as an argument of `Engine`.
 _LEVEL_OPTION = re.compile(r"(^|\s)--hybrid-cache-c|[( ]hybrid_cache_checkpoints_level=")

@@ -4,13 +4,8 @@ from sglang.srt.managers.schedule_policies.planner import SchedulePlanner
 from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult, PrefillAdder
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.engine.objects import Adder, Batch, Req, TreeCache
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    Adder,
-    Batch,
-    Req,
-    TreeCache,
-)
 
 
 class ReplayAdmission(interfaces.ReplayAdmission):

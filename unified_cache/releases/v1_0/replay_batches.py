@@ -7,13 +7,8 @@ from sglang.srt.managers import req, req_types
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
+from unified_cache.engine.objects import Batch, Req, SglangObject, TreeCache
 from unified_cache.releases import interfaces
-from unified_cache.releases.objects import (
-    Batch,
-    Req,
-    SglangObject,
-    TreeCache,
-)
 
 
 class ReplayBatches(interfaces.ReplayBatches):

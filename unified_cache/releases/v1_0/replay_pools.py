@@ -9,14 +9,9 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
 from sglang.srt.runtime_context import get_schedule, install_model_execution_configs
 
+from unified_cache.engine.objects import Allocator, Rows, SglangObject, TreeCache
 from unified_cache.releases import interfaces
 from unified_cache.releases.layout import Layout
-from unified_cache.releases.objects import (
-    Allocator,
-    Rows,
-    SglangObject,
-    TreeCache,
-)
 
 
 class ReplayPools(interfaces.ReplayPools):

@@ -7,13 +7,9 @@ from sglang.srt.mem_cache.capacity import check_decode_capacity
 from sglang.srt.mem_cache.kv import build, decl, sizing
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.engine.objects import Allocator, Rows, TreeCache
 from unified_cache.releases import interfaces
 from unified_cache.releases.layout import Layout
-from unified_cache.releases.objects import (
-    Allocator,
-    Rows,
-    TreeCache,
-)
 
 
 class ReplaySharedPools(interfaces.ReplaySharedPools):

@@ -2,8 +2,8 @@
 
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 
-from unified_cache.adapter.decode_retraction import DecodeRetraction
-from unified_cache.releases.objects import Batch, SglangObject
+from unified_cache.engine.objects import Batch, SglangObject
+from unified_cache.engine.retraction import DecodeRetraction
 
 
 def _pop_step(scheduler: SglangObject) -> tuple[Batch, SglangObject]:

@@ -10,10 +10,10 @@ from functools import cache
 from msgspec import structs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from unified_cache.adapter.sizing import hooks
-from unified_cache.adapter.sizing.choice import Split
-from unified_cache.core.sizing import Sizes, affordable_rows
-from unified_cache.releases.objects import SglangObject
+from unified_cache.engine.objects import SglangObject
+from unified_cache.sizing import choice as hooks
+from unified_cache.sizing.choice import Split
+from unified_cache.sizing.rule import Sizes, affordable_rows
 
 
 @cache

@@ -1,18 +1,59 @@
 """Keeps the resume points that are expected to save the most for what they hold."""
 
-from unified_cache.core.attempt import Attempt
-from unified_cache.core.node import Node, nearest_point, previous_point
+from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.policies.adaptive import groups
-from unified_cache.core.policies.adaptive.footprint import Footprint
 from unified_cache.core.policies.adaptive.groups import Groups
-from unified_cache.core.policies.adaptive.margin import MarginGain
 from unified_cache.core.policies.adaptive.referee import Referee
-from unified_cache.core.policies.adaptive.valuation import Valuation
-from unified_cache.core.policies.adaptive.watches import Watch, Watches, watch_of
+from unified_cache.core.policies.adaptive.watches import Valuation, Watch, Watches, watch_of
 from unified_cache.core.policies.base import Policy, last_use
-from unified_cache.core.record import Kind, Record
-from unified_cache.core.slots import FULL, STATE, WINDOW
-from unified_cache.core.tier import Tier
+from unified_cache.core.tree.node import Kind, Node, Record, nearest_point, previous_point
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
+from unified_cache.core.tree.tier import Tier
+
+# All in tokens. A few prompts get a margin before anything is known.
+_AT_FIRST = 64
+_LEAST, _MOST = -256, 1024
+# Even one that no next turn minds takes a little memory, or on some releases a forward pass.
+_UPKEEP = 4
+
+
+class MarginGain:
+    """What margins have lately saved, or would have, less what they have cost."""
+
+    def __init__(self) -> None:
+        self._tokens = _AT_FIRST
+
+    def is_positive(self) -> bool:
+        return self._tokens > 0
+
+    def add(self, tokens: int) -> None:
+        self._tokens = min(max(self._tokens + tokens, _LEAST), _MOST)
+
+    def charge(self) -> None:
+        """A margin is being kept."""
+        if self._tokens > 0:
+            self._tokens -= _UPKEEP
+
+
+class Footprint:
+    def __init__(self, device: Tier) -> None:
+        self._slot_bytes = device.shape.slot_bytes
+        self._windows = device.windows if device.shape.needs_windows else []
+
+    def snapshot(self, saved: int) -> int:
+        """`saved` is how far back the previous point is. Where their windows meet, they share."""
+        size = self._slot_bytes[STATE]
+        for pool, window in enumerate(self._windows, WINDOW):
+            size += self._slot_bytes[pool] * (saved if saved < window.length else window.length)
+        return size
+
+    def tail(self, point: Node) -> int:
+        """The KV that leads only to a leaf is pruned with it."""
+        top = point
+        while not top.parent.resumable and len(top.parent.children) == 1:
+            top = top.parent
+        return self._slot_bytes[FULL] * (point.end - top.start)
+
 
 # A pool counts as short for this many admissions after an eviction.
 _SHORT_FOR = 64

@@ -1,1 +1,0 @@
-"""The actions of SGLang's `kv_hints` envelope that this cache implements."""

@@ -1,1 +1,0 @@
-"""The host tier, and whatever else uses SGLang's host pools."""

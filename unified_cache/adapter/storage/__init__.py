@@ -1,1 +1,0 @@
-"""The storage tier, behind the host. Only worker threads ever call the store."""

@@ -1,0 +1,304 @@
+"""A request's way in: its match is reserved while it waits, and counts as a use once it runs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from unified_cache.cache.hints import Hints
+from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.cache.states import Snapshots
+from unified_cache.core.eviction.priorities import Priorities
+from unified_cache.core.eviction.tenants import TenantCap
+from unified_cache.core.eviction.waiting import Waiting
+from unified_cache.core.history.attempt import Attempt, Margin
+from unified_cache.core.history.misses import Misses
+from unified_cache.core.history.usage import Usage
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Node, previous_point
+from unified_cache.core.tree.slots import Untracked
+from unified_cache.core.tree.tier import Match, Tier
+from unified_cache.engine.pools import Pools, concatenate
+from unified_cache.engine.request import Hint, Req, Row, attempt_of, record_of
+from unified_cache.engine.role import Role
+from unified_cache.host.tier import HostHit, HostTier
+from unified_cache.metrics.monitor import Monitor
+from unified_cache.storage.tier import StorageTier
+
+Handle = Node | Match
+"""SGLang's name for a place on the device. Only a probe that ends within a node gets a `Match`."""
+
+
+class Hit(Untracked):
+    handle: Handle
+    depth: int
+    """On the device."""
+    host: HostHit | None
+    """If the host can resume deeper."""
+    kv_depth: int
+    """How deep FULL KV alone matches, in either tier."""
+    state_fork: int
+    """Where the request should track a state for others, if that is past the hit."""
+
+
+class Matcher:
+    def __init__(
+        self, device: Tier, host: HostTier | None, state_grid: int, no_slots: Tensor
+    ) -> None:
+        self._device = device
+        self._host = host
+        self._state_grid = state_grid
+        self._no_slots = no_slots
+
+    def probe(self, key: Key) -> Hit:
+        """For a caller that brings no request."""
+        match = self.on_device(key)
+        node, depth, kv_depth = match
+        on_host = None
+        if (deeper := self.on_host(key)) is not None:
+            kv_depth = max(kv_depth, deeper.kv_depth)
+            on_host = HostHit(deeper.node, deeper.depth, depth) if deeper.depth > depth else None
+        handle = node if node.resumable and node.end == depth else match
+        return Hit(handle, depth, on_host, kv_depth, self.on_state_grid(kv_depth))
+
+    def on_device(self, key: Key) -> Match:
+        match = self._device.match(key)
+        if self._host is None or not self._device.shape.has_state:
+            return match
+        node = match.node
+        while node in self._host.loading:  # its state cannot be copied yet
+            node = previous_point(node)
+        return Match(node, node.end, match.kv_depth)
+
+    def on_host(self, key: Key) -> Match | None:
+        return None if self._host is None else self._host.tier.match(key)
+
+    def on_state_grid(self, depth: int) -> int:
+        """The last position at which the scheduler can track a state. 0 if the model has none."""
+        return depth - depth % self._state_grid if self._state_grid else 0
+
+    def slots(self, handle: Handle, length: int | None = None) -> Tensor:
+        """The FULL slots down to a handle, or the first `length` of them."""
+        node, depth = handle[:2] if isinstance(handle, Match) else (handle, handle.end)
+        path = concatenate(self._device.tree.pieces(node) or [self._no_slots])
+        length = depth if length is None else length
+        return path if length == node.end else path[:length]
+
+
+# Keeps a prompt's resume point clear of the tokens that the next request may not repeat.
+#
+# A chat template ends a prompt with tokens that open the reply, and often renders them differently
+# in the next turn. A request for the same prompt must compute the last token again.
+
+_TOKENS = 16
+
+
+class Margins:
+    def __init__(self, pools: Pools, policy: Policy, state_grid: int) -> None:
+        self._pools = pools
+        self._policy = policy
+        self._step = state_grid or pools.page
+
+    def place(self, req: Req, attempt: Attempt, start: int) -> None:
+        """The request's prefill goes on from `start`, from where the grid of states is counted."""
+        prompt, step = len(req.origin_input_ids) - self._pools.bigram, self._step
+        early = prompt - _TOKENS - (prompt - _TOKENS - start) % step
+        late = prompt - (prompt - start) % step
+        if start < early < late and not req.output_ids:
+            attempt.margin = Margin(early, late, self._policy.wants_margin())
+        elif attempt.margin is not None and attempt.margin.early > start:
+            attempt.margin = None
+
+
+@dataclass(eq=False)
+class Restorer:
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _snapshots: Snapshots
+    _reclaimer: Reclaimer
+    _role: Role
+
+    def __post_init__(self) -> None:
+        # On a decode server, the request's slot is receiving the state after the whole prompt.
+        self._loads_state = self._pools.has_state and self._role is not Role.DECODE
+
+    def stage_state(self, kv: Row, point: Node, has_slot_coming: bool) -> Node:
+        """Have the next forward pass copy the point's state. With no slot to copy it to, the match
+        is a miss, and this returns the root.
+        """
+        if point.end and not (kv.holds_mamba or has_slot_coming):
+            slot = self._snapshots.unused_slot()
+            if slot is None:
+                lock = self._device.lock(point)
+                slot = self._snapshots.new_slot()
+                self._device.unlock(lock)
+            if slot is None:
+                point = self._device.tree.root
+            else:
+                kv.mamba_pool_idx = slot[0]
+        if point.end:
+            kv.mamba_cow_src_index, kv.mamba_needs_clear = point.state, False
+        else:
+            self.cancel_state(kv)
+        return point
+
+    @staticmethod
+    def cancel_state(kv: Row) -> None:
+        if kv.mamba_cow_src_index is not None:
+            kv.mamba_cow_src_index, kv.mamba_needs_clear = None, kv.holds_mamba
+
+    def load_back(self, req: Req, handle: object) -> Node:
+        """Load everything that the match promised, or nothing. Return where the request resumes."""
+        host, anchor, kv = self._host, req.last_node, req.kv
+        if host is None or (source := host.loadable(handle)) is None:
+            return anchor
+        device_lock, host_lock = self._device.lock(anchor), host.tier.lock(source)
+        point = working = fresh = None
+        if self._loads_state:
+            fresh = None if kv.holds_mamba else self._snapshots.new_slot()
+            working = kv.mamba_pool_idx.unsqueeze(0) if kv.holds_mamba else fresh
+        if working is not None or not self._loads_state:
+            point = host.load(source, anchor, working)
+        self._device.unlock(device_lock)
+        host.tier.unlock(host_lock)
+        if point is None:
+            if fresh is not None:
+                self._reclaimer.give_up_state(fresh)
+            return anchor
+        if working is not None:
+            kv.mamba_pool_idx, kv.mamba_cow_src_index = working[0], None
+            kv.mamba_needs_clear = False
+        return point
+
+
+@dataclass(eq=False)
+class Admission:
+    _device: Tier
+    _host: HostTier | None
+    _pools: Pools
+    _matcher: Matcher
+    _restorer: Restorer
+    _usage: Usage
+    _policy: Policy
+    _margins: Margins | None
+    _misses: Misses
+    _monitor: Monitor
+    _priorities: Priorities
+    _counts_priority: bool
+    _hints: Hints
+    _caps: list[TenantCap]
+    _one_state_within: float
+
+    def __post_init__(self) -> None:
+        self.storage: StorageTier | None = None
+        self._waiting = Waiting(self._device)
+
+    def protect(self, match: Match) -> Node:
+        """A queued request would resume there, so make it a resume point that goes last."""
+        point = self._device.point_at(match)
+        self._waiting.protect(point)
+        return point
+
+    def reserve(self, req: Req, key: Key, restores: bool, has_slot_coming: bool) -> Hit:
+        """Prepare a waiting request to resume. It may yet be turned down, so no clock moves.
+
+        With `restores` it also gets its state: into a slot from here, unless it `has_slot_coming`.
+        """
+        match, attempt = self._matcher.on_device(key), attempt_of(req)
+        point, kv_depth = self.protect(match), match.kv_depth
+        if attempt.awaited is not point:
+            self._waiting.leave(attempt.awaited)
+            attempt.awaited = point
+        restores = restores and self._pools.has_state
+        if restores:
+            point = self._restorer.stage_state(req.kv, point, has_slot_coming)
+        depth, on_host = point.end, None
+        # Only now, since making room for the state can change the host.
+        if self._host is not None and (deeper := self._matcher.on_host(key)) is not None:
+            kv_depth = max(kv_depth, deeper.kv_depth)
+            if deeper.depth > depth:
+                depth = deeper.depth
+                on_host = HostHit(self._host.tier.point_at(deeper), depth, point.end)
+        if self.storage is not None:
+            kv_depth = max(kv_depth, min(self.storage.matched(req, depth), key.length))
+
+        attempt.limit, attempt.offered, attempt.kv_depth = key.length, point.end, kv_depth
+        if restores and not attempt.admitted:
+            # The scheduler must know now where to track; other forks can wait for admission.
+            self._usage.look_up(attempt, key, point, depth)
+            state_fork = self._choose_state_fork(req, attempt)
+            if self._margins is not None:
+                attempt.margin = None
+                self._margins.place(req, attempt, depth)
+            if state_fork <= depth:
+                state_fork = attempt.kept_margin
+        else:
+            state_fork = self._matcher.on_state_grid(kv_depth)
+        return Hit(point, point.end, on_host, kv_depth, state_fork)
+
+    def _choose_state_fork(self, req: Req, attempt: Attempt) -> int:
+        """Where to track a state for other requests, or 0."""
+        fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
+        attempt.passed_fork = attempt.passed_end = 0
+        if fork > attempt.hit and attempt.length - fork < self._one_state_within:
+            hint = self._hint_of(req)
+            will_return = hint is not None and hint.lifetime and end > fork
+            is_wanted = attempt.is_third_at(fork) or not will_return
+            if not (is_wanted and self._policy.prefers_fork(attempt, fork)):
+                fork, attempt.passed_fork = 0, fork
+            elif end > fork:
+                attempt.passed_end = end
+        return fork
+
+    def _hint_of(self, req: Req) -> Hint | None:
+        record = record_of(req)
+        if req.kv_hints is not None and not record.has_read_hint:
+            record.hint, record.has_read_hint = self._hints.read(req.kv_hints), True
+        return record.hint
+
+    def allocated(self, req: Req) -> None:
+        """A chunk has its slots: the first sure sign that a match is really used."""
+        record = record_of(req)
+        if req.kv_hints is not None:
+            self._hint_of(req)
+        # A streaming session's turn resumes from the session, whatever the tree has.
+        attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
+        if record.misses is None:  # a request counts at its first admission only
+            record.misses = ()
+            if self._monitor.counts_request(req):
+                prompt = len(req.origin_input_ids)
+                hit = req.prefix_len if req.prefix_len < prompt else prompt
+                key_of = partial(self._pools.request_key, req)
+                record.misses = self._misses.explain(attempt, prompt, hit, key_of)
+                self._monitor.admitted(req, record, hit, attempt.seen, key_of)
+
+    def admit(self, req: Req) -> Attempt:
+        """Record that the request resumes from its last node, unless that has been done."""
+        attempt = attempt_of(req)
+        if not attempt.admitted:
+            point, pools = req.last_node, self._pools
+            if not point.end:  # SGLANG_RADIX_FORCE_MISS discards the match, but not its copy
+                self._restorer.cancel_state(req.kv)
+            # A decode server matches a prompt to its very end; the others leave one token.
+            matched = max(point.end, attempt.kv_depth) + pools.bigram
+            key = pools.request_key(req, max(len(req.full_untruncated_fill_ids) - 1, matched))
+            self._waiting.admitted(attempt.awaited or point)
+            if not point.resumable:  # a lock that kept only the KV: nothing is restored from there
+                point = self._device.tree.root
+            if self._margins is not None and not pools.has_state:
+                self._margins.place(req, attempt, point.end)
+            if attempt.priority and not self._counts_priority:
+                attempt.priority = 0
+                self._monitor.ignored_priority()
+            self._priorities.admitting(attempt)
+            self._usage.admit(attempt, key, point)
+            self._priorities.admitted(attempt)
+            if self._host is not None:
+                self._host.restored(attempt, point)
+            for cap in self._caps:
+                cap.admitted(pools.tenant(key.namespace))
+            if req.kv_hints is not None or self._hints.retention is not None:
+                self._hints.admitted(record_of(req).hint, attempt, key, point)
+        return attempt

@@ -1,0 +1,130 @@
+"""A running request's own window slots, and the window that its lock pins."""
+
+from sglang.srt.environ import envs
+from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_triton
+
+from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.core.tree.tier import Tier
+from unified_cache.engine.pools import Pools
+from unified_cache.engine.request import Req, RequestLock, Row, Sessions, record_of
+
+
+class RequestWindows:
+    def __init__(
+        self,
+        device: Tier,
+        pools: Pools,
+        reclaimer: Reclaimer,
+        sessions: Sessions,
+        *,
+        holds_snapshots: bool,
+        replays_window: bool,
+        host_has_windows: bool,
+    ) -> None:
+        self.frees_early: bool = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
+        self._device = device
+        self._pools = pools
+        self._reclaimer = reclaimer
+        self._sessions = sessions
+        self._holds_snapshots = holds_snapshots
+        self._replays_window = replays_window
+        self._rebuilds_window = is_unified_kv_triton() and not host_has_windows
+        is_plain = device.shape.needs_windows and not (replays_window or self._rebuilds_window)
+        self._pins_slide = is_plain and self.frees_early and not holds_snapshots
+
+    # What a request must keep
+
+    def reprefill_tail(self, req: Req | None) -> int:
+        """How many tokens a model that rebuilds its window must compute again."""
+        replays = self._replays_window and not self._sessions.will_lend_record(req)
+        return max(self._pools.windows, default=0) if replays or self._rebuilds_window else 0
+
+    def resent_hit(self, req: Req, key_length: int) -> int:
+        """Where the same prompt, sent again, resumes."""
+        depth = key_length - max(self.reprefill_tail(req), 1)
+        return depth - depth % self._pools.page
+
+    def earliest_hit(self, req: Req, key_length: int) -> int:
+        """The shallowest position that a prompt's window must serve."""
+        depth, attempt = self.resent_hit(req, key_length), record_of(req).attempt
+        if attempt is None or self._pools.has_state:
+            return depth
+        return min(depth, attempt.kept_margin or depth)
+
+    def retain_floor(self, kv: Row, window: int | None) -> int | None:
+        """A tracked state is only worth storing with the window before it."""
+        pools, tracked = self._pools, kv.mamba_last_track_seqlen
+        if tracked is None or not (pools.has_state and pools.windows):
+            return None
+        return tracked - (window or pools.windows[0])
+
+    # Its own slots
+
+    def retire(self, kv: Row, window: int, up_to: int) -> int:
+        """Give up the window slots before a page boundary. Return where the request's now begin."""
+        pools = self._pools
+        own = pools.window_start(kv, window)
+        if own >= up_to or (start := max(own, pools.window_floor(kv))) >= up_to:
+            return own
+        self._reclaimer.give_up_window(window, pools.row(kv)[start:up_to])
+        kv.set_evicted_seqlen(pools.window_names[window], up_to)
+        return up_to
+
+    def retire_passed(self, req: Req, key_length: int) -> None:
+        """Give up the window slots that a prefill has left behind."""
+        if self.frees_early and self._device.windows:
+            depth = self.earliest_hit(req, key_length)
+            for number, window in enumerate(self._device.windows):
+                self.retire(req.kv, number, window.start_for(depth))
+
+    def retire_unwritten(self, kv: Row) -> None:
+        """A prompt has arrived on a decode server, which allocates more window than it is sent."""
+        for number, length in enumerate(self._pools.windows):
+            start = kv.kv_committed_len - length
+            self.retire(kv, number, start - start % self._pools.page)
+
+    # The pinned window
+
+    def unpin(self, lock: RequestLock | None) -> None:
+        if lock is not None and self._device.windows:
+            lock.swa_released = True
+            self._device.release_snapshot(lock.receipt)
+
+    def unpin_decoded(self, req: Req) -> None:
+        """The scheduler has counted a window of decode steps, but the lock may have moved since."""
+        length, anchor = req.kv.kv_committed_len, req.kv.cache_protected_len
+        if all(length - window >= anchor for window in self._pools.windows):
+            self.unpin((self._sessions.borrowed_slot(req) or req).lock)
+
+    def slide_pin(self, req: Req, number: int) -> bool:
+        """Unpin what a decoding request has passed, so that it holds one window and not two.
+
+        Return whether its window still begins in the tree. SGLang must then leave the cursor be:
+        it would move it to the tree's end, and not call again until a whole window later.
+        """
+        kv, pools = req.kv, self._pools
+        if not self._pins_slide or req.lock is None or req.session is not None:
+            return False  # a session's next turn may go back
+        lock = req.lock.receipt
+        if not lock.window_starts or lock.node.end != pools.window_floor(kv):
+            return False
+        depth = self.resent_hit(req, min(kv.kv_committed_len, req.seqlen - 1))
+        if pools.has_state and (tracked := kv.mamba_last_track_seqlen) is not None:
+            depth = min(depth, tracked - tracked % pools.page)
+        start = min(self._device.windows[number].start_for(depth), lock.node.end)
+        self._device.narrow(lock, number, start)
+        if start == lock.node.end:
+            return False
+        name = pools.window_names[number]
+        kv.set_evicted_seqlen(name, max(start, kv.get_evicted_seqlen(name)))
+        return True
+
+    def unpin_passed(self, req: Req) -> None:
+        """If the policy allows it, once the request's window lies wholly past the pinned one."""
+        if self._holds_snapshots or req.lock is None or not req.lock.receipt.window_starts:
+            return
+        lock = req.lock.receipt
+        for number in range(len(lock.window_starts)):
+            if self._pools.window_start(req.kv, number) <= lock.node.end:
+                return
+        self._device.release_snapshot(lock)

@@ -1,0 +1,137 @@
+"""Gives up cached slots when SGLang needs room."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import attrgetter, mul
+from time import perf_counter
+
+from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.tree.slots import FULL
+from unified_cache.core.tree.tier import Tier
+from unified_cache.host.tier import HostTier
+from unified_cache.metrics.monitor import Monitor
+
+# Freeing window slots costs the same for one victim as for several, and more than all the rest.
+_BATCH_VICTIMS = 4
+_BATCH_SHARE = 64
+# A prefill that is under way gets room for this much more of its prompt in one go.
+_MOST_UPCOMING = 1 << 15
+# In shared memory every free is costly, and so is asking whether an allocation fits.
+_BYTES_SHARE = 256
+_CACHED, _WAITING = attrgetter("size"), attrgetter("freed.size")
+
+Amounts = list[tuple[int, int]]
+"""Pools, in the order in which to evict from them, each with a number of slots."""
+
+
+@dataclass(eq=False)
+class Evictor:
+    _device: Tier
+    _host: HostTier | None
+    _policy: Policy
+    _reclaimer: Reclaimer
+    _monitor: Monitor
+
+    def __post_init__(self) -> None:
+        self._upcoming = 0
+        self._in_batches = bool(self._device.windows) and self._policy.frees_in_batches
+        self._slot_bytes = self._device.shape.slot_bytes if self._policy.ranks_per_byte else ()
+
+    def expect(self, tokens: int) -> None:
+        """After its next chunk, a prefill will need that many more FULL slots."""
+        if self._policy.frees_in_batches:
+            self._upcoming = min(tokens, _MOST_UPCOMING)
+
+    def evict(
+        self,
+        amounts: Amounts,
+        satisfied: Callable[[], bool] | None = None,
+        allocating: bool = False,
+    ) -> list[int]:
+        """Evict up to an amount from each pool in turn, or until `satisfied`. Return what every
+        pool has got back. An allocation does not mind getting a little more.
+
+        In shared memory the policy may first take the amounts' bytes from any pool.
+        """
+        parts, started = self._device.components, perf_counter()
+        if self._host is not None:
+            self._host.before_evicting(amounts)
+        cached, waiting = list(map(_CACHED, parts)), list(map(_WAITING, parts))
+        sizes = [
+            (pool, cached[pool] + waiting[pool] - amount)
+            for pool, amount in amounts
+            if amount > waiting[pool]
+        ]
+        if satisfied is None:
+            self._shrink(sizes, cached, allocating)
+        elif not (self._slot_bytes and self._take_bytes(amounts, satisfied)):
+            self._reclaimer.free_all()
+            while not satisfied() and (next_pool := self._next_pool(sizes)) is not None:
+                self._device.evict(next_pool, 1)
+                self._reclaimer.free_all()
+        if (evicted := cached[FULL] - parts[FULL].size) > 0:
+            self._monitor.evicted(evicted, perf_counter() - started)
+        return [
+            max(cached[pool] + waiting[pool] - part.size - part.freed.size, 0)
+            for pool, part in enumerate(parts)
+        ]
+
+    def _shrink(self, sizes: Amounts, before: list[int], allocating: bool) -> None:
+        device, in_batches = self._device, allocating and self._in_batches
+        for pool, size in sizes:
+            part = device.components[pool]
+            device.evict(pool, part.size - size)
+            if allocating and pool == FULL and self._upcoming > 0:
+                ahead, self._upcoming = self._upcoming - (size - part.size), 0
+                device.evict_ahead(pool, ahead, 2 * _BATCH_VICTIMS)
+            elif in_batches:
+                ahead = (part.size - part.locked) // _BATCH_SHARE - (before[pool] - part.size)
+                device.evict_ahead(pool, ahead, _BATCH_VICTIMS)
+        self._reclaimer.free_all()
+        if in_batches:
+            self._reclaimer.let_frees_wait()
+
+    def _take_bytes(self, amounts: Amounts, satisfied: Callable[[], bool]) -> bool:
+        """Return whether that was enough. It may not be while a transfer keeps pages in place."""
+        device = self._device
+        wanted = sum(self._slot_bytes[pool] * amount for pool, amount in amounts)
+        batch = self._bytes(part.size - part.locked for part in device.components) // _BYTES_SHARE
+        self._reclaimer.keep_spare_states()
+        while not satisfied():
+            if wanted <= 0 or not (freed := self._drop_cheapest(batch)):
+                return False
+            wanted -= freed
+            self._reclaimer.free_due()
+        return True
+
+    def _drop_cheapest(self, batch: int) -> int:
+        """One victim, then any that nobody waits for up to `batch` bytes. Return the bytes."""
+        device, freed = self._device, 0
+        before = self._bytes(map(_CACHED, device.components))
+        while freed <= batch:
+            victims = [
+                (first, pool) for pool, queue in device.queues.items() if (first := queue.first())
+            ]
+            if not victims:
+                break
+            (_, entry), pool = min(victims)
+            if freed and device.protections.is_awaited(entry[-1]):
+                break
+            device.evict(pool, 1)
+            freed = before - self._bytes(map(_CACHED, device.components))
+        return freed
+
+    def _bytes(self, slots: Iterable[int]) -> int:
+        return sum(map(mul, self._slot_bytes, slots))
+
+    def _next_pool(self, sizes: Amounts) -> int | None:
+        device, ranks = self._device, []
+        for pool, size in sizes:
+            queue = device.queues.get(pool) if device.components[pool].size > size else None
+            if queue is not None and (first := queue.first()) is not None:
+                turn, (level, *_, victim) = first
+                ranks.append((turn, level, self._policy.rank(pool, victim), pool))
+        if not ranks:
+            return None
+        return (min(ranks) if self._policy.ranks_across_pools else ranks[0])[-1]

@@ -1,1 +1,0 @@
-"""What clients say about their prefixes: that they will come back for one, or never."""

@@ -1,0 +1,146 @@
+"""Turns what requests do into the clocks and the history that policies go by."""
+
+from collections.abc import Callable
+
+from unified_cache.core.counters import Counters
+from unified_cache.core.history.attempt import Attempt, Margin
+from unified_cache.core.history.history import History
+from unified_cache.core.policies.base import Policy
+from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Kind, Node, Record
+from unified_cache.core.tree.tier import Tier
+
+_MOST_SHORTFALLS = 1 << 14
+
+
+class Usage:
+    def __init__(self, device: Tier, history: History, policy: Policy, counters: Counters) -> None:
+        self.clock = 0
+        self.on_reach: list[Callable[[Attempt, Node], None]] = [policy.reached]
+        """Called as `Policy.reached` is."""
+        self._history = history
+        self._policy = policy
+        self._counters = counters
+        # By mark: how deep a prompt has ever been cached, if that is not all that was noted of it.
+        self._shortfalls: dict[int, int] = {}
+        device.on_drop += [_note_loss, policy.dropping]
+
+    def look_up(self, attempt: Attempt, key: Key, node: Node, hit: int) -> None:
+        """Find a prompt that passes `node` in the history, and leave no trace there."""
+        history, block, kv_depth = self._history, self._history.block, attempt.kv_depth
+        if attempt.chain is None or attempt.chain.first * block > node.end:
+            while node.end and node.record is None:
+                node = node.parent
+            attempt.chain = history.chain(key, node.record)
+        seen, origin = history.recall(attempt.chain, key)
+        seen = max(min(seen, key.length), kv_depth, hit)
+        if origin is not None and origin.depth < hit:
+            origin = None
+        attempt.length, attempt.hit, attempt.origin = key.length, hit, origin
+        attempt.seen = max(seen, origin.depth) if origin else seen
+        # More followers than that make it a shared prefix, not a conversation's last turn.
+        attempt.turn = origin.turn + 1 if origin is not None and origin.reuses < 2 else 0
+        # A conversation's next turn also leaves the known path, but nobody will follow it there.
+        next_turn = (
+            origin is not None
+            and origin.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)
+            and not origin.reuses
+            and seen - origin.depth < 2 * block
+        )
+        attempt.fork = kv_depth if next_turn else attempt.seen
+        if origin is not None and next_turn and 0 < origin.depth - hit <= -origin.margin_gain:
+            attempt.fork = hit  # it has missed only the margin
+
+    def admit(self, attempt: Attempt, key: Key, node: Node) -> None:
+        """The request really resumes from `node`."""
+        if attempt.chain is None or attempt.hit != node.end:
+            self.look_up(attempt, key, node, node.end)
+        assert attempt.chain is not None
+        self.clock += 1
+        attempt.admitted, attempt.mark = True, self.clock
+        attempt.follows = self._history.mark(attempt.chain, attempt.seen)
+        cached = min(self._shortfalls.get(attempt.follows, attempt.seen), attempt.seen)
+        attempt.once_cached = self._shortfalls[attempt.mark] = max(cached, attempt.kv_depth)
+        if len(self._shortfalls) > _MOST_SHORTFALLS:
+            self._shortfalls = dict(list(self._shortfalls.items())[_MOST_SHORTFALLS // 2 :])
+        self._history.note(attempt.chain, key, 0, attempt.mark)
+        if attempt.passed_fork:
+            self._decline(attempt, key, attempt.passed_fork, Kind.FORK)
+        if attempt.passed_end and self._policy.may_follow_prompt(attempt):
+            # Or the next turn would take that place for a fork too, and so would every later one.
+            self._record(attempt, key, attempt.passed_end, Kind.PROMPT_END)
+        if node.end:
+            node.accessed = node.used = self.clock
+            known = node.record
+            node.record = self._history.record(attempt.chain, key, node.end, node.kind, known)
+            if attempt.origin is None and node.record is known:
+                attempt.origin = known  # the point has outlasted the history
+            node.record.reuses += 1
+        if attempt.origin is not None and attempt.origin is not node.record:
+            attempt.origin.reuses += 1
+        self._reach(attempt, node)
+        self._policy.admitted(attempt, node)
+
+    def wants(self, attempt: Attempt, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
+        """Ask the policy about a checkpoint. The request's last one is `anchor`."""
+        if kind == Kind.OUTPUT_END:
+            attempt.output = max(depth - attempt.length, 1)
+        if kind != Kind.CHUNK_END or self._policy.wants_chunk_end(attempt, anchor, depth):
+            return True
+        self._decline(attempt, key, depth, kind)
+        return False
+
+    def checkpoint(self, attempt: Attempt, key: Key, node: Node, kind: Kind) -> None:
+        """The request has stored its prefix down to `node`. Call before marking it."""
+        self.touch(node)
+        node.record = self._record(attempt, key, node.end, kind)
+        node.record.lost_to = None
+        if node.end >= attempt.length - attempt.length % self._history.block:
+            self._shortfalls.pop(attempt.mark, None)
+        elif node.end > attempt.once_cached:
+            self._shortfalls[attempt.mark] = node.end
+        if not node.resumable:
+            node.used, node.kind = self.clock, kind
+            self._policy.stored(attempt, node)
+        if kind == Kind.PROMPT_END and attempt.margin is not None:
+            self._note_margin(attempt, key, attempt.margin, node.record)
+        self._reach(attempt, node)
+
+    def touch(self, node: Node) -> None:
+        """The KV down to `node` is in use."""
+        self.clock += 1
+        node.accessed = self.clock
+
+    def _decline(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> None:
+        self._counters.declined += 1
+        # It is remembered, so that the policy learns if it was wrong.
+        self._policy.passed_over(attempt, self._record(attempt, key, depth, kind))
+
+    def _note_margin(self, attempt: Attempt, key: Key, margin: Margin, point: Record) -> None:
+        """Remember both ends of the margin, so that the next turn shows which one it needs."""
+        early, late = margin.early, margin.late
+        for depth, gain in (early, early - attempt.hit), (late, early - late):
+            if depth <= key.length:
+                record = self._record(attempt, key, depth, Kind.PROMPT_END)
+                record.margin_gain = 0 if record.reuses else gain
+                if margin.is_kept and depth < point.depth and record.policy_data is None:
+                    record.policy_data = point.policy_data  # its window serves both
+
+    def _record(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> Record:
+        if attempt.chain is None:
+            attempt.chain = self._history.chain(key)
+        self._history.note(attempt.chain, key, depth, attempt.mark)
+        record = self._history.record(attempt.chain, key, depth, kind)
+        if record.turn < attempt.turn:
+            record.turn = attempt.turn
+        return record
+
+    def _reach(self, attempt: Attempt, node: Node) -> None:
+        for listener in self.on_reach:
+            listener(attempt, node)
+        attempt.point = node
+
+
+def _note_loss(point: Node, short: int | None) -> None:
+    if point.record is not None:
+        point.record.lost_to = short

@@ -1,0 +1,1 @@
+"""The radix tree and its three kinds of slot: FULL KV, sliding windows and mamba states."""

@@ -1,0 +1,92 @@
+"""Slots, the pools that they index, and the backlog in which they wait to be freed."""
+
+import ctypes
+import gc
+from collections.abc import Callable
+from typing import Protocol, Self, TypeVar
+
+from msgspec import Struct
+
+# Keeps what the cache holds for every resume point out of the garbage collector's pauses.
+#
+# The collector cannot free a cycle that runs through an untracked object: whoever makes such a
+# cycle must break it.
+
+T = TypeVar("T")
+
+# The collector visits this many tensors in under a millisecond, which is not worth a call each.
+_FEW = 1024
+_gc_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+
+
+class Untracked(Struct, gc=False, eq=False):
+    """The collector does not know of these objects, nor of dicts that hold nothing else.
+
+    They are also built without running any Python, which suits a request's short-lived values.
+    """
+
+
+def untracked(slots: T, held: int) -> T:
+    """The same for a tensor of slots, which refers to nothing. Its owner has `held` more."""
+    if held >= _FEW and gc.is_tracked(slots):
+        _gc_untrack(slots)
+    return slots
+
+
+# Pools are numbered. A model with several window pools continues from WINDOW.
+FULL, STATE, WINDOW = range(3)
+
+
+class Slots(Protocol):
+    """Indices into a pool. They may be on a device: the core slices and joins them, never reads."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> Self: ...
+
+
+class Borrowed(Untracked):
+    """Stands for KV that another tier holds. See `loans.py`."""
+
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice, /) -> "Borrowed":
+        return Borrowed(len(range(self.length)[part]))
+
+
+Join = Callable[[list[Slots]], Slots]
+"""Concatenates slots into new memory."""
+
+NO_SLOTS: Slots = ()
+
+# Joining pieces takes time for each, and the call that frees them must not stall.
+_MOST_PIECES = 32
+
+
+class Backlog(list[Slots]):
+    """What a component has given up, in pieces, until the caller frees it and clears the list."""
+
+    __slots__ = ("is_due", "size", "slack")
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.slack = 0
+        """How many slots may wait for the next free, which costs the same with them as without."""
+        self.is_due = False
+
+    def add(self, slots: Slots, count: int) -> None:
+        self.append(slots)
+        self.size += count
+        self.is_due = self.size > self.slack or len(self) >= _MOST_PIECES
+
+    def take_one(self) -> Slots:
+        """Use a slot again, in place of freeing it. Each piece must be a single slot."""
+        self.size -= 1
+        return self.pop()
+
+    def clear(self) -> None:
+        super().clear()
+        self.size, self.is_due = 0, False

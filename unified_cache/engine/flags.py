@@ -1,0 +1,118 @@
+"""What the operator's launch line says about the cache."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.runtime_context import get_context, get_memory, get_schedule, get_server_args
+
+from unified_cache.core.policies import make_policy
+from unified_cache.core.policies.base import Policy
+from unified_cache.names import BACKEND, OWN_POLICIES
+from unified_cache.settings import StartupError, Tenancy, check_front_end, read_tenancy
+
+logger = logging.getLogger(__name__)
+
+POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
+DEFAULT_POLICY = "adaptive"
+RECORD_VARIABLE = "UNIFIED_CACHE_RECORD"
+RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD_MAX_MIB"
+DEFAULT_RECORD_CAP = "1024"
+_FLAG = "--radix-eviction-policy"
+
+
+def faults_in_settings() -> list[str]:
+    """What reading them would raise, but for the recording's path."""
+    memory, faults = get_memory(), []
+    options = memory.radix_eviction_policy_config
+    make = partial(_policy_maker, memory.radix_eviction_policy, options)
+    for check in make, recording_cap, read_tenancy, check_front_end:
+        try:
+            check()
+        except StartupError as error:
+            faults.append(error.reason)
+    return faults
+
+
+def policy_name(flag: str) -> str:
+    """`flag` is what --radix-eviction-policy reads."""
+    return _requested_policy(flag)[0]
+
+
+def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
+    flag = params.eviction_policy
+    new_policy = _policy_maker(flag, params.eviction_policy_config)
+    name, source = _requested_policy(flag)
+    if flag == "lru" != name and source == _FLAG and get_server_args().launch_command is None:
+        logger.info(
+            "unified-cache: the policy is %s. A ServerArgs object does not show whether its"
+            " radix_eviction_policy='lru' was chosen. For lru, set %s=lru.",
+            name,
+            POLICY_VARIABLE,
+        )
+    if name in (*OWN_POLICIES, "lru") and get_memory().radix_eviction_policy != "lru":
+        # Only under that name does the scheduler say what its queue is waiting for.
+        get_context().override(BACKEND, radix_eviction_policy="lru")
+    return new_policy
+
+
+def counts_priority(tenancy: Tenancy, flag: str) -> bool:
+    """Whether the operator lets clients' priorities steer eviction."""
+    if tenancy.counts_priority is not None:
+        return tenancy.counts_priority
+    if get_schedule().enable_priority_scheduling:
+        return True
+    # SGLang picks that policy by itself for some models, which is no choice of the operator's.
+    name, source = _requested_policy(flag)
+    return name == "priority" and (
+        source == POLICY_VARIABLE
+        or get_memory()._radix_eviction_policy_explicitly_set
+        or get_server_args().radix_eviction_policy == name
+    )
+
+
+def _policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:
+    name, source = _requested_policy(flag)
+    new_policy = partial(make_policy, name, options or {})
+    try:
+        new_policy()
+    except ValueError as error:
+        more = " and --radix-eviction-policy-config" if options else ""
+        raise StartupError(f"{error} Check {source}{more}.") from None
+    return new_policy
+
+
+def _requested_policy(name: str) -> tuple[str, str]:
+    """Its name, and where that is set. The flag wins over the environment, and both over ours."""
+    source = _FLAG
+    if _engine_was_given_lru(get_server_args().launch_command or ""):
+        name = "lru"  # SGLang takes it for unset, and may have put a model's default in its place
+    elif name == "lru" and not get_memory()._radix_eviction_policy_explicitly_set:
+        # The flag reads "lru" when nobody has set it.
+        name = os.environ.get(POLICY_VARIABLE, "").strip()
+        name, source = (name, POLICY_VARIABLE) if name else (DEFAULT_POLICY, source)
+    return "".join(name.split()).lower(), source
+
+
+def _engine_was_given_lru(command: str) -> bool:
+    """Only SGLang's command line marks the flag as given, but `Engine` records its call."""
+    named = re.match(r"Engine\((.*, )?radix_eviction_policy='lru'", command, re.DOTALL)
+    return named is not None and not names_every_field(command)
+
+
+def names_every_field(command: str) -> bool:
+    """A call of `Engine` that spreads a whole `ServerArgs` names the defaults too."""
+    return "_radix_eviction_policy_explicitly_set=" in command
+
+
+def recording_cap() -> int:
+    """In bytes."""
+    cap = os.environ.get(RECORD_CAP_VARIABLE, "").strip() or DEFAULT_RECORD_CAP
+    if not os.environ.get(RECORD_VARIABLE, "").strip():
+        return 0
+    if not (cap.isdecimal() and int(cap)):
+        raise StartupError(f"{RECORD_CAP_VARIABLE} is {cap!r}. Give a whole number, at least 1.")
+    return int(cap) << 20

@@ -1,0 +1,1 @@
+"""The second tier, in host memory, and whatever else uses SGLang's host pools."""

@@ -1,0 +1,1 @@
+"""Checks a launch, hooks into SGLang and builds the cache."""
