@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from unified_cache.engine.objects import TreeCache
 from unified_cache.replay.engine import Engine, Slots
-from unified_cache.replay.release import POOLS
+from unified_cache.replay.release import release
 
 LEAF_TOKENS = 16
 ONE_LEAF = {
@@ -51,7 +51,7 @@ class Leaves:
         return cache.match_prefix(MatchPrefixParams(key=key)).device_prefix_len
 
     def evict(self, cache: TreeCache, pool: str) -> None:
-        POOLS.evict(cache, *ONE_LEAF[pool])
+        release().evict(cache, *ONE_LEAF[pool])
 
     @staticmethod
     def _tokens(number: int) -> "array[int]":

@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.common import release_kv_cache
 
 from support.release import BEFORE_1_0
 from support.scheduler import text
-from unified_cache.replay.release import BATCHES
+from unified_cache.replay.release import release
 
 GREEDY = SimpleNamespace(
     penalizer_orchestrator=SimpleNamespace(is_required=False), merge_batch=lambda _: None
@@ -45,7 +45,7 @@ class DecodeBatch:
         req.output_ids.append(request.output[len(req.output_ids)])
         if not request.remaining:
             req.finished_len = len(request.output)
-            req.finished_reason = BATCHES.finish_length(req.finished_len)
+            req.finished_reason = release().finish_length(req.finished_len)
             server.running.remove(request)
             del server._unfinished[req]
         with server._processing_results():

@@ -10,7 +10,7 @@ from support.release import BEFORE_1_0
 from unified_cache.replay import engine, scheduler
 from unified_cache.replay.engine import LeakError, Slots
 from unified_cache.replay.playback import one_thread
-from unified_cache.replay.release import POOLS
+from unified_cache.replay.release import release
 
 if BEFORE_1_0:
     from sglang.srt.managers.schedule_batch import FINISH_ABORT
@@ -28,13 +28,13 @@ class Engine(engine.Engine):
         cache, settings = self.cache, self.settings
         return Slots(
             cache.full_protected_size(),
-            POOLS.window_size(cache, "protected") if settings.has_window else 0,
+            release().window_size(cache, "protected") if settings.has_window else 0,
             cache.mamba_protected_size() if settings.has_state else 0,
         )
 
     def evict(self, full=0, window=0, state=0):
         self.allocator.free_group_begin()  # or each of stock's frees copies the whole free list
-        POOLS.evict(self.cache, full, window, state)
+        release().evict(self.cache, full, window, state)
         self.allocator.free_group_end()
 
     def drain(self):

@@ -7,7 +7,7 @@ from xxhash import xxh32_intdigest
 from support.release import BEFORE_1_0
 from unified_cache.replay.hooks import Model
 from unified_cache.replay.pools import FULL_LAYER, window_layers
-from unified_cache.replay.release import SHARED_POOLS
+from unified_cache.replay.release import release
 
 HEAD_DIM = 4
 """Four half-precision numbers hold one hash."""
@@ -99,7 +99,7 @@ def full_slots(engine, slots):
 def window_slots(engine, number, partners):
     """0 where a FULL slot has none."""
     if engine.settings.shared:
-        pools = SHARED_POOLS.window_allocators(engine.allocator)
+        pools = release().window_allocators(engine.allocator)
         if len(pools) > 1:
             name = f"window_{engine.settings.windows[number]}"
             return _locate(engine.allocator.window_allocators[name], partners.long())

@@ -9,7 +9,7 @@ import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
 from support.release import BEFORE_1_0
-from unified_cache.replay.release import SHARED_POOLS
+from unified_cache.replay.release import release
 
 
 @contextmanager
@@ -35,7 +35,7 @@ def pools_of(engine):
     allocator = engine.allocator
     pools = {"FULL": allocator.full_attn_allocator}
     if engine.settings.has_window:
-        (pools["SWA"],) = SHARED_POOLS.window_allocators(allocator)
+        (pools["SWA"],) = release().window_allocators(allocator)
     if engine.settings.has_state:
         pools["mamba"] = allocator.mamba_allocator
     return pools

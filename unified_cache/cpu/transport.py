@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from unified_cache.cpu import patching
-from unified_cache.cpu.release import RELEASE
+from unified_cache.cpu.release import release
 
 _HOST = "127.0.0.1"
 _HEADER = struct.Struct("<QQ")  # the address to write to, and how many bytes follow
@@ -91,5 +91,5 @@ def install() -> None:
     # A prefill server would pin its page numbers, and may order its sends by CUDA events.
     sender = "sglang.srt.disaggregation.mooncake.conn.MooncakeKVSender"
     patching.replace(f"{sender}.supports_host_tensor_indices", False)
-    for target, value in RELEASE.transfer_stand_ins.items():
+    for target, value in release().transfer_stand_ins.items():
         patching.replace(target, value)

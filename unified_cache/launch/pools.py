@@ -17,7 +17,7 @@ from unified_cache.launch.server import launched
 from unified_cache.names import BACKEND
 from unified_cache.releases import module
 from unified_cache.replay import stand_ins
-from unified_cache.replay.release import POOLS
+from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
 from unified_cache.sizing.rule import Sizes
 
@@ -89,11 +89,11 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
             ) from None
         config = configurator.config_from_budget(budget)
     if get_memory().enable_unified_memory:
-        POOLS.check_shared(configurator)
+        release().check_shared(configurator)
     room = rows = configurator.resolve_max_num_reqs(config.max_total_num_tokens)
     sizes = Sizes(config.max_total_num_tokens, config.swa_max_total_num_tokens or 0)
     if configurator.mambaish_config is not None:
-        sizes = sizes._replace(states=POOLS.state_slots(configurator))
+        sizes = sizes._replace(states=release().state_slots(configurator))
     if sizes.window_tokens and not get_memory().enable_unified_memory:
         room = min(rows, needs_of(configurator).requests_in(sizes.window_tokens))
     return ServerPools(sizes, rows, room)

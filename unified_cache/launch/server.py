@@ -8,7 +8,10 @@ from types import SimpleNamespace
 
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.configs.model_config import (
+    AttentionArch,
+    ModelConfig,
+)
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -39,7 +42,7 @@ from unified_cache.launch.platform import on_a_gpu
 from unified_cache.names import BACKEND
 from unified_cache.releases import cache_class
 from unified_cache.replay.environment import environment
-from unified_cache.replay.release import POOLS
+from unified_cache.replay.release import release
 from unified_cache.sizing.budget import quietly
 from unified_cache.sizing.choice import sizing_is_on
 from unified_cache.startup.preflight import reasons_from_config
@@ -132,7 +135,7 @@ def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> 
     stages = get_parallel().pp_size
     speculation = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
     if not speculation.is_none():
-        POOLS.choose_kernels(model)
+        release().choose_kernels(model)
     # A checkpoint may declare FP8 KV.
     quantization = model.quantization and get_quant_config(model, LoadConfig(), {})
     layers = SimpleNamespace(quant_config=quantization)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unified_cache.engine.objects import Req, TreeCache
 from unified_cache.replay.engine import MODEL_CONFIG
-from unified_cache.replay.release import BATCHES
+from unified_cache.replay.release import release
 
 
 def slots_needed(reqs: list[Req], steps: int, page: int) -> int:
@@ -41,8 +41,8 @@ def track_states(cache: TreeCache, req: Req, start: int, end: int) -> Iterator[t
     kv, grid = req.kv, mamba_track_grid(cache.page_size)
     for length in range(start - start % grid + grid, end + 1, grid):
         if get_exec().mamba.enable_mamba_extra_buffer_lazy:
-            batch = BATCHES.new_batch([req], cache, MODEL_CONFIG)
-            if not BATCHES.prepare_lazy_tracking(batch, grid):
+            batch = release().new_batch([req], cache, MODEL_CONFIG)
+            if not release().prepare_lazy_tracking(batch, grid):
                 continue
             index = kv.mamba_next_track_idx
             SchedulerBatchResultProcessor.mamba_lazy_post_decode_at_boundary(

@@ -20,7 +20,7 @@ from unified_cache import plugin
 from unified_cache.engine.objects import SglangObject
 from unified_cache.replay import host, pools, stand_ins, storage
 from unified_cache.replay.environment import environment
-from unified_cache.replay.release import POOLS, SHARED_POOLS
+from unified_cache.replay.release import release
 from unified_cache.replay.settings import Settings
 
 VOCABULARY = 150_000
@@ -59,11 +59,11 @@ class Engine:
         )
         self.rows, self.allocator = pools.build(settings, *self.capacity[:2])
         if settings.has_state:
-            self.states = POOLS.state_pool(self.rows, self.allocator)
+            self.states = release().state_pool(self.rows, self.allocator)
         self.cache = registry.create_tree_cache(self._build_context(server_args))
         self.link = host.Link(self.cache)
         layout = pools.layout_of(settings)
-        self._checker = POOLS.invariant_checker(layout, self.cache, *self.capacity[:2])
+        self._checker = release().invariant_checker(layout, self.cache, *self.capacity[:2])
 
     def _build_context(self, server_args: SglangObject) -> SglangObject:
         settings, memory = self.settings, get_memory()
@@ -115,7 +115,7 @@ class Engine:
         if settings.shared:
             return Slots(
                 allocator.full_attn_allocator.allocated_count(),
-                sum(pool.allocated_count() for pool in SHARED_POOLS.window_allocators(allocator)),
+                sum(pool.allocated_count() for pool in release().window_allocators(allocator)),
                 allocator.mamba_allocator.allocated_count() if settings.has_state else 0,
             )
         full, window, states = self.capacity
@@ -132,7 +132,7 @@ class Engine:
         """Whether that many slots can be had. With shared pools, asking evicts for them."""
         settings = self.settings
         if settings.shared:
-            return SHARED_POOLS.make_room_to_decode(self.cache, tokens)
+            return release().make_room_to_decode(self.cache, tokens)
         full, window, _ = map(sum, zip(self.free(), self.evictable(), strict=True))
         paged_window = settings.has_window and not settings.window_ring
         return (settings.all_window or tokens <= full) and (not paged_window or tokens <= window)
@@ -141,7 +141,7 @@ class Engine:
         cache, settings = self.cache, self.settings
         return Slots(
             cache.full_evictable_size(),
-            POOLS.window_size(cache, "evictable") if settings.has_window else 0,
+            release().window_size(cache, "evictable") if settings.has_window else 0,
             cache.mamba_evictable_size() if settings.has_state else 0,
         )
 
@@ -153,7 +153,7 @@ class Engine:
             raise LeakError("\n".join(messages))
         with envs.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE.override(True):
             checker._check_req_pool()
-        with POOLS.tree_check_enabled():
+        with release().tree_check_enabled():
             checker._check_tree_cache()
 
 

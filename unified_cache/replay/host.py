@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from sglang.srt.mem_cache.l2_transfer import TransferCompletion
 
 from unified_cache.engine.objects import Batch, SglangObject, TreeCache
-from unified_cache.replay.release import POOLS
+from unified_cache.replay.release import release
 
 WRITE_POLICIES = ("write_through", "write_through_selective", "write_back")
 WORKER = SimpleNamespace(register_hicache_layer_transfer_counter=lambda _: None)
@@ -124,7 +124,7 @@ class Link:
         if not self._attached or self._cache.ready_to_load_host_cache() < 0:
             return
         if batch.mamba_cow_src_indices is not None:  # restoring a state waits for no load
-            states = POOLS.state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
+            states = release().state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
             slots = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
             states.buffers.copy_from(*map(states.locate, slots))
             batch.mamba_cow_src_indices = batch.mamba_cow_dst_indices = None

@@ -7,13 +7,13 @@ from sglang.srt.mem_cache.utils import get_eviction_strategy
 
 from unified_cache.core.policies import make_policy
 from unified_cache.engine.flags import DEFAULT_POLICY, POLICY_VARIABLE
-from unified_cache.replay.release import BATCHES
+from unified_cache.replay.release import release
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
 
 
 def resolve_policy(settings: Settings) -> str:
     """The name of the policy that will run. Raises ValueError if the cache would refuse it."""
-    if CHECKPOINT_LEVEL in settings.server_args and not BATCHES.has_checkpoint_levels:
+    if CHECKPOINT_LEVEL in settings.server_args and not release().has_checkpoint_levels:
         raise ValueError(
             f"SGLang {sglang.__version__} has no checkpoint levels: it always works as level 3."
         )

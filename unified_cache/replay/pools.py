@@ -14,8 +14,7 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_schedule
 
 from unified_cache.engine.objects import Allocator, Rows, SglangObject
-from unified_cache.releases.layout import Layout
-from unified_cache.replay.release import POOLS, SHARED_POOLS
+from unified_cache.replay.release import Layout, release
 from unified_cache.replay.settings import Settings
 
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
@@ -98,19 +97,23 @@ def build(settings: Settings, tokens: int, window_tokens: int) -> tuple[Rows, Al
     layout = layout_of(settings)
     if settings.shared:
         try:
-            rows, allocator = SHARED_POOLS.build(layout, lambda: _build_rows(settings))
+            rows, allocator = release().build_shared(layout, lambda: _build_rows(settings))
         except RuntimeError as error:  # how SGLang refuses a memory that is too small
             pools = settings.describe_pools()
             raise ValueError(f"a replay cannot build {pools}: {error}.") from error
     else:
         rows = _build_rows(settings)
         allocator = _build_allocator(settings, rows, tokens, window_tokens)
-    POOLS.bind(layout, rows, allocator)
+    release().bind(layout, rows, allocator)
     return rows, allocator
 
 
 def _build_rows(settings: Settings) -> Rows:
-    common = {"size": settings.max_running, POOLS.row_width_option: row_width(settings), **ON_CPU}
+    common = {
+        "size": settings.max_running,
+        release().row_width_option: row_width(settings),
+        **ON_CPU,
+    }
     if not settings.has_state:
         return memory_pool.ReqToTokenPool(**common)
     return memory_pool.HybridReqToTokenPool(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from unified_cache.replay.engine import VOCABULARY
-from unified_cache.replay.release import BATCHES
+from unified_cache.replay.release import release
 
 
 class Request:
@@ -19,7 +19,7 @@ class Request:
         """How many prompt tokens were cached when it was first admitted."""
         sampling = SamplingParams(max_new_tokens=len(self.output), ignore_eos=True)
         sampling.normalize(None)
-        self.req = BATCHES.req_class(
+        self.req = release().req_class(
             str(number), "", self.prompt, sampling, vocab_size=VOCABULARY, **fields
         )
 

@@ -19,7 +19,7 @@ from unified_cache.replay import decoding
 from unified_cache.replay.engine import MODEL_CONFIG, Engine
 from unified_cache.replay.hooks import Model, Wrapper, intercept
 from unified_cache.replay.outcome import StoppedError
-from unified_cache.replay.release import BATCHES, Admission
+from unified_cache.replay.release import release
 from unified_cache.replay.request import Request
 
 DECODE_STEPS = 128
@@ -59,7 +59,7 @@ class Scheduler:
         """The request that is between two chunks of its prefill."""
         self.running: list[Request] = []
         self.decode_steps = self.decoded_tokens = self.most_running = 0
-        self._admission = Admission(self.cache)
+        self._policy = release().new_policy(self.cache)
         self._processed_tokens = 0
         self._unfinished: dict[Req, Request] = {}
         self._numbers = count()
@@ -139,7 +139,7 @@ class Scheduler:
     def _admit(self) -> list[Request]:
         running = self._batch(self.running)
         waiting = [request.req for request in self.waiting]
-        queue = self._admission.order(waiting, running, self._processed_tokens)
+        queue = release().order(self._policy, waiting, running, self._processed_tokens)
         adder, chunked = self._adder(running), None
         if self.chunked:
             chunked = self._continue_chunk(adder, self.chunked.req, queue)
@@ -147,11 +147,7 @@ class Scheduler:
             rows, already = self.engine.rows.available_size(), len(adder.can_run_list)
             for req in queue if self.engine.has_storage else queue[:rows]:  # some wait for a store
                 is_full = len(adder.can_run_list) - already >= rows
-                if (
-                    is_full
-                    or self._admission.is_closed(adder)
-                    or not self._offer(adder, req, chunked)
-                ):
+                if is_full or release().is_closed(adder) or not self._offer(adder, req, chunked):
                     break
         if chunked and adder.new_chunked_req:
             raise StoppedError(
@@ -165,7 +161,7 @@ class Scheduler:
     def _continue_chunk(self, adder: Adder, req: Req, queue: list[Req]) -> Req | None:
         """Add the next chunk. Return the request if more of it is left."""
         req.init_next_round_input()
-        limit = self._admission.chunk_limit(adder, req, queue, self._processed_tokens)
+        limit = release().chunk_limit(self._policy, adder, req, queue, self._processed_tokens)
         adder.chunked_req_limit = limit
         return adder.add_chunked_req(req)
 
@@ -177,13 +173,13 @@ class Scheduler:
             loaded, start = self.cache.pop_prefetch_loaded_span(req.cache_request_handle)
             if loaded:
                 req.storage_hit_length, req.storage_hit_start = loaded, start
-        self._admission.match(adder, req)
+        release().match(self.cache, adder, req)
         verdict = adder.add_one_req(req, chunked is not None, None)
         if req not in adder.can_run_list[-1:]:
             self._drop_match(req)
         elif self._unfinished[req].hit is None:
             self._unfinished[req].hit = req.prefix_len
-        return verdict == self._admission.go_on
+        return verdict == release().verdicts.CONTINUE
 
     def _drop_match(self, req: Req) -> None:
         req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, False
@@ -192,7 +188,7 @@ class Scheduler:
 
     def _adder(self, running_batch: Batch) -> Adder:
         settings = self.engine.settings
-        return self._admission.adder_class(
+        return release().adder_class(
             settings.page,
             self.cache,
             self.engine.allocator,
@@ -204,7 +200,7 @@ class Scheduler:
 
     @contextmanager
     def _state_slots_set_aside(self, adder: Adder) -> Iterator[None]:
-        grouped = self.engine.settings.has_state and not self._admission.defers_state_slots(adder)
+        grouped = self.engine.settings.has_state and not release().defers_state_slots(adder)
         if grouped:
             self.engine.states.slots.alloc_group_begin(len(self.waiting))
         yield
@@ -263,7 +259,7 @@ class Scheduler:
         if request.remaining:
             return False
         req.finished_len = len(request.output)
-        req.finished_reason = BATCHES.finish_length(req.finished_len)
+        req.finished_reason = release().finish_length(req.finished_len)
         common.release_kv_cache(req, self.cache, checkpoint=True)
         del self._unfinished[req]
         return True
@@ -279,7 +275,7 @@ class Scheduler:
 
     def _batch(self, requests: list[Request], chunked: Request | None = None) -> Batch:
         reqs = [request.req for request in requests]
-        return BATCHES.new_batch(reqs, self.cache, MODEL_CONFIG, chunked and chunked.req)
+        return release().new_batch(reqs, self.cache, MODEL_CONFIG, chunked and chunked.req)
 
     @contextmanager
     def _processing_results(self) -> Iterator[None]:

@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 
 from unified_cache.cpu import hicache
 from unified_cache.cpu.kernels.pages import extend_kernel, extend_pages
-from unified_cache.replay.release import BATCHES, SHARED_POOLS
+from unified_cache.replay.release import release
 
 
 @contextmanager
 def installed() -> Iterator[None]:
     replacements = {
         "sglang.srt.mem_cache.allocator.paged.alloc_extend_naive": extend_pages,
-        SHARED_POOLS.extend_kernel: extend_kernel,
-        **BATCHES.stand_ins,
+        release().shared_extend_kernel: extend_kernel,
+        **release().stand_ins,
         **hicache.replacements(),
     }
     gpu_only = hicache.kernels()

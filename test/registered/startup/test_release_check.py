@@ -143,9 +143,7 @@ def test_the_installed_release_meets_its_own_contract_and_no_other():
 def serving_modules():
     """The adapter, and what the release's cache imports of its own package."""
     yield from (ROOT / "unified_cache/adapter").rglob("*.py")
-    for path in (ROOT / "unified_cache/releases" / PACKAGE).glob("*.py"):
-        if not path.name.startswith(("replay_", "cpu_")):
-            yield path
+    yield from (ROOT / "unified_cache/releases" / PACKAGE).glob("*.py")
 
 
 def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
@@ -167,8 +165,7 @@ def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
 
 
 def test_every_release_has_the_modules_that_are_looked_up_by_name():
-    wanted = {"cache", "contract", "cpu_mode", "retraction"}
-    wanted |= {f"replay_{job}" for job in ("admission", "batches", "pools", "shared_pools")}
+    wanted = {"cache", "contract", "retraction"}
     for package in TESTED.values():
         folder = ROOT / "unified_cache/releases" / package
         assert wanted <= {module.name for module in pkgutil.iter_modules([str(folder)])}

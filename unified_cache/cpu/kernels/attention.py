@@ -10,7 +10,7 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from torch import Tensor
 
-from unified_cache.cpu.release import RELEASE
+from unified_cache.cpu.release import release
 from unified_cache.engine.objects import Batch, Layer, SglangObject
 
 _PADDING_ROW = 0
@@ -59,7 +59,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
         else:
             self._note(layer, batch, batch.extend_seq_lens.tolist())
         if save_kv_cache and k is not None:
-            RELEASE.store_kv(self, layer, batch, k, v)
+            release().store_kv(self, layer, batch, k, v)
         return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
 
     def forward_decode(
@@ -73,7 +73,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
     ) -> Tensor:
         self._note(layer, batch, [1] * batch.batch_size)
         if save_kv_cache and k is not None:
-            RELEASE.store_kv(self, layer, batch, k, v)
+            release().store_kv(self, layer, batch, k, v)
         return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
 
     def _note(self, layer: Layer, batch: Batch, query_counts: list[int]) -> None:
@@ -106,7 +106,7 @@ class ReferenceAttention(TorchNativeAttnBackend):
             if row == _PADDING_ROW:
                 continue
             start = 0 if window is None else max(0, length - len(query) - window)
-            slots = RELEASE.locate(self, req_to_token[row, start:length].long(), in_window)
+            slots = release().locate(self, req_to_token[row, start:length].long(), in_window)
             keys, values = key_pool[slots], value_pool[slots]
             if hasattr(layer, "attend"):
                 result.copy_(layer.attend(query, keys, values, start, window))

@@ -16,7 +16,7 @@ from torch import Tensor
 from unified_cache.cpu import arithmetic
 from unified_cache.cpu.arithmetic import WIDTH, Integers
 from unified_cache.cpu.exact_config import ExactConfig
-from unified_cache.cpu.release import RELEASE
+from unified_cache.cpu.release import release
 from unified_cache.engine.objects import Batch, SglangObject
 
 
@@ -52,7 +52,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
 
     def run(self, layer_id: int, x: Integers, batch: Batch) -> Integers:
         metadata = self.forward_metadata
-        cache = RELEASE.state_layer(self, layer_id)
+        cache = release().state_layer(self, layer_id)
         if batch.forward_mode.is_target_verify():
             return self._verify(cache, x.reshape(batch.batch_size, -1, WIDTH))
         conv, states, slots = cache.conv[0], cache.temporal, metadata.mamba_cache_indices
