@@ -1,4 +1,4 @@
-"""Token hit rates at equal memory, for this cache and stock SGLang's. See docs/replay.md."""
+"""Token hit rates at equal memory, against stock SGLang. See docs/contributing/benchmarks.md."""
 
 import sys
 from collections.abc import Iterable, Sequence

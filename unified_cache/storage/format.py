@@ -1,6 +1,6 @@
 """The stored format: which objects a resume point is made of, and what they are called.
 
-`docs/storage.md` describes it. Whatever changes a name or an object's bytes needs a new VERSION,
+`docs/formats.md` describes it. Whatever changes a name or an object's bytes needs a new VERSION,
 and a way to read the old one.
 """
 

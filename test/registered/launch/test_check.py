@@ -297,37 +297,42 @@ def test_only_a_word_that_begins_with_a_hash_is_a_comment():
     assert line.flags == ("--api-key", "a#b", "--x", " #c", "--y")
 
 
-# A feature, a line that has it, and the test that the manual names for it.
+# A feature, a line that has it, and words from its row in the manual.
 EVIDENCE = [
-    ("recurrent states", "", "test_replies_are_the_oracles"),
-    ("tensor parallelism", "--tp 2", "test_two_ranks_are_exact_under_eviction"),
-    ("pipeline parallelism", "--pp-size 2", "test_two_ranks_are_exact_under_eviction"),
-    ("DP attention", "--tp 2 --attn-dp-size 2", "test_replicas_are_exact_under_eviction"),
-    ("EAGLE or MTP with top-k 1", "--speculative-algorithm NEXTN", "test_mtp_is_exact"),
-    ("--enable-mixed-chunk", "--enable-mixed-chunk", "test_replies_are_exact`"),
-    ("--schedule-policy lpm", "--schedule-policy lpm", "under_each_schedule"),
-    ("the eviction policy lfu", "--radix-eviction-policy lfu", "test_full_attention_victims"),
-    ("the host tier with write_through", "--enable-hierarchical-cache", "TestHiCache"),
+    ("recurrent states", "", "sliding windows and mamba layers"),
+    ("tensor parallelism", "--tp 2", "`--tp-size`, `--pp-size`"),
+    ("pipeline parallelism", "--pp-size 2", "`--tp-size`, `--pp-size`"),
+    ("DP attention", "--tp 2 --attn-dp-size 2", "`--attn-dp-size`"),
+    ("EAGLE or MTP with top-k 1", "--speculative-algorithm NEXTN", "EAGLE and MTP"),
+    ("--enable-mixed-chunk", "--enable-mixed-chunk", "| `--enable-mixed-chunk` |"),
+    ("--schedule-policy lpm", "--schedule-policy lpm", "`--schedule-policy`"),
+    ("the eviction policy lfu", "--radix-eviction-policy lfu", "`lfu`"),
+    (
+        "the host tier with write_through",
+        "--enable-hierarchical-cache",
+        "`--enable-hierarchical-cache`",
+    ),
     (
         "the storage back end mooncake",
         "--enable-hierarchical-cache --hicache-storage-backend mooncake",
-        "test_a_conversation_alternates",
+        "`mooncake`",
     ),
-    ("prefill/decode disaggregation", "--disaggregation-mode prefill", "the_decode_server_reuses"),
+    ("prefill/decode disaggregation", "--disaggregation-mode prefill", "`--disaggregation-mode`"),
 ]
 PAGE = (ROOT / "docs" / "compatibility.md").read_text()
+AS_EVIDENCE = {"Yes": "server", "Yes*": "in process"}
 
 
 def entries(text):
     """What the manual's rows with that text say of the installed release."""
     rows = (line.split(" | ") for line in PAGE.splitlines() if line[:2] == "| " and text in line)
-    return {row[1 if BEFORE_1_0 else 2] for row in rows if len(row) > 3}
+    return {AS_EVIDENCE.get(row[1 if BEFORE_1_0 else 2]) for row in rows if len(row) > 3}
 
 
-@pytest.mark.parametrize(("name", "flags", "test"), EVIDENCE)
-def test_the_evidence_is_the_manuals(state, name, flags, test):
+@pytest.mark.parametrize(("name", "flags", "row"), EVIDENCE)
+def test_the_evidence_is_the_manuals(state, name, flags, row):
     features = findings("--model-path", state, *flags.split())["features"]
-    assert [{each["evidence"]} for each in features if each["name"] == name] == [entries(test)]
+    assert [{each["evidence"]} for each in features if each["name"] == name] == [entries(row)]
 
 
 @pytest.mark.parametrize("name", SWITCHES)
