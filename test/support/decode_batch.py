@@ -11,8 +11,8 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 )
 from sglang.srt.mem_cache.common import release_kv_cache
 
-from support.release import BEFORE_1_0
 from support.scheduler import text
+from support.sglang_api import enable_overlap
 from unified_cache.replay.release import release
 
 GREEDY = SimpleNamespace(
@@ -30,8 +30,7 @@ class DecodeBatch:
             assert server.prefill() == [request]
         self._batch = forward.call_args.args[0]
         self._batch.sampling_info = GREEDY
-        if BEFORE_1_0:
-            self._batch.enable_overlap = True
+        enable_overlap(self._batch)
 
     def launch(self):
         """Prepare a step and run its forward pass. Return what `settle` takes."""

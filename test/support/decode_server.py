@@ -5,12 +5,16 @@ SGLang's decode queues need a network, so their calls to the cache are made here
 
 from contextlib import contextmanager
 
-import sglang
 import torch
 from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 
+from support.capabilities import (
+    COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING,
+    TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS,
+)
 from support.scheduler import serving
+from support.sglang_api import take_row
 from unified_cache.replay import decoding
 from unified_cache.replay.host import host_tier
 
@@ -20,7 +24,6 @@ HOST_POOL = host_tier() | {
     "disable_overlap_schedule": True,
 }
 _UNWRITTEN = -1
-_IS_1_0 = not sglang.__version__.startswith("0.")
 
 
 class DecodeServer:
@@ -72,7 +75,7 @@ class DecodeServer:
     def resume(self, request):
         req = request.req
         self._allocate(req, 0, req.seqlen - 1)
-        if _IS_1_0 and req.retraction_count % 2:
+        if COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING and req.retraction_count % 2:
             common.start_restore_kv_cache(req, self.cache)
         else:
             common.restore_kv_cache(req, *self._pools())
@@ -91,10 +94,7 @@ class DecodeServer:
         rows = self.engine.rows
         if self._settings.has_state and self.engine.free().state < 3:
             self.engine.evict(state=3)
-        if _IS_1_0:
-            self.cache.kv_storage().acquire([req])
-        else:
-            rows.alloc([req])
+        take_row(self.engine, req)
         row = rows.req_to_token[req.kv.req_pool_idx]
         if req.prefix_len:
             row[: req.prefix_len] = self.cache.prefix_device_indices(req)
@@ -155,7 +155,8 @@ def decode_server(*, server_args=None, **settings):
         "disaggregation_decode_enable_radix_cache": True,
         **(server_args or {}),
     }
-    # What 1.0.1 tells its cache. On 0.5.23 ours must work that out.
-    settings["window_gates"] = not (_IS_1_0 and settings.get("page", 1) > 1)
+    settings["window_gates"] = not (
+        TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS and settings.get("page", 1) > 1
+    )
     with serving(policy=None, server_args=server_args, **settings) as scheduler:
         yield DecodeServer(scheduler)

@@ -6,16 +6,11 @@ from dataclasses import replace
 from sglang.srt.mem_cache import common
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 
-from support.release import BEFORE_1_0
+from support.sglang_api import req_types
 from unified_cache.replay import engine, scheduler
 from unified_cache.replay.engine import LeakError, Slots
 from unified_cache.replay.playback import one_thread
 from unified_cache.replay.release import release
-
-if BEFORE_1_0:
-    from sglang.srt.managers.schedule_batch import FINISH_ABORT
-else:
-    from sglang.srt.managers.req_types import FINISH_ABORT
 
 GRANTED = {"UNIFIED_CACHE_PRIORITY": "1", "UNIFIED_CACHE_RETAIN_SHARE": "0.5"}
 """Priorities and hints count in every test, the model check too, unless it says otherwise."""
@@ -62,7 +57,7 @@ class Scheduler(scheduler.Scheduler):
     def abort(self, request):
         """End a request wherever it is. Only a running one leaves a last checkpoint."""
         req = self._unfinished.pop(request.req).req
-        req.finished_reason = FINISH_ABORT()
+        req.finished_reason = req_types.FINISH_ABORT()
         if request in self.running:
             self.running.remove(request)
             with self._processing_results():

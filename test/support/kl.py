@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from support.release import BEFORE_1_0
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import compare
 from unified_cache.tools.conversations import Turn, write_turns
@@ -113,7 +113,7 @@ class KlChecks:
             if other.parent == turn.parent and other is not turn
         )
         least = self.aligned(computed)
-        if turn.parent is not None and BEFORE_1_0:
+        if turn.parent is not None and not SPLITS_PREFILL_AT_A_FORK:
             # A prefill leaves one state there, which may keep a margin, and this reply left none.
             asked = history - turns[turn.parent].reply_length
             least = self.aligned(asked - MARGIN) if least <= asked else least

@@ -7,25 +7,27 @@ transfer may read them until its request is released.
 from types import SimpleNamespace
 
 import torch
-from sglang.srt.disaggregation import prefill, role_switch
+from sglang.srt.disaggregation import role_switch
 from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.io_struct import PdRoleSwitchReqInput
 from sglang.srt.runtime_context import get_disagg
 
 from support import shared_pools
-from support.release import BEFORE_1_0
+from support.capabilities import SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT
 from support.scheduler_oracle import window_slots
+from support.sglang_api import sendable_end
 
 SWITCHABLE = {"enable_pd_role_switch": True, "disaggregation_decode_enable_radix_cache": True}
 
 
 class Sends:
-    """With `early`, a prompt's last chunk leaves before its checkpoint, as on 1.0.1's pipelines."""
+    """With `early`, a prompt's last chunk leaves before its checkpoint, if SGLang does that."""
 
     def __init__(self, engine, early=False):
         self.in_flight = {}
         """For each request, the FULL and the window slots that have been handed to its sender."""
-        self._engine, self._cache, self._early = engine, engine.cache, early and not BEFORE_1_0
+        self._engine, self._cache = engine, engine.cache
+        self._early = early and SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT
         self._deferred = {}
         self._checkpoint, self._cache.checkpoint = self._cache.checkpoint, self._store_and_send
         self._claim, self._cache.claim_kv_row = self._cache.claim_kv_row, self._end_and_claim
@@ -79,7 +81,7 @@ class Sends:
     def _send(self, req, last):
         settings, end = self._engine.settings, req.extend_end
         if not last:
-            end = end if BEFORE_1_0 else prefill.clamp_kv_send_end(req, self._cache, end_idx=end)
+            end = sendable_end(req, self._cache, end)
             end -= end % settings.page
         row = self._engine.rows.req_to_token[req.kv.req_pool_idx, :end].long()
         kv, windows = self.in_flight.setdefault(req, ([], []))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from support.release import BEFORE_1_0
+from support.capabilities import HAS_HOST_ONLY_CHECKPOINTS, HAS_STATE_FREE_DECODE_CACHE
 
 HOST = "--enable-hierarchical-cache --hicache-ratio 2"
 STORE = f"{HOST} --hicache-storage-backend file"
@@ -59,12 +59,13 @@ CASES = {
         "F", "--enable-unified-cache-external-linker", ("--enable-unified-cache-external-linker",)
     ),
 }
-if not BEFORE_1_0:
+if HAS_HOST_ONLY_CHECKPOINTS:
     CASES["host only"] = Case(
         "MF",
         f"SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT=1 {STORE} --hicache-storage-key-scheme unified",
         ("SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT", "with --hicache-storage-key-scheme"),
     )
+if HAS_STATE_FREE_DECODE_CACHE:
     CASES["no states"] = Case(
         "MF",
         f"SGLANG_DECODE_STATE_FREE_RADIX=1 {DECODE} --enable-pd-role-switch",

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from xxhash import xxh32_intdigest
 
-from support.release import BEFORE_1_0
+from support.sglang_api import WINDOW_FLOOR, physical_slots
 from unified_cache.replay.hooks import Model
 from unified_cache.replay.pools import FULL_LAYER, window_layers
 from unified_cache.replay.release import release
@@ -86,14 +86,13 @@ class Oracle(Model):
         return self.engine.states.locate(slots.view(-1).long()).long()
 
 
-def _locate(pool, slots):
-    """Where slots lie at present in one of the shared pools, which move them about."""
-    return (pool.translate_kv_loc if BEFORE_1_0 else pool.ids.translate)(slots).long()
-
-
 def full_slots(engine, slots):
     """Where the slots of a row or a node lie in the FULL pool's buffer."""
-    return _locate(engine.allocator.full_attn_allocator, slots) if engine.settings.shared else slots
+    return (
+        physical_slots(engine.allocator.full_attn_allocator, slots)
+        if engine.settings.shared
+        else slots
+    )
 
 
 def window_slots(engine, number, partners):
@@ -102,8 +101,8 @@ def window_slots(engine, number, partners):
         pools = release().window_allocators(engine.allocator)
         if len(pools) > 1:
             name = f"window_{engine.settings.windows[number]}"
-            return _locate(engine.allocator.window_allocators[name], partners.long())
-        return _locate(pools[0], partners.long())
+            return physical_slots(engine.allocator.window_allocators[name], partners.long())
+        return physical_slots(pools[0], partners.long())
     return engine.allocator.translate_loc_from_full_to_swa(partners).long()
 
 
@@ -123,7 +122,7 @@ def check_ownership(engine, requests):
             rows[kv.req_pool_idx, position : position + 1]
             for kv in kvs
             for position in range(kv.cache_protected_len, kv.kv_allocated_len)
-            if not _window_floor(kv) <= position < kv.max_evicted_seqlen
+            if not getattr(kv, WINDOW_FLOOR) <= position < kv.max_evicted_seqlen
         ]
         free = allocator.swa_attn_allocator.get_all_free_pages()
         _assert_partition("SWA", engine.capacity.window, free, torch.cat([cached, *own]))
@@ -162,10 +161,6 @@ def check_ownership(engine, requests):
     if settings.has_state:
         free = engine.states.slots.free_slots
         _assert_partition("mamba", engine.capacity.state, free, pages["mamba"])
-
-
-def _window_floor(kv):
-    return kv.swa_evict_floor if BEFORE_1_0 else kv.window_evict_floor
 
 
 def _assert_counts(engine, pages):

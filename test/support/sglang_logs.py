@@ -2,7 +2,6 @@
 
 import asyncio
 import tempfile
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,10 +9,7 @@ from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.observability.request_metrics_exporter import FileRequestMetricsExporter
 
 from support.logs import chat_request
-from support.release import BEFORE_1_0
-
-_PACKAGE = "sglang.srt.utils" if BEFORE_1_0 else "sglang.srt.observability"
-RequestLogger = import_module(f"{_PACKAGE}.request_logger").RequestLogger
+from support.sglang_api import request_logger
 
 
 def request(**fields):
@@ -43,7 +39,7 @@ def serve(logger, call, **prompt):
 def log_lines(write, form="json", level=3):
     """What `write(logger)` logs."""
     with tempfile.TemporaryDirectory() as folder:
-        logger = RequestLogger(True, level, form, [folder])
+        logger = request_logger.RequestLogger(True, level, form, [folder])
         write(logger)
         for handler in logger.targets[0].handlers:
             handler.close()

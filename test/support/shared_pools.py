@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
 
-from support.release import BEFORE_1_0
+from support.capabilities import TELLS_SHARED_POOLS_OF_EACH_COPY
+from support.sglang_api import page_tables
 from unified_cache.replay.release import release
 
 
@@ -24,8 +25,8 @@ def copies_on_cpu():
 
 
 def hold_still_during_copies(engine):
-    """As the scheduler of 0.5.23 does. On 1.0.1 the controller tells the pools of each copy."""
-    if BEFORE_1_0 and (controller := engine.cache.cache_controller):
+    """As the scheduler does, unless the controller tells the pools of each copy."""
+    if not TELLS_SHARED_POOLS_OF_EACH_COPY and (controller := engine.cache.cache_controller):
         busy = controller.has_inflight_device_transfers
         engine.allocator.set_host_transfer_move_gate(lambda: not busy())
 
@@ -41,18 +42,14 @@ def pools_of(engine):
     return pools
 
 
-def _tables(pool):
-    return pool if BEFORE_1_0 else pool.ids
-
-
 def places(pool):
     """For each virtual page, where it lies, or -1. The table is live."""
-    return _tables(pool).virtual_to_physical.numpy()
+    return page_tables(pool).virtual_to_physical.numpy()
 
 
 def check_owners(name, pool, held):
     """The virtual pages `held` are all that the pool has placed, and each has a place to itself."""
-    where, back = places(pool), _tables(pool).physical_to_virtual.numpy()
+    where, back = places(pool), page_tables(pool).physical_to_virtual.numpy()
     placed = np.flatnonzero(where[1:] >= 0) + 1  # page 0 is for padding
     complaint = f"{name} pages are lost, or owned twice"
     assert np.array_equal(np.sort(held), placed), f"{complaint}: {held} held, {placed} placed"

@@ -14,13 +14,13 @@ from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from support import shared_pools
+from support.capabilities import ADMITS_HYBRIDS_BY_EACH_POOLS_SHARE, ROUNDS_HYBRID_MEMORY_DOWN
 from support.decode_server import DecodeServer
 from support.engine import Scheduler, open_engine
 from support.hints import check_hints, release, retain, set_clock
 from support.inventory import Text
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.reference import Reference
-from support.release import BEFORE_1_0
 from support.scheduler_oracle import HEAD_DIM, Oracle
 from support.storage import HARMS, harmed, puppet_store, storage_tier
 from unified_cache.cache import reclaim
@@ -81,10 +81,14 @@ def settings_for(
         page, host, sends = 1, None, None
     if shared := shared and shape in HYBRID_SHAPES:  # they waste less, and would seldom be full
         lengths["tokens"] = lengths["tokens"] // 2 + 40
-        if not (BEFORE_1_0 and shape == "swa+mamba"):  # that still admits by each pool's share
+        if not (ADMITS_HYBRIDS_BY_EACH_POOLS_SHARE and shape == "swa+mamba"):
             lengths["window_tokens"] //= 2
-        if not BEFORE_1_0 and shape == "swa+mamba" and lengths["window"] == max(CHOICES["window"]):
-            # It rounds the memory down to 4 KiB, which could not hold the longest request alone.
+        if (
+            ROUNDS_HYBRID_MEMORY_DOWN
+            and shape == "swa+mamba"
+            and lengths["window"] == max(CHOICES["window"])
+        ):
+            # What is left after the rounding could not hold the longest request alone.
             lengths["tokens"] = max(CHOICES["tokens"]) // 2 + 40
     if "mamba" in shape and strategy == "no_buffer":
         page = 1

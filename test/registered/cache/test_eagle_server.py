@@ -4,9 +4,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import sglang
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SHARES_A_SESSIONS_HISTORY, needs
 from support.drafts import CHAIN, accepted_per_step, verify_steps
 from support.kl import OUR_CACHE
 from support.kv_events import assert_knows_the_cache, subscribe
@@ -90,7 +90,7 @@ def test_a_streaming_session_drops_the_tokens_accepted_past_its_turn(served):
             assert turn.reply.cached_tokens == max(before - 1, 0)
 
 
-@pytest.mark.skipif(sglang.__version__.startswith("0."), reason="share_history is new in 1.0")
+@needs(SHARES_A_SESSIONS_HISTORY)
 def test_a_streaming_session_can_share_every_turn(served):
     served.client.flush()
     with streaming_session(served.url, share_history=True) as session:

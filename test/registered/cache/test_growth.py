@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from scripts.footprint import footprint
 from scripts.leaves import LEAF_TOKENS, ONE_LEAF, Leaves, pools_for, store
+from support.capabilities import HAS_CHECKPOINT_LEVELS
 from support.engine import open_engine
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
@@ -132,8 +132,8 @@ def test_fewer_torch_calls_than_stock_and_no_host_read(shape):
 
     ours = torch_calls(policy="adaptive")
     python_core = {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}
-    # By default 1.0.1 keeps no chunk ends of a mamba model, which takes fewer calls than we make.
-    chunk_ends = {CHECKPOINT_LEVEL: 3} if shape == "mamba" and not BEFORE_1_0 else {}
+    # At its default level stock keeps no chunk ends, which takes fewer calls than we make.
+    chunk_ends = {CHECKPOINT_LEVEL: 3} if shape == "mamba" and HAS_CHECKPOINT_LEVELS else {}
     stock = torch_calls(backend=None, environment=python_core, server_args=chunk_ends)
     assert 0 < len(ours) < len(stock)
     assert not HOST_READS.intersection(ours)

@@ -6,8 +6,8 @@ import pytest
 from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.engine import FINISH_ABORT
 from support.scheduler import follow_up, serving, text
+from support.sglang_api import req_types
 from unified_cache.replay import decoding
 from unified_cache.replay.settings import SHAPES
 
@@ -65,7 +65,7 @@ def test_a_retracted_turn_is_over_only_if_it_is_being_aborted(aborted):
         turn = second_turn(server)
         session = turn.req.session
         session._inflight = True  # as the server's own way to make a request leaves it
-        turn.req.to_finish = FINISH_ABORT() if aborted else None
+        turn.req.to_finish = req_types.FINISH_ABORT() if aborted else None
         server.retract(turn)
         assert session._inflight is not aborted
         server.abort(turn)

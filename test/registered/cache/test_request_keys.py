@@ -9,22 +9,17 @@ import torch
 from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimodalTokens
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import HAS_BIDIRECTIONAL_PREFIXES, SERVES_UNLIMITED_OCR, needs
 from support.scheduler import serving, text
+from support.sglang_api import req_types
 from unified_cache.engine import salts
 from unified_cache.replay.hooks import Model
-
-if BEFORE_1_0:
-    from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalInputs
-else:
-    from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalInputs
 
 register_cpu_ci(est_time=15, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 IMAGE_TOKEN = 149_999
 MODELS = {"eagle": {"shape": "swa", "eagle": True}, "hybrid": {"shape": "swa+mamba", "page": 16}}
-from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
@@ -36,9 +31,11 @@ def server(request, policy):
 def ask_about(server, head, pixels, tail, tokens=100):
     """Serve a prompt with an image, padded and keyed as the scheduler does it."""
     span = [(len(head), len(head) + tokens - 1)]
-    image = MultimodalDataItem(modality=Modality.IMAGE, feature=torch.tensor(pixels), offsets=span)
+    image = req_types.MultimodalDataItem(
+        modality=req_types.Modality.IMAGE, feature=torch.tensor(pixels), offsets=span
+    )
     image.set_pad_value()
-    media = MultimodalInputs(mm_items=[image], im_token_id=IMAGE_TOKEN)
+    media = req_types.MultimodalInputs(mm_items=[image], im_token_id=IMAGE_TOKEN)
     prompt = array("q", [*head, *[IMAGE_TOKEN] * tokens, *tail])
     padding = MultiModalityDataPaddingPatternMultimodalTokens()
     request = server.submit(padding.pad_input_tokens(prompt, media))
@@ -61,7 +58,7 @@ def test_an_image_is_reused_and_another_is_not_taken_for_it(server, tokens):
     assert ask_about(server, head, [1.0], tail + text(5), tokens).hit >= 192
 
 
-@from_1_0
+@needs(HAS_BIDIRECTIONAL_PREFIXES)
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
 def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, policy):
     with serving(policy=policy, shape=shape, chunk=512) as server:
@@ -71,7 +68,7 @@ def test_nothing_is_stored_past_tokens_that_attend_to_later_ones(shape, policy):
         assert server.engine.used().full == 128
 
 
-@from_1_0
+@needs(SERVES_UNLIMITED_OCR)
 def test_unlimited_ocr_keeps_a_windows_tail_and_lends_it_to_the_next():
     """SGLang launches this model with the radix cache disabled, whichever back end is named.
 

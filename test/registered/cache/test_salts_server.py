@@ -17,10 +17,10 @@ import tokenizers
 import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import HAS_GRPC_SERVER
 from support.kl import OUR_CACHE
 from support.logs import TEMPLATE
 from support.operations import eventually
-from support.release import BEFORE_1_0
 from unified_cache.cpu import server as cpu_server
 from unified_cache.cpu.ports import free_port
 
@@ -125,7 +125,7 @@ def test_routes_that_generate_on_several_tokenizer_workers(tmp_path):
 
 def test_routes_that_embed(tmp_path):
     port, classifier = free_port(), transformers.Qwen2ForSequenceClassification
-    flags = ["--grpc-port", str(port)] if BEFORE_1_0 else []  # 1.0.1 has no gRPC server of its own
+    flags = ["--grpc-port", str(port)] if HAS_GRPC_SERVER else []
     with serving(tmp_path, classifier, "--is-embedding", *flags) as server:
         assert not leaks(server, EMBEDDING)
         if flags:

@@ -5,7 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import HAS_STATE_FREE_DECODE_CACHE, needs
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -78,7 +78,7 @@ def test_a_request_can_ask_not_to_be_stored(shape, policy):
         assert server.engine.used() == (0, 0, 0)
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
+@needs(HAS_STATE_FREE_DECODE_CACHE)
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_decode_worker_can_cache_kv_without_states(shared, policy):
     decode = {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True}

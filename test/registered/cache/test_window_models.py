@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
+from support.sglang_api import WINDOW_FLOOR
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -30,7 +30,7 @@ def test_a_pure_swa_model_stores_no_output_whose_start_was_freed(policy):
 def test_a_pure_swa_model_that_keeps_its_whole_prompt_stores_only_that(policy):
     with serving(policy=policy, shape="pure-swa") as server:
         first = server.submit(text(100), 20)
-        setattr(first.req.kv, "swa_evict_floor" if BEFORE_1_0 else "window_evict_floor", 100)
+        setattr(first.req.kv, WINDOW_FLOOR, 100)
         server.run()
         assert server.serve(follow_up(first)).hit == 100
 

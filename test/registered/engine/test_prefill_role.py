@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT, needs
 from support.prefill_server import Sends
-from support.release import BEFORE_1_0
 from support.scheduler import serving, text
 from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.replay.host import host_tier
@@ -97,7 +97,7 @@ def test_a_prompt_that_ends_just_past_a_chunk_without_a_checkpoint_still_gets_on
         assert server.cached(prompt) == 256
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="only 1.0 sends this early")
+@needs(SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_duplicates_that_a_pipeline_stage_is_sending_are_freed_afterwards(shape):
     with prefill_server(early=True, shape=shape) as server:

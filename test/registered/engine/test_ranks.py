@@ -15,8 +15,8 @@ import torch
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch import distributed
 
+from support.capabilities import LEAVES_PIPELINE_SENDS_UNPROFILED, needs
 from support.hints import outcomes, release, retain, set_clock
-from support.release import BEFORE_1_0
 from support.scheduler import serving
 from support.storage import serving_with_puppet
 from unified_cache.replay import engine
@@ -178,7 +178,7 @@ def test_without_agreement_they_would_not(tmp_path, script):
     assert first[0] != second[0]
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 profiles all of its pipeline sends")
+@needs(LEAVES_PIPELINE_SENDS_UNPROFILED)
 def test_a_send_that_may_outlast_the_profiler_is_not_profiled(tmp_path):
     first, second = run_both(tmp_path, "pp", "write_through", profile)
     assert "recv" in second

@@ -7,9 +7,13 @@ from dataclasses import replace
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import (
+    HAS_STATE_FREE_DECODE_CACHE,
+    TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS,
+    needs,
+)
 from support.decode_server import DecodeServer
 from support.prefill_server import SWITCHABLE, Sends, switch_role
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
@@ -21,8 +25,10 @@ pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 @contextmanager
 def switchable(role, server_args=(), **settings):
-    # What 1.0.1 tells a cache that starts on a decode server. The model does need its windows.
-    gates = BEFORE_1_0 or role != "decode" or settings["page"] == 1
+    # What SGLang tells a cache that starts on a decode server. The model does need its windows.
+    gates = not (
+        TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS and role == "decode" and settings["page"] > 1
+    )
     server_args = SWITCHABLE | {"disaggregation_mode": role} | dict(server_args)
     with serving(policy=None, server_args=server_args, window_gates=gates, **settings) as server:
         server.model.settings = replace(server.engine.settings, window_gates=True)
@@ -77,7 +83,7 @@ def test_nothing_is_cached_once_the_server_decodes_without_its_cache_enabled(sha
         assert [server.serve([*prompt, *text(1)]).hit for _ in range(2)] == [0, 512]
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
+@needs(HAS_STATE_FREE_DECODE_CACHE)
 def test_a_tree_without_states_cannot_change_its_role():
     stateless = {"SGLANG_DECODE_STATE_FREE_RADIX": "1"}
     with (

@@ -12,7 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import shared_pools
-from support.release import BEFORE_1_0
+from support.capabilities import HAS_SEVERAL_WINDOW_POOLS, OVERADMITS_ON_SHARED_MEMORY, needs
 from support.scheduler import follow_up, serving, text
 from unified_cache.engine.hooks import require_hook
 from unified_cache.replay import pools as replay_pools
@@ -31,7 +31,6 @@ MODELS = {
     "hybrid": {"shape": "swa+mamba", "page": 16},
     "hybrid-lazy": {"shape": "swa+mamba", "strategy": "extra_buffer_lazy"},
 }
-from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 has one window pool at most")
 
 
 @pytest.fixture(params=MODELS.values(), ids=MODELS)
@@ -112,7 +111,10 @@ def test_a_window_moves_onto_slots_that_another_request_has_locked(shape, policy
 
 
 STOCK_STOPS = pytest.mark.xfail(
-    BEFORE_1_0, reason="it admits too much", strict=True, raises=(ValueError, AssertionError)
+    OVERADMITS_ON_SHARED_MEMORY,
+    reason="it admits too much",
+    strict=True,
+    raises=(ValueError, AssertionError),
 )
 
 
@@ -128,7 +130,7 @@ def test_a_last_chunk_that_is_cut_short_lets_no_other_prefill_be_chunked(cache):
         running.req.sampling_params.max_new_tokens = 1300  # until it has had to retract
         newcomer = server.submit(text(100))
         assert server.prefill() == [long]
-        assert server.chunked is (long if BEFORE_1_0 else None)  # 1.0.1 does not cut it
+        assert server.chunked is (long if OVERADMITS_ON_SHARED_MEMORY else None)
         server.abort(running)
         server.run()
         assert long.remaining == newcomer.remaining == 0
@@ -146,7 +148,7 @@ def test_a_prefill_is_admitted_only_with_room_for_its_tracking_slots(cache, larg
             assert [request.remaining for request in requests] == [0] * 4
 
 
-@from_1_0
+@needs(HAS_SEVERAL_WINDOW_POOLS)
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 @pytest.mark.parametrize("page", [1, 16])
 def test_random_conversations_with_several_window_pools(shape, page):
@@ -154,7 +156,7 @@ def test_random_conversations_with_several_window_pools(shape, page):
         assert sum(bool(request.hit) for request in server.converse()) >= 10
 
 
-@from_1_0
+@needs(HAS_SEVERAL_WINDOW_POOLS)
 def test_each_window_pool_keeps_its_own_length(policy):
     with serving(policy=policy, shared=True, shape="swa+mamba", more_windows=(96,)) as server:
         first = server.serve(text(200))
@@ -177,7 +179,9 @@ def copies_on_cpu():
         {"shape": "swa"},
         {"shape": "mamba"},
         {"shape": "swa+mamba"},
-        pytest.param({"shape": "swa+mamba", "more_windows": (96,)}, marks=from_1_0),
+        pytest.param(
+            {"shape": "swa+mamba", "more_windows": (96,)}, marks=needs(HAS_SEVERAL_WINDOW_POOLS)
+        ),
     ],
     ids=["swa", "mamba", "hybrid", "two-windows"],
 )
@@ -220,7 +224,7 @@ def test_a_load_leaves_its_batch_the_states_that_it_was_admitted_with(slow_host)
         assert server.cached(first.prompt) == 0
         turn = server.submit(follow_up(first), 2)
         batch = [turn, *(server.submit(text(20), 2) for _ in range(3))]
-        assert server.prefill() == (batch if BEFORE_1_0 else batch[:3])  # 1.0.1 admits fewer
+        assert server.prefill() == (batch if OVERADMITS_ON_SHARED_MEMORY else batch[:3])
         assert turn.req.host_loaded_length == 256
 
 
@@ -239,7 +243,7 @@ def test_copies_leave_room_for_crowds_of_long_and_short_prompts(slow_host):
     assert any(request.req.host_loaded_length for request in requests)
 
 
-@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0.1 needs none of these hooks")
+@needs(OVERADMITS_ON_SHARED_MEMORY)
 @pytest.mark.parametrize("module", ["chunks", "shared_admission", "shared_copies"])
 def test_shared_memory_is_refused_without_a_hook_that_it_needs(module, slow_host, monkeypatch):
     def not_placed(*arguments):

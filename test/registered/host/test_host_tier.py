@@ -10,8 +10,8 @@ from sglang.srt.mem_cache.base_prefix_cache import InitLoadBackParams
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import WRITES_BACK_WITHOUT_WAITING
 from support.host import serving_with_host
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.core.tree.slots import Borrowed
 from unified_cache.core.tree.tier import Tier
@@ -326,8 +326,6 @@ def test_a_write_back_that_finds_no_room_leaves_no_point_that_cannot_be_loaded(r
 
 
 def test_the_scheduler_waits_for_a_write_back_only_where_stocks_does(shape):
-    """SGLang 1.0.1 has the device's streams wait instead."""
-
     def unfinished(backend):
         settings = POOLS | {"shape": shape, "server_args": host_tier("write_back")}
         with serving(policy=None, backend=backend, **settings) as server:
@@ -340,7 +338,7 @@ def test_the_scheduler_waits_for_a_write_back_only_where_stocks_does(shape):
             server.flush()
         return copies > 0
 
-    assert unfinished(None) <= unfinished(BACKEND) == (not BEFORE_1_0)
+    assert unfinished(None) <= unfinished(BACKEND) == WRITES_BACK_WITHOUT_WAITING
 
 
 def test_ranks_exchange_no_message_while_no_copy_is_under_way(monkeypatch):

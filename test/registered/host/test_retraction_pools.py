@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING, needs
 from support.decode_server import HOST_POOL, decode_server
-from support.release import BEFORE_1_0
 from support.scheduler import serving, text
 from unified_cache.cpu import hicache
 from unified_cache.replay import pools
@@ -109,7 +109,7 @@ def test_an_indexer_with_keys_outside_the_slots_is_refused(kv_pool, shape):
         pass
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 waits for every backup")
+@needs(COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING)
 def test_a_backup_is_waited_for_and_the_log_says_so(caplog):
     with decode_server(server_args=HOST_POOL | {"disable_overlap_schedule": False}) as server:
         # None of SGLang's own allocators says so yet, but a platform's may.

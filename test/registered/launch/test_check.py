@@ -11,10 +11,16 @@ import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
+from support.capabilities import (
+    ACCEPTS_A_SCHEDULE_POLICY_THAT_IT_LACKS,
+    KEEPS_A_STATE_FOR_EACH_DRAFT_TOKEN,
+    SHARES_PAGES_WITH_A_DRAFT_OF_ANOTHER_DTYPE,
+    STORES_SHARED_PAGES_WHOLE,
+    by_release,
+)
 from support.checking import check, findings
 from support.commands import ROOT
 from support.refused import BACKUP, CASES, DECODE, HOST, STORE
-from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.launch.features import SWITCHES
 from unified_cache.launch.line import Line
@@ -121,8 +127,8 @@ def test_a_store_is_refused_for_keys_and_values_of_different_widths(tmp_path, wi
     assert reasons(uneven, HOST) == reasons(window, STORE) == []
     (reason,) = reasons(uneven, STORE)
     assert "this model's keys and values differ in width" in reason
-    # 1.0.1 keeps the pages of shared memory whole for that back end.
-    assert reasons(uneven, f"{STORE} --enable-unified-memory") == [reason] * BEFORE_1_0
+    on_shared_memory = reasons(uneven, f"{STORE} --enable-unified-memory")
+    assert on_shared_memory == ([] if STORES_SHARED_PAGES_WHOLE else [reason])
     draft = configs.draft_model(tmp_path / "draft", 64, v_head_dim=32)
     drafts = f"--speculative-algorithm EAGLE --speculative-draft-model-path {draft}"
     (reason,) = reasons(window, f"{STORE} {drafts}")
@@ -142,7 +148,8 @@ def test_a_store_is_refused_for_block_scaled_kv(state):
         ("--use-ray --disable-radix-cache", "--use-ray is not supported"),
         ("SGLANG_PLUGINS=another", "Add unified_cache"),
         (f"{DECODE} {HOST}", "incompatible with --enable-hierarchical-cache"),
-        *[("--schedule-policy priority", "does not implement it")] * BEFORE_1_0,
+        *[("--schedule-policy priority", "does not implement it")]
+        * ACCEPTS_A_SCHEDULE_POLICY_THAT_IT_LACKS,
     ],
 )
 def test_what_would_stop_a_server_after_it_has_loaded_the_weights(window, line, named):
@@ -217,8 +224,8 @@ def test_drafts_take_memory_and_stages_share_the_layers(state):
 
     state_in_tokens = findings("--model-path", state)["bytes"]["state"] / 4096
     drafted = pools(f"{DRAFTS} --speculative-eagle-topk 1")
-    # SGLang 1.0.1 keeps no state for each guess on this model.
-    scratch = 4 * drafted["max_running_requests"] * state_in_tokens if BEFORE_1_0 else 0
+    draft_states = 4 if KEEPS_A_STATE_FOR_EACH_DRAFT_TOKEN else 0
+    scratch = draft_states * drafted["max_running_requests"] * state_in_tokens
     assert drafted["tokens"] < pools("")["tokens"] - scratch
     assert pools("--pp-size 2")["tokens"] > pools("")["tokens"]
 
@@ -286,9 +293,8 @@ def test_shared_memory_is_neither_passed_nor_advised_where_the_pools_cannot_be_b
     plain, shared = findings(*line), findings(*line, "--enable-unified-memory")
     assert plain["verdict"] == "works"
     is_advised = any("--enable-unified-memory" in note for note in plain["notes"])
-    # Only 1.0 can keep a draft of another dtype in the target's pages.
     assert (is_advised, shared["verdict"]) == (
-        (False, "refused") if BEFORE_1_0 else (True, "works")
+        (True, "works") if SHARES_PAGES_WITH_A_DRAFT_OF_ANOTHER_DTYPE else (False, "refused")
     )
 
 
@@ -326,7 +332,8 @@ AS_EVIDENCE = {"Yes": "server", "Yes*": "in process"}
 def entries(text):
     """What the manual's rows with that text say of the installed release."""
     rows = (line.split(" | ") for line in PAGE.splitlines() if line[:2] == "| " and text in line)
-    return {AS_EVIDENCE.get(row[1 if BEFORE_1_0 else 2]) for row in rows if len(row) > 3}
+    column = by_release({"0.5.23": 1, "1.0.1": 2})
+    return {AS_EVIDENCE.get(row[column]) for row in rows if len(row) > 3}
 
 
 @pytest.mark.parametrize(("name", "flags", "row"), EVIDENCE)

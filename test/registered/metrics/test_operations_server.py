@@ -11,10 +11,10 @@ import psutil
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.kl import OUR_CACHE
 from support.kv_events import assert_knows_the_cache, subscribe
 from support.operations import call, read_metrics, streaming_session, text
-from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer
@@ -47,8 +47,8 @@ def served(worker):
 
 
 def at_end(length):
-    """Where a new server's prompt can be resumed. On 0.5.23 its one state keeps a margin."""
-    return (length - 16 * BEFORE_1_0) // PAGE * PAGE
+    """Where a new server's prompt can be resumed. If it has one state, that keeps a margin."""
+    return (length if SPLITS_PREFILL_AT_A_FORK else length - 16) // PAGE * PAGE
 
 
 def exactly(client, prompt, reply_length=1):

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
+from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
 from support.checking import findings
-from support.release import BEFORE_1_0
 from support.traces import conversations, long_prompts, row, write_trace
 from unified_cache.launch.line import Line
 from unified_cache.launch.replicas import one_replica, usual_concurrency
@@ -158,7 +158,7 @@ def test_a_plan_is_made_though_stock_runs_out_of_shared_memory(run, tmp_path):
     found = answer(run("plan", "--memory 200MiB --concurrency 12 --json", line))
     assert (found["shared"]["failure"], found["stock_at_shared"]["hit_rate"]) == (None, None)
     is_said = "would have stopped with stock (shared)" in " ".join(found["notes"])
-    assert found["stock_at_shared"]["stopped"] == is_said == BEFORE_1_0
+    assert found["stock_at_shared"]["stopped"] == is_said == OVERADMITS_ON_SHARED_MEMORY
 
 
 def trial(flags, computed, room=8):

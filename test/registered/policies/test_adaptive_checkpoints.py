@@ -10,8 +10,8 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.host import serving_with_host
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from support.traffic import make_lru_miss
 from unified_cache.core.tree.node import Kind
@@ -56,7 +56,7 @@ def test_a_fork_yields_to_a_needed_prompt_end_but_gets_its_state_in_the_end(repl
         drop_replies(server, 30 * replies_dropped)
         shared = text(128)
         hits = [server.serve(shared + text(800)).hit for _ in range(16)]
-        assert hits[2] == (0 if BEFORE_1_0 and replies_dropped else 128)
+        assert hits[2] == (0 if replies_dropped and not SPLITS_PREFILL_AT_A_FORK else 128)
         assert hits[-1] == 128
 
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import HAS_CHECKPOINT_LEVELS
 from support.kl import OUR_CACHE
-from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -34,7 +34,7 @@ def share_reused(*flags):
 
 
 def test_the_default_policy_gets_more_cached_tokens_with_exact_outputs():
-    gain = 1.3 if BEFORE_1_0 else 1.1  # stock 1.0.1 keeps no chunk ends, so it wastes fewer states
+    gain = 1.1 if HAS_CHECKPOINT_LEVELS else 1.3  # stock then wastes no states on chunk ends
     assert share_reused(*OUR_CACHE) > gain * share_reused()
 
 

@@ -7,9 +7,9 @@ import pytest
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC
 from support.decode_server import decode_server
 from support.host import serving_with_host
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from unified_cache.cache import reclaim
 from unified_cache.core.tree import slots
@@ -95,7 +95,7 @@ def test_nothing_waits_on_a_decode_server(shape):
 
 def test_nothing_waits_in_shared_memory(shape):
     with full_server(shape=shape, shared=True) as server:
-        if BEFORE_1_0:  # as a host load does; 1.0.1 reclaims shared memory by another call
+        if RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC:  # as a host load does
             server.engine.cache.evict_for_alloc(EvictParams(num_tokens=1))
         server.serve(text(600), 10)
         assert waiting(server) == (0, 0)

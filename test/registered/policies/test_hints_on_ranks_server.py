@@ -6,13 +6,13 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import LOADS_PLUGINS_IN_TOKENIZER_WORKERS
 from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.disaggregation import disaggregated
 from support.engine import GRANTED
 from support.hints import action, envelope
 from support.kl import OUR_CACHE
 from support.operations import eventually, read_metrics
-from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -85,7 +85,7 @@ def test_ranks_are_exact_while_lifetimes_end(flags):
 
 
 def test_several_tokenizer_workers():
-    # A worker of 0.5.23 loads no plugin, and so could not read the exact model's config.
+    # A worker that loads no plugin could not read the exact model's config.
     flags = [*OUR_CACHE, "--max-total-tokens", 512, "--tokenizer-worker-num", 2]
     with CpuServer("distilbert/distilgpt2", flags, env=SETTINGS) as server:
         client = Client(server.url, timeout=120)
@@ -93,8 +93,12 @@ def test_several_tokenizer_workers():
         for _ in range(4):
             client.generate(range(1, 100), 2)
         eventually(lambda: server.log().count("unified-cache: explain") == 4)
-        assert ("explanations are only in the log" in server.log()) == BEFORE_1_0
-    expected = [None if BEFORE_1_0 else meta["cached_tokens"] for meta in metas]
+        assert (
+            "explanations are only in the log" in server.log()
+        ) != LOADS_PLUGINS_IN_TOKENIZER_WORKERS
+    expected = [
+        meta["cached_tokens"] if LOADS_PLUGINS_IN_TOKENIZER_WORKERS else None for meta in metas
+    ]
     assert [meta.get("unified_cache", {}).get("hit_tokens") for meta in metas] == expected
 
 

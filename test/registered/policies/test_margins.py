@@ -5,7 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.scheduler import TRACK_INTERVAL, serving, text
 from support.traffic import traffic
 
@@ -51,8 +51,7 @@ def hits_of_second_turns(server, count, dropped):
 def test_a_state_keeps_a_margin_only_while_next_turns_need_one():
     with traffic(None, shape="mamba", chunk=1024, tokens=1 << 16, states=512) as server:
         whole = hits_of_second_turns(server, 40, dropped=0)
-        # SGLang 1.0.1 takes a state at the prompt's end as well.
-        assert (whole[0], set(whole[4:])) == (192 if BEFORE_1_0 else 256, {256})
+        assert (whole[0], set(whole[4:])) == (256 if SPLITS_PREFILL_AT_A_FORK else 192, {256})
         rewritten = hits_of_second_turns(server, 40, dropped=5)
         assert (rewritten[0], set(rewritten[2:])) == (0, {192})
 

@@ -7,14 +7,18 @@ import pytest
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import (
+    HAS_CHECKPOINT_LEVELS,
+    HAS_JOINT_LRU_POLICY,
+    HAS_STATE_COST_POLICY,
+    needs,
+)
 from support.scheduler import follow_up, serving, text
 from unified_cache.names import BACKEND
 from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=20, suite="unit")
 
-from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="new in SGLang 1.0.1")
 ORDERS = {
     "lfu": ("lfu", None),
     "slru": ("slru", None),
@@ -102,7 +106,7 @@ def states_while_evicting(backend, options):
         return order
 
 
-@from_1_0
+@needs(HAS_STATE_COST_POLICY)
 @pytest.mark.parametrize("options", [None, {"d": 0, "e": 1}])
 def test_state_cost_victims_are_those_of_stock(options):
     ours = states_while_evicting(BACKEND, options)
@@ -110,7 +114,7 @@ def test_state_cost_victims_are_those_of_stock(options):
     assert ours[0] == {3}
 
 
-@from_1_0
+@needs(HAS_JOINT_LRU_POLICY)
 @pytest.mark.parametrize(("policy", "survives"), [("lru", True), ("joint_lru", False)])
 def test_joint_lru_gives_up_an_old_window_before_newer_kv(policy, survives):
     pools = {"shared": True, "tokens": 1024, "window_tokens": 512, "window": 64, "page": 16}
@@ -157,7 +161,7 @@ def test_a_cap_spares_forks(policy):
 EVERY_FIELD = "_radix_eviction_policy_explicitly_set=False"  # as in Engine(**asdict(arguments))
 
 
-@from_1_0
+@needs(HAS_CHECKPOINT_LEVELS)
 @pytest.mark.parametrize(
     ("level", "command", "capped"),
     [

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import HAS_CHECKPOINT_LEVELS
 from support.commands import ROOT
-from support.release import BEFORE_1_0
 from support.traces import conversations, write_trace
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import SHAPES, Settings
@@ -147,7 +147,7 @@ def test_stock_keeps_the_states_of_chunks_only_at_level_3(tmp_path):
     first = next(conversations(1, 1))
     trace = write_trace(tmp_path, [first, {**first, "hash_ids": [0, 1, 99]}])
     flags = "--shape", "mamba", "--chunk", "512", "--only", "stock", "--stock-checkpoint-level"
-    if BEFORE_1_0:
+    if not HAS_CHECKPOINT_LEVELS:
         assert "has no checkpoint levels" in replay(trace, *flags, "3").stderr
     else:
         hits = [report(trace, *flags, level)["caches"]["stock"]["hit_tokens"] for level in "23"]

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
-from support.release import BEFORE_1_0
+from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
 from support.traces import conversations, long_prompts, row, write_trace
 from unified_cache.tools.cli import main
 
@@ -123,14 +123,18 @@ def test_our_result_stands_when_a_request_is_too_long_for_stock(replay, tmp_path
 
 
 def test_our_result_stands_when_stock_runs_out_of_shared_memory(replay, tmp_path):
-    """On 0.5.23 it admits too much. On 1.0.1 its table of requests takes the memory."""
+    """Either it admits too much, or its table of requests takes the memory."""
     write_trace(tmp_path, long_prompts())
     flags = "--enable-unified-memory --chunked-prefill-size 4096"
     result = replay("state", "--memory 200MiB --concurrency 12 --json", flags)
     assert result.exit_code == 0, result.stderr
     found = json.loads(result.stdout)
     assert (list(found["caches"]), list(found["failures"])) == (["unified-cache"], ["stock"])
-    said = "stock would have stopped: SGLang has" if BEFORE_1_0 else "stock has no result"
+    said = (
+        "stock would have stopped: SGLang has"
+        if OVERADMITS_ON_SHARED_MEMORY
+        else "stock has no result"
+    )
     assert found["failures"]["stock"].startswith(said)
 
 

@@ -10,8 +10,11 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import scheduler_oracle
+from support.capabilities import (
+    KEEPS_A_STATE_FROM_PAST_A_SESSIONS_TURN,
+    SKIPS_A_LEADING_MAMBA_LAYER_IN_A_LOAD,
+)
 from support.decode_batch import DecodeBatch, decode_with_overlap
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, serving, text
 from support.speculation import EAGLE, open_a_streaming_session
 from unified_cache.replay import pools
@@ -85,7 +88,7 @@ def test_stock_is_right_if_the_guess_was_accepted(shape):
     assert next_turns_hit({"policy": None, "backend": None}, shape, past_the_end=3) == 110
 
 
-@on_both_caches(1, "a wrong state", when=BEFORE_1_0)
+@on_both_caches(1, "a wrong state", when=KEEPS_A_STATE_FROM_PAST_A_SESSIONS_TURN)
 def test_a_streaming_session_keeps_a_state_from_past_its_turn(cache):
     assert next_turns_hit(cache, "swa+mamba", past_the_end=3) == 64
 
@@ -97,7 +100,7 @@ def mamba_layer_first(monkeypatch):
         monkeypatch.setattr(module, "FULL_LAYER", 2)
 
 
-@on_both_caches(1, "a wrong state", when=not BEFORE_1_0)
+@on_both_caches(1, "a wrong state", when=SKIPS_A_LEADING_MAMBA_LAYER_IN_A_LOAD)
 @pytest.mark.usefixtures("mamba_layer_first")
 def test_a_host_load_skips_a_leading_mamba_layer(cache):
     with serving(**cache, shape="swa+mamba", page=16, server_args=host_tier()) as server:

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import script
-from support.release import BEFORE_1_0
 from support.scheduler import text
 from support.traces import conversations, write_trace
 from support.traffic import make_lru_miss, traffic
@@ -110,8 +110,8 @@ def most_chunks_of_a_long_prompt_get_no_checkpoint(server):
 
 @sign("fork-or-prompt-end", chunk=1024)
 def a_fork_yields_to_a_prompt_end_that_is_needed(server):
-    if not BEFORE_1_0:
-        pytest.skip("1.0 takes both states, so the policy is never asked")
+    if SPLITS_PREFILL_AT_A_FORK:
+        pytest.skip("SGLang takes both states, so the policy is never asked")
     drop_replies(server)
     shared = text(128)
     return [server.serve(shared + text(800)).hit for _ in range(3)][-1] == 0

@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import CHARGES_POOLS_FOR_THE_REQUEST_TABLE, needs
 from support.crowding import HOST_TIER
 from support.kl import OUR_CACHE
 from support.oracles import assert_matches_exact_model
-from support.release import BEFORE_1_0
 from support.traces import row, write_trace
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
@@ -113,7 +113,7 @@ def test_a_crowd_is_told_how_to_run_more():
     assert f"--max-running-requests {2 * room}" in server.log()
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 does not charge the pools for the table")
+@needs(CHARGES_POOLS_FOR_THE_REQUEST_TABLE)
 def test_shared_memory_gets_a_smaller_table_and_a_crowd_is_told():
     model, flags = ExactModel("MF", mamba_chunk_size=64), [*FLAGS, "--enable-unified-memory"]
     with CpuServer(model, [*flags, *OUR_CACHE], memory=128 << 20) as server:

@@ -12,7 +12,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import configs
-from support.release import BEFORE_1_0
+from support.capabilities import CHARGES_POOLS_FOR_THE_REQUEST_TABLE, needs
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pools import size_pools
 from unified_cache.launch.server import launched
@@ -120,7 +120,7 @@ def test_shared_memory_raises_no_alarm(start, model):
     assert "share one memory" in start.log
 
 
-@pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 does not charge the pools for the table")
+@needs(CHARGES_POOLS_FOR_THE_REQUEST_TABLE)
 def test_a_table_of_long_rows_leaves_shared_memory_to_the_pools(start, monkeypatch):
     stock, ours = start("long", SHARED, None), start("long", SHARED)
     assert stock.rows > 2000

@@ -12,7 +12,14 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import (
+    COPIES_HND_PAGES_TO_THE_HOST,
+    HAS_HOST_ONLY_CHECKPOINTS,
+    HAS_SHARDED_CONTEXT_PARALLEL_LAYOUT,
+    HAS_STORAGE_KEY_SCHEMES,
+    SERVES_DEEPSEEK_V4_1,
+    needs,
+)
 from support.scheduler import serving, text
 from unified_cache import plugin
 from unified_cache.names import BACKEND
@@ -26,7 +33,6 @@ register_cpu_ci(est_time=15, suite="unit")
 
 HOST = {"enable_hierarchical_cache": True}
 BACKUP = {"disaggregation_decode_retraction_backup": "host_pool"}
-from_1_0 = pytest.mark.skipif(BEFORE_1_0, reason="SGLang 0.5.23 has no such setting")
 
 
 def assert_refused(feature, **settings):
@@ -61,7 +67,7 @@ def test_a_store_that_cannot_hold_our_objects(name):
         ("dcp_size", 2),
         ("enable_kv_cache_sharding", True),
         ("disaggregation_decode_enable_offload_kvcache", True),
-        pytest.param("hicache_storage_key_scheme", "unified", marks=from_1_0),
+        pytest.param("hicache_storage_key_scheme", "unified", marks=needs(HAS_STORAGE_KEY_SCHEMES)),
     ],
 )
 def test_what_a_store_cannot_be_used_with(name, value):
@@ -100,7 +106,7 @@ def test_ray_is_refused_before_any_worker_starts():
         runtime_context.restore_context(before)
 
 
-@pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0.1 can copy such pages")
+@pytest.mark.skipif(COPIES_HND_PAGES_TO_THE_HOST, reason="SGLang can copy such pages")
 def test_hnd_pages_on_the_host():
     environment = {"SGLANG_USE_HND_KVCACHE": "1"}
     feature = "SGLANG_USE_HND_KVCACHE with host pools"
@@ -119,20 +125,20 @@ def test_recurrent_states_on_mlx(monkeypatch):
 
 def test_the_c128_sidecar(monkeypatch):
     monkeypatch.setattr(ReqToTokenPool, "req_to_c128_sidecar", object(), raising=False)
-    if not BEFORE_1_0:
+    if SERVES_DEEPSEEK_V4_1:
         with serving(policy=None, shape="swa") as server:  # V4.1 has the table, but no such layer
             assert server.serve(text(10)).hit == 0
     monkeypatch.setattr(MODEL_CONFIG, "compress_ratios", [4, 128], raising=False)
     assert_refused("DeepSeek V4 on an NPU", shape="swa")
 
 
-@from_1_0
+@needs(HAS_HOST_ONLY_CHECKPOINTS)
 def test_host_only_checkpoints():
     switch = "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT"
     assert_refused(switch, shape="mamba", environment={switch: "1"}, server_args=HOST)
 
 
-@from_1_0
+@needs(HAS_SHARDED_CONTEXT_PARALLEL_LAYOUT)
 def test_a_sharded_context_parallel_layout(monkeypatch):
     monkeypatch.setattr("unified_cache.releases.v1_0.cache.is_cp_sharded_padded", lambda: True)
     assert_refused("--cp-kv-layout")

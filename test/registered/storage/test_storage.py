@@ -15,7 +15,7 @@ import torch
 from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.release import BEFORE_1_0
+from support.capabilities import ASKS_FOR_STORAGE_HINT_SOURCES
 from support.scheduler import follow_up, text
 from support.storage import FOLDER_VARIABLE, HARMS, files, harm, serving_with_storage, storage_tier
 from unified_cache.replay.settings import SHAPES
@@ -249,7 +249,8 @@ def test_sglang_is_not_handed_the_back_end(tmp_path):
     with serving_with_storage(tmp_path) as server:
         named = server.engine.cache.cache_controller.storage_backend
         assert (type(named).__name__, type(named).__bases__) == ("HiCacheFile", (object,))
-        assert BEFORE_1_0 or server.engine.cache.storage_kv_hint_sources() == []
+        if ASKS_FOR_STORAGE_HINT_SOURCES:
+            assert server.engine.cache.storage_kv_hint_sources() == []
 
 
 # SGLang's routes

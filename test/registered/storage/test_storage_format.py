@@ -12,8 +12,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import storage
+from support.capabilities import by_release
 from support.checkpoints import model_folder, whole_launch
-from support.release import BEFORE_1_0
 from unified_cache.storage.identity.migration import VARIABLE
 
 register_cpu_ci(est_time=5, suite="unit")
@@ -27,9 +27,8 @@ CASES = {
 
 
 def fixture(release=""):
-    name = (
-        f"storage_v1{release and f'_from_{release}'}_sglang_{'0.5' if BEFORE_1_0 else '1.0'}.json"
-    )
+    sglang = by_release({"0.5.23": "0.5", "1.0.1": "1.0"})
+    name = f"storage_v1{release and f'_from_{release}'}_sglang_{sglang}.json"
     return json.loads(Path(storage.__file__).with_name(name).read_text())
 
 

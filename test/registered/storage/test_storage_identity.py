@@ -19,8 +19,8 @@ from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import HAS_FP4_INDEXER_FLAGS
 from support.checkpoints import model_folder, safetensors
-from support.release import BEFORE_1_0
 from support.scheduler import follow_up, text
 from support.storage import files, identity, serving_with_storage
 from unified_cache.settings import StartupError
@@ -287,11 +287,11 @@ def test_settings_that_change_only_the_speed_of_loading_hit(tmp_path, hit):
 
 def test_every_flag_that_is_listed_is_one_of_sglangs():
     """A flag that is misspelt, or that SGLang has renamed, would be left out of the identity."""
-    only_in_1_0 = {"enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
+    indexer_flags = {"enable_fp4_indexer", "enable_dsa_fp4_indexer", "enable_flashindexer"}
     with get_context().override_server_args():
         known = get_context().resolved_server_args_dict()
     assert {*model_files._OTHER_KV, *model_files._PATHS} - known.keys() <= (
-        only_in_1_0 if BEFORE_1_0 else set()
+        set() if HAS_FP4_INDEXER_FLAGS else indexer_flags
     )
 
 

@@ -9,10 +9,10 @@ import time
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import COPIES_HND_PAGES_TO_THE_HOST
 from support.engine import Scheduler, open_engine
 from support.mooncake import ENVIRONMENT, Mooncake, in_private_network
 from support.operations import read_metrics
-from support.release import BEFORE_1_0
 from support.scheduler import SMALL, text
 from support.storage import serving_with_storage, storage_tier
 from support.stores import FLAGS, MODEL, OUR_CACHE, ask, take_turn, wait_for_writes, words
@@ -92,12 +92,14 @@ def test_other_tags_byte_orders_and_a_cleared_or_dead_store_hit_nothing():
     def hit_in_another_order():
         """With no stand-in model, which cannot index such pools."""
         server_args = storage_tier(hicache_storage_backend="mooncake")
-        environment = ENVIRONMENT | {"SGLANG_USE_HND_KVCACHE": "0" if BEFORE_1_0 else "1"}
+        environment = ENVIRONMENT | {
+            "SGLANG_USE_HND_KVCACHE": str(int(COPIES_HND_PAGES_TO_THE_HOST))
+        }
         pools = SMALL | {"shape": "swa", "page": 16}
         with open_engine(
             Settings(server_args=server_args, environment=environment, **pools)
         ) as engine:
-            if BEFORE_1_0:  # it refuses HND, and only a GPU has the host pools that it tags
+            if not COPIES_HND_PAGES_TO_THE_HOST:  # only a GPU has the host pools that SGLang tags
                 pool = engine.cache.host_pool_group.get_entry().host_pool
                 pool.storage_format_tag = "unified-token-major"
             server = Scheduler(engine)

@@ -8,9 +8,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import stale_state
+from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import UNIFIED_CACHE, run
 from support.kl import OUR_CACHE
-from support.release import BEFORE_1_0
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -63,8 +63,8 @@ def test_a_sound_server_passes_and_keeps_what_it_had_cached(server):
         "shared prompt",
         "repeated prompt",
     }
-    # On SGLang 0.5.23 a new server's one state for a prompt keeps a margin.
-    assert client.generate(prompt, 1).cached_tokens == (80 if BEFORE_1_0 else 96)
+    # If a prompt has one state, that keeps a margin on a new server.
+    assert client.generate(prompt, 1).cached_tokens == (96 if SPLITS_PREFILL_AT_A_FORK else 80)
 
 
 def test_a_second_run_starts_cold_and_prints_a_table(server):
