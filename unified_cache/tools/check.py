@@ -1,26 +1,71 @@
-"""What `unified-cache check` prints."""
+"""`unified-cache check`: print what `launch.check` finds out about a launch line.
 
+Modules that import SGLang are imported late, so that --help and bad input need no wait.
+"""
+
+import json
+import sys
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
-import sglang
+import click
 
-from unified_cache.launch.check import STOCK, Findings
-from unified_cache.launch.facts import Facts
-from unified_cache.launch.features import IN_PROCESS, SERVER, UNTESTED
 from unified_cache.launch.gpus import assumed_gpu
-from unified_cache.launch.pools import ServerPools
+from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
-from unified_cache.plan import wording
-from unified_cache.plan.sizes import format_bytes
-from unified_cache.tools.terminal import paragraph, print_table
+from unified_cache.replay.environment import environment
+from unified_cache.tools.shared_options import gpu_option, memory_option
+from unified_cache.tools.terminal import (
+    paragraph,
+    print_table,
+    reporting_errors,
+    sglang_kept_quiet,
+    waiting,
+)
 from unified_cache.traces.trace import printable
 
+if TYPE_CHECKING:
+    from unified_cache.launch.check import Findings
+    from unified_cache.launch.facts import Facts
+    from unified_cache.launch.pools import ServerPools
+
+
 FORMAT_VERSION = 1
-_EVIDENCE = {SERVER: "tested on a server", IN_PROCESS: "tested in process", UNTESTED: "untested"}
 _ON_A_CPU = "Each feature was tested on a CPU, and not in every combination. None has run on a GPU."
 
 
-def as_dict(findings: Findings) -> dict[str, object]:
+@click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@memory_option(required=False)
+@gpu_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- LAUNCH_LINE")
+def check(memory: int | None, as_json: bool, words: tuple[str, ...]) -> None:
+    """Say whether a server would start with this cache and LAUNCH_LINE, and what its cache costs.
+
+    LAUNCH_LINE is SGLang's flags, alone or after `python -m sglang.launch_server` or `sglang
+    serve`. Only the model's config is read: it needs no weights and no GPU.
+
+    Exits with 0 if the line works, with 1 if it is refused, and with 2 on bad input.
+    """
+    with reporting_errors():
+        line = Line.parse(words)
+        with sglang_kept_quiet(), environment(line.variables):
+            with waiting("Loading SGLang"):
+                from unified_cache.launch.check import check_line
+            findings = check_line(line, memory)
+    if as_json:
+        print(json.dumps(_as_dict(findings), indent=2))
+    else:
+        _print_findings(findings)
+    sys.exit(1 if findings.reasons else 0)
+
+
+def _as_dict(findings: "Findings") -> dict[str, object]:
+    """What --json prints."""
+    import sglang
+
+    from unified_cache.launch.check import STOCK
+
     facts, pools = findings.facts, None
     if facts is not None and findings.memory is not None:
         pools = {name: _pools(facts, findings.pools.get(name)) for name in (BACKEND, STOCK)}
@@ -61,7 +106,8 @@ def as_dict(findings: Findings) -> dict[str, object]:
     }
 
 
-def _pools(facts: Facts, pools: ServerPools | None) -> dict[str, object] | None:
+def _pools(facts: "Facts", pools: "ServerPools | None") -> dict[str, object] | None:
+    """A pool that the model does not have costs nothing, and its size is None."""
     if pools is None:
         return None
     priced = zip(pools.sizes._asdict().items(), facts.costs.slot_bytes, strict=True)
@@ -69,7 +115,12 @@ def _pools(facts: Facts, pools: ServerPools | None) -> dict[str, object] | None:
     return {**sizes, "running_requests": pools.room, "max_running_requests": pools.rows}
 
 
-def print_findings(findings: Findings) -> None:
+def _print_findings(findings: "Findings") -> None:
+    import sglang
+
+    from unified_cache.launch.features import IN_PROCESS, SERVER, UNTESTED
+    from unified_cache.plan import wording
+
     verdict = "is refused" if findings.reasons else "works"
     where = f"SGLang {sglang.__version__}, for the {assumed_gpu.get().name}"
     print(f"This launch line {verdict} with {BACKEND} on {where}.")
@@ -86,12 +137,16 @@ def print_findings(findings: Findings) -> None:
             for name, (sizes, _, room) in findings.pools.items()
         )
         print_table(["Cache"], [*wording.pool_headings(facts.costs), "Running requests"], rows)
-    features = ([printable(name), _EVIDENCE[evidence]] for name, evidence in facts.features)
+    said = {SERVER: "tested on a server", IN_PROCESS: "tested in process", UNTESTED: "untested"}
+    features = ([printable(name), said[evidence]] for name, evidence in facts.features)
     print_table(["Feature", "Evidence"], [], features)
     print("", *map(paragraph, [_ON_A_CPU, *findings.notes]), sep="\n")
 
 
-def _summary(facts: Facts, memory: int | None) -> list[tuple[str, str]]:
+def _summary(facts: "Facts", memory: int | None) -> list[tuple[str, str]]:
+    from unified_cache.plan import wording
+    from unified_cache.plan.sizes import format_bytes
+
     costs = facts.costs
     kinds = "full attention", f"with a window of {costs.window:,} tokens", "recurrent"
     layers = (f"{count} {kind}" for count, kind in zip(facts.layers, kinds, strict=True) if count)

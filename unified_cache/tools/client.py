@@ -52,7 +52,7 @@ class Client:
             follow_redirects=False,
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
             trust_env=not _is_loopback(host),
-            # With no idle connection there is none to close, and none for the server to drop.
+            # Keeping no idle connections means that a client never has to be closed.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         )
 
@@ -119,7 +119,7 @@ class Client:
 
     @contextmanager
     def expecting_sglang(self, path: str) -> Iterator[None]:
-        """Blame the server if its answer from `path` cannot be read."""
+        """Turn an error in reading the server's answer from `path` into a ClientError."""
         try:
             yield
         except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -188,7 +188,7 @@ class Client:
 
 
 def _host_of(url: str) -> str:
-    # These parts may hold a secret, and every message names the URL.
+    # A user name, query or fragment may hold a secret, and error messages quote the URL.
     if set(url) & set("@?#"):
         raise ValueError("Bad server URL: leave out any user name, password, query or fragment.")
     try:

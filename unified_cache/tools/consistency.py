@@ -21,7 +21,7 @@ __all__ = ["Comparison", "Report", "compare", "kl_divergence", "score_cold"]
 class Comparison:
     turn: PlayedTurn
     kl: float
-    """From the reply as it was decoded to the same reply in a cold prefill."""
+    """KL per token between the reply as it was decoded and the same reply in a cold prefill."""
 
     @property
     def cached_tokens(self) -> int:
@@ -52,7 +52,7 @@ class Report:
 
     @property
     def hit_vs_cold(self) -> float:
-        """The worst KL of the turns that hit. NaN, which passes no limit, if none did."""
+        """The worst KL of the turns that hit. If none did it is NaN, which fails any threshold."""
         return _worst(self.hits)
 
 
@@ -99,7 +99,7 @@ def kl_divergence(sampled: Sequence[float], other: Sequence[float]) -> float:
             f"Give logprobs of the same one or more tokens, not {len(sampled)} and {len(other)}."
         )
     log_ratio = np.array(other, np.float64) - np.array(sampled, np.float64)
-    with np.errstate(over="ignore", invalid="ignore"):  # the result passes no limit
+    with np.errstate(over="ignore", invalid="ignore"):  # infinity and NaN fail any threshold
         return float(np.mean(np.expm1(log_ratio) - log_ratio))
 
 

@@ -9,7 +9,7 @@ from unified_cache.tools.client import Client, Generation
 
 __all__ = ["PlayedTurn", "Turn", "play", "reusable_tokens", "write_text", "write_turns"]
 
-_TOKEN_IDS = range(16, 256)  # in every vocabulary, and past the special tokens that open most
+_TOKEN_IDS = range(16, 256)  # valid in every vocabulary, and above most models' special tokens
 _SYSTEM_PROMPT_SHARES = (6, 3, 1)
 _SYSTEM_PROMPT_TOKENS = (96, 192)
 _MESSAGE_TOKENS = (8, 64)
@@ -102,7 +102,7 @@ def play(
 
 def reusable_tokens(played: Iterable[PlayedTurn]) -> int:
     """Count the prompt tokens that a cache with no limit, able to resume anywhere, would serve."""
-    prefixes: dict[tuple[int, int], int] = {}  # (a prefix's number, the next token): its number
+    prefixes: dict[tuple[int, int], int] = {}  # a trie, from (node, next token) to node
     reusable = 0
     for turn in played:
         prefix = 0

@@ -1,4 +1,4 @@
-"""Check a played turn against an answer that no cache had a part in."""
+"""Check a reply against one that used no cache: the exact model's oracle, or a cold run."""
 
 from collections.abc import Sequence
 

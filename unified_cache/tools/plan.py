@@ -1,10 +1,13 @@
-"""`unified-cache plan`: put the question, show progress, and print the answer."""
+"""`unified-cache plan`: hand a trace and a launch line to `plan.planner`, and print its answer."""
 
 import json
+import os
 import time
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
+
+import click
 
 from unified_cache.launch.line import Line
 from unified_cache.launch.replicas import one_replica, usual_concurrency
@@ -12,8 +15,24 @@ from unified_cache.plan.excerpt import MOST_REQUESTS, excerpt
 from unified_cache.plan.trial import Trial
 from unified_cache.replay.environment import environment
 from unified_cache.sizing.rule import Sizes
-from unified_cache.tools.terminal import WIDTH, paragraph, print_table, sglang_kept_quiet, waiting
-from unified_cache.tools.trace_options import TraceOptions, load_workload
+from unified_cache.tools.shared_options import (
+    TraceOptions,
+    WithLaunchLine,
+    count_option,
+    gpu_option,
+    launch_line,
+    load_workload,
+    memory_option,
+    trace_options,
+)
+from unified_cache.tools.terminal import (
+    WIDTH,
+    paragraph,
+    print_table,
+    reporting_errors,
+    sglang_kept_quiet,
+    waiting,
+)
 from unified_cache.traces.trace import printable
 from unified_cache.traces.workload import Workload
 
@@ -21,7 +40,7 @@ if TYPE_CHECKING:
     from unified_cache.plan.result import Plan
 
 
-class PlanOptions(TraceOptions):
+class _Options(TraceOptions):
     memory: int
     concurrency: int | None
     jobs: int
@@ -30,13 +49,60 @@ class PlanOptions(TraceOptions):
     as_json: bool
 
 
-def run_plan(line: Line, options: PlanOptions) -> None:
+def _check_report(
+    _context: click.Context, _option: click.Parameter, path: Path | None
+) -> Path | None:
+    """Refuse a --report that cannot be written now, and not after minutes of replays."""
+    if path is None:
+        return None
+    if path.is_dir() or not path.parent.is_dir():
+        raise click.BadParameter("name a file in a folder that exists.")
+    if not path.exists() and not os.access(path.parent, os.W_OK):
+        raise click.BadParameter("its folder is not writable.")
+    return path
+
+
+@click.command(cls=WithLaunchLine)
+@memory_option(required=True)
+@gpu_option
+@count_option(
+    "--concurrency",
+    "Your peak of requests in flight. Only with it may a plan run fewer at once than the line does."
+    " Default: the peak of a recording, or else 8.",
+)
+@trace_options
+@count_option("--jobs", "Replays at once.", 2)
+@count_option("--minutes", "Try fewer splits rather than take longer than this.", 10)
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
+    metavar="FILE",
+    callback=_check_report,
+    help="Also write an HTML page, with hit rate against memory.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+def plan(**options: Unpack[_Options]) -> None:
+    """Replay TRACE on the launch line after --, and on other ways to divide --memory. Say what to
+    change, and what that saves.
+
+    It needs no weights and no GPU. Of a long trace only the start is played, unless --requests
+    asks for more.
+
+    Exits with 2 if the trace, the model or a setting is at fault.
+    """
+    with reporting_errors():
+        if (line := launch_line()) is None:
+            raise ValueError("give a launch line after --, with at least --model-path.")
+        _run(line, options)
+
+
+def _run(line: Line, options: _Options) -> None:
     report = options["report"]
     traces = filter(Path.exists, map(Path, options["trace_paths"]))
     if report and report.exists() and any(map(report.samefile, traces)):
         raise ValueError("--report names the trace. Choose another file.")
     with sglang_kept_quiet(), environment(line.variables):
-        plan = _make(line, options)
+        plan = _search(line, options)
     if options["as_json"]:
         print(json.dumps(plan.as_json(), indent=2))
     else:
@@ -50,7 +116,7 @@ def run_plan(line: Line, options: PlanOptions) -> None:
             raise ValueError(f"cannot write {report}: {error.strerror}.") from None
 
 
-def _make(line: Line, options: PlanOptions) -> "Plan":
+def _search(line: Line, options: _Options) -> "Plan":
     deadline = time.monotonic() + 60 * options["minutes"]
     with waiting("Loading SGLang"):
         from unified_cache.launch.arguments import with_config_file
@@ -90,6 +156,7 @@ def _make(line: Line, options: PlanOptions) -> "Plan":
 
 
 def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:
+    """Refuse a warm-up that leaves nothing to count. Return a note if the trace was cut."""
     is_cut = len(played) < len(read)
     if warmup >= len(played):
         advice = "Lower it, or play more with --requests." if is_cut else "Leave some to count."

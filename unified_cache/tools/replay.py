@@ -1,26 +1,71 @@
 """`unified-cache replay`: play a trace against this cache and SGLang's own, and report on both."""
 
 import gc
+import json
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
-from itertools import count
-from typing import TypedDict
+from typing import TypedDict, Unpack
 
-from rich import box
+import click
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
 
+from unified_cache.launch.line import Line, RefusedError
+from unified_cache.launch.replicas import one_replica, usual_concurrency
+from unified_cache.names import BACKEND
+from unified_cache.replay.environment import environment
 from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
-from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
-from unified_cache.tools.terminal import paragraph, sglang_kept_quiet, waiting
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
+from unified_cache.tools.shared_options import (
+    TraceOptions,
+    WithLaunchLine,
+    count_option,
+    gpu_option,
+    is_given,
+    launch_line,
+    load_workload,
+    memory_option,
+    trace_options,
+)
+from unified_cache.tools.terminal import (
+    paragraph,
+    progress,
+    reporting_errors,
+    sglang_kept_quiet,
+    table,
+    waiting,
+)
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
+_STOCK = "stock"
+_WITH_STORAGE = f"{BACKEND}+storage"
+_WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
+_TOKENS_PER_STATE = 4096
+_SET_BY_A_LAUNCH_LINE = "shape", "tokens", "window_tokens", "states", "window", "page", "chunk"
+
 FORMAT_VERSION = 1
-_LOG_LINES = 5
+
+
+class _Options(TraceOptions):
+    memory: int | None
+    shape: str
+    tokens: int
+    window_tokens: int | None
+    states: int | None
+    window: int
+    page: int
+    chunk: int
+    concurrency: int
+    policy: str | None
+    policy_config: dict[str, object] | None
+    stock_policy: str | None
+    stock_policy_config: dict[str, object] | None
+    stock_checkpoint_level: str | None
+    storage: float | None
 
 
 class _Pools(TypedDict):
@@ -57,7 +102,7 @@ class _Played(TypedDict):
     prompt_tokens: int
 
 
-class Report(TypedDict):
+class _Report(TypedDict):
     """What --json prints."""
 
     format_version: int
@@ -70,9 +115,187 @@ class Report(TypedDict):
     """For each cache that has no result, a sentence that says why."""
 
 
-def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> Report:
-    """Replay for each of the caches, which differ only in backend, policy and sizes. The
-    report's `settings` are those of the first, which must serve the trace. The others may fail.
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+    try:
+        if text is None or isinstance(value := json.loads(text), dict):
+            return text and value
+    except (ValueError, RecursionError):
+        pass
+    raise click.BadParameter("""give a JSON object, such as '{"threshold": 4096}'.""")
+
+
+def _parse_storage(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> float | None:
+    from unified_cache.plan.sizes import parse_bytes
+
+    try:
+        return None if text is None else math.inf if text == "unlimited" else parse_bytes(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error} Or give 'unlimited'.") from None
+
+
+@click.command(cls=WithLaunchLine)
+@memory_option(required=False)
+@gpu_option
+@click.option(
+    "--shape",
+    type=click.Choice(SHAPES),
+    default="swa+mamba",
+    help="The kinds of layer beside full attention. Default: swa+mamba.",
+)
+@count_option("--tokens", "Size of the FULL pool.", 1_000_000)
+@count_option("--window-tokens", f"Size of the SWA pool. Default: {_WINDOW_SHARE} of --tokens.")
+@count_option(
+    "--states", f"Size of the mamba pool. Default: one per {_TOKENS_PER_STATE} of --tokens."
+)
+@count_option("--window", "Tokens in the sliding window.", Settings.window)
+@count_option("--page", "SGLang's --page-size.", Settings.page)
+@count_option("--chunk", "SGLang's --chunked-prefill-size.", Settings.chunk)
+@count_option("--concurrency", "Requests in flight.", Settings.max_running)
+@click.option("--policy", metavar="NAME", help="This cache's policy. Default: as in a server.")
+@click.option("--policy-config", metavar="JSON", callback=_json_object, help="Its options.")
+@click.option("--stock-policy", metavar="NAME", help="Stock's policy. Default: lru.")
+@click.option("--stock-policy-config", metavar="JSON", callback=_json_object, help="Its options.")
+@click.option(
+    "--stock-checkpoint-level",
+    type=click.Choice(["2", "3"]),
+    help="Stock's --hybrid-cache-checkpoints-level, on SGLang 1.0.1. Default: 2.",
+)
+@click.option(
+    "--storage",
+    metavar="SIZE",
+    callback=_parse_storage,
+    help="Also replay this cache with a store of this size for each GPU, or 'unlimited'.",
+)
+@click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
+@trace_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None:
+    """Play TRACE through SGLang's scheduler and pools, against this cache and against stock's.
+
+    It needs no model and no GPU. TRACE is files, folders, or - for standard input: a recording,
+    SGLang's own request logs, a gateway's or a benchmark's, or a Mooncake or WEKA trace.
+
+    With --memory and a launch line's flags after --, each cache gets the pools that a server would
+    give it. Without them, --shape and the sizes describe the pools.
+
+    Exits with 2 if the trace or a setting is at fault.
+    """
+    with reporting_errors():
+        names = [only] if only else [BACKEND, _STOCK]
+        line = _launch_line(options)
+        pools = None if line else _settings_of_options(options)
+        if options["storage"] is not None and only == _STOCK:
+            raise ValueError("--storage is played for this cache only. Remove it, or --only.")
+        if options["storage"] not in (None, math.inf) and not line:
+            raise ValueError(
+                "--storage with a size needs a model's bytes. Give --memory and a launch line,"
+                " or --storage unlimited."
+            )
+        workload = load_workload(options)
+        with environment(line.variables if line else {}):
+            served = dict.fromkeys(names, pools) if pools else {}
+            refusals: dict[str, str] = {}
+            if line:
+                workload, served, refusals = _settings_of_line(names, line, workload, options)
+            caches = {name: _with_policy(name, served[name], options) for name in served}
+            if options["storage"] is not None and BACKEND in caches:
+                caches[_WITH_STORAGE] = replace(caches[BACKEND], storage_bytes=options["storage"])
+            report = _replay_each(workload, caches, options["warmup"])
+            report["failures"] |= refusals
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print_report(report, caches)
+
+
+def _launch_line(options: _Options) -> Line | None:
+    line = launch_line()
+    if bool(line) != (options["memory"] is not None):
+        raise ValueError("give both --memory and, after --, SGLang's flags with --model-path.")
+    for name in _SET_BY_A_LAUNCH_LINE if line else ():
+        if is_given(name):
+            raise ValueError(f"the launch line settles --{name.replace('_', '-')}. Remove that.")
+    return line
+
+
+def _settings_of_line(
+    names: list[str], line: Line, workload: Workload, options: _Options
+) -> tuple[Workload, dict[str, Settings], dict[str, str]]:
+    """Work out the pools that a server with this launch line would give each cache.
+
+    Returns one replica's share of the workload, each cache's settings, and a sentence for each
+    cache with which the server would not start. If that is the first cache, raises RefusedError.
+    """
+    assert options["memory"] is not None
+    with sglang_kept_quiet():
+        from unified_cache.launch.arguments import with_config_file
+        from unified_cache.launch.facts import read_facts
+        from unified_cache.launch.serving import differences, serving
+
+        flags, served, refusals = with_config_file(line).flags, dict[str, Settings](), {}
+        notes = differences(flags, workload.longest)
+        asked = options["concurrency"] if is_given("concurrency") else usual_concurrency(workload)
+        workload, concurrency, more = one_replica(workload, asked, read_facts(flags, []).replicas)
+        for name in names:
+            cache = BACKEND if name == BACKEND else None
+            try:
+                served[name], _, has_storage = serving(flags, options["memory"], concurrency, cache)
+            except RefusedError as refusal:
+                if not served:
+                    raise
+                refusals[name] = f"{name} would not start: {' '.join(refusal.reasons)}"
+    if has_storage:
+        options["storage"] = options["storage"] or math.inf
+    if options["stock_checkpoint_level"] and not served[names[0]].has_state:
+        raise ValueError("--stock-checkpoint-level needs a model with mamba states.")
+    for note in (*notes, *more):
+        print(f"warning: {note}", file=sys.stderr)
+    return workload, served, refusals
+
+
+def _settings_of_options(options: _Options) -> Settings:
+    """Without a launch line, --shape and the sizes describe the pools of both caches."""
+    tokens, shape = options["tokens"], options["shape"]
+    for name, layer in (
+        ("window_tokens", "swa"),
+        ("states", "mamba"),
+        ("stock_checkpoint_level", "mamba"),
+    ):
+        if options.get(name) and layer not in shape:
+            raise ValueError(f"--{name.replace('_', '-')} needs a --shape with {layer}.")
+    return Settings(
+        shape=shape,
+        tokens=tokens,
+        window_tokens=options["window_tokens"] or int(tokens * _WINDOW_SHARE),
+        states=options["states"]
+        or max(STATES_PER_REQUEST * options["concurrency"], tokens // _TOKENS_PER_STATE),
+        window=options["window"],
+        page=options["page"],
+        chunk=options["chunk"],
+        max_running=options["concurrency"],
+    )
+
+
+def _with_policy(name: str, pools: Settings, options: _Options) -> Settings:
+    """One cache's settings. --policy and the like override what a launch line says."""
+    policy, config = options["policy"], options["policy_config"]
+    if name == _STOCK:
+        policy, config = options["stock_policy"], options["stock_policy_config"]
+        pools = replace(pools, backend=None)
+        if level := options["stock_checkpoint_level"]:
+            pools = replace(pools, server_args={**pools.server_args, CHECKPOINT_LEVEL: int(level)})
+    if policy is None and config is None:
+        return pools
+    return replace(pools, policy=policy or pools.policy, policy_config=config)
+
+
+def _replay_each(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> _Report:
+    """Replay the workload once for each cache. They differ only in backend, policy and sizes.
+
+    The first cache must serve the whole trace, and gives the report's `settings`. If another one
+    fails, that goes into the report's `failures`.
     """
     pools, *others = caches.values()
     check_playable(workload, pools, warmup)
@@ -86,11 +309,11 @@ def compare(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> 
         with waiting("Loading SGLang"):
             from unified_cache.replay.playback import play
             from unified_cache.replay.policies import resolve_policy
-        gc.freeze()  # or a collection that walks SGLang's modules is timed as the cache's work
+        gc.freeze()  # a garbage collection over SGLang's modules would be timed as the cache's work
         policies = {name: resolve_policy(settings) for name, settings in caches.items()}
         for name, settings in caches.items():
             try:
-                with _progress(f"Replaying {name}", len(workload)) as advance:
+                with progress(f"Replaying {name}", len(workload)) as advance:
                     outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
             except ValueError as error:
                 if not results:
@@ -162,7 +385,7 @@ def _pools(settings: Settings) -> _Pools:
     }
 
 
-def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
+def _print_report(report: _Report, caches: Mapping[str, Settings]) -> None:
     trace = report["trace"]
     after = f" after a warm-up of {trace['warmup']:,}" if trace["warmup"] else ""
     print(f"{trace['requests']:,} requests{after}, {trace['prompt_tokens']:,} prompt tokens")
@@ -175,23 +398,11 @@ def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
     for name, result in report["caches"].items():
         if result["miss_tokens"] is not None:
             _print_misses(name, result["miss_tokens"], trace["prompt_tokens"])
-    table = Table("Cache", "Policy", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Hit rate", "Recomputed", "Running", "CPU per request"):
-        table.add_column(heading, justify="right")
-    for name, result in report["caches"].items():
-        level = result["checkpoint_level"]
-        table.add_row(
-            name,
-            result["policy"] + (f", level {level}" if level else ""),
-            f"{result['hit_rate']:.1%}",
-            f"{result['recomputed_tokens']:,}",
-            f"{result['mean_running']:.1f}",
-            f"{result['cache_cpu_us_per_request']:,} us",
-        )
-    for name in report["failures"]:
-        table.add_row(name, "", "failed")
-    table.add_row("ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0")
-    Console(markup=False, highlight=False).print(table)
+    rows = [_row(name, result) for name, result in report["caches"].items()]
+    rows += [[name, "", "failed"] for name in report["failures"]]
+    rows.append(["ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0"])
+    figures = "Hit rate", "Recomputed", "Running", "CPU per request"
+    Console(markup=False, highlight=False).print(table(["Cache", "Policy"], figures, rows))
     for failure in report["failures"].values():
         print(f"\n{paragraph(failure)}")
     for result in report["caches"].values():
@@ -202,33 +413,20 @@ def print_table(report: Report, caches: Mapping[str, Settings]) -> None:
                 print(f"Each GPU read {read:,.1f} GiB and wrote {written:,.1f} GiB.")
 
 
+def _row(cache: str, result: _Result) -> list[str]:
+    level = result["checkpoint_level"]
+    return [
+        cache,
+        result["policy"] + (f", level {level}" if level else ""),
+        f"{result['hit_rate']:.1%}",
+        f"{result['recomputed_tokens']:,}",
+        f"{result['mean_running']:.1f}",
+        f"{result['cache_cpu_us_per_request']:,} us",
+    ]
+
+
 def _print_misses(cache: str, misses: Mapping[str, int], prompt_tokens: int) -> None:
-    table = Table(f"Why {cache} missed", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Tokens", "Of the prompts"):
-        table.add_column(heading, justify="right")
-    for reason, tokens in misses.items():
-        table.add_row(reason, f"{tokens:,}", f"{tokens / prompt_tokens:.1%}")
-    Console(markup=False, highlight=False).print(table)
+    rows = ([why, f"{tokens:,}", f"{tokens / prompt_tokens:.1%}"] for why, tokens in misses.items())
+    reasons = table([f"Why {cache} missed"], ["Tokens", "Of the prompts"], rows)
+    Console(markup=False, highlight=False).print(reasons)
     print()
-
-
-@contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and a few lines in a log."""
-    console, done = Console(stderr=True), count(1)
-    step = max(1, total // (100 if console.is_interactive else _LOG_LINES))
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    # Drawn between the cache's calls: a drawing thread's time would be counted as the cache's.
-    bar = Progress(*columns, console=console, auto_refresh=False)
-    task = bar.add_task(title, total=total)
-
-    def advance() -> None:
-        if (completed := next(done)) % step and completed < total:
-            return
-        if console.is_interactive:
-            bar.update(task, completed=completed, refresh=True)
-        else:
-            console.out(f"{title}: {completed}/{total}", highlight=False)
-
-    with bar if console.is_interactive else nullcontext():
-        yield advance

@@ -1,11 +1,12 @@
-"""Progress, tables and interruption for the commands, on a terminal or in a log."""
+"""How the commands meet the terminal: signals, errors, progress, paragraphs and tables."""
 
 import signal
 import sys
 import textwrap
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from itertools import count
 from types import FrameType
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 WIDTH = 96
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LOG_LINES = 5
+"""About how many lines of progress a step prints when there is no terminal."""
 
 
 class Interrupted(BaseException):
@@ -52,6 +54,20 @@ def interruptible() -> Iterator[None]:
         if not stopping:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Print a ValueError and exit with 2. On a signal, exit with 128 + its number."""
+    try:
+        with interruptible():
+            yield
+    except ValueError as error:
+        print("error:", *map(printable, str(error).splitlines()), file=sys.stderr)
+        sys.exit(2)
+    except Interrupted as interruption:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(interruption.exit_code)
 
 
 @contextmanager
@@ -87,14 +103,38 @@ def track(title: str, items: Iterable[T], total: int) -> list[T]:
 
 
 @contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step. It draws a bar, or prints a few lines in a log.
+
+    Unlike `track`, it starts no thread to draw, whose time a replay would count as the cache's.
+    """
+    console, done = Console(stderr=True), count(1)
+    step = max(1, total // (100 if console.is_interactive else _LOG_LINES))
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=console, auto_refresh=False)
+    task = bar.add_task(title, total=total)
+
+    def advance() -> None:
+        if (completed := next(done)) % step and completed < total:
+            return
+        if console.is_interactive:
+            bar.update(task, completed=completed, refresh=True)
+        else:
+            console.out(f"{title}: {completed}/{total}", highlight=False)
+
+    with bar if console.is_interactive else nullcontext():
+        yield advance
+
+
+@contextmanager
 def sglang_kept_quiet() -> Iterator[None]:
-    """Its imports warn about a missing GPU, and standard output is for the report alone."""
+    """Hide SGLang's warnings about a missing GPU, and keep its prints out of standard output."""
     with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
         yield
 
 
 def paragraph(text: str, indent: str = "") -> str:
-    """Flags and paths stay whole."""
+    """Wrap text after `indent`, without breaking a flag or a path."""
     return textwrap.fill(
         printable(text),
         WIDTH,
@@ -105,14 +145,19 @@ def paragraph(text: str, indent: str = "") -> str:
     )
 
 
+def table(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """`words` head the left-aligned columns, and `figures` the right-aligned ones after them."""
+    result = Table(*words, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in figures:
+        result.add_column(heading, justify="right")
+    for row in rows:
+        result.add_row(*row)
+    return result
+
+
 def print_table(
     words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
-    """`words` and `figures` are the headings of the columns to the left and to the right."""
-    table = Table(*words, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in figures:
-        table.add_column(heading, justify="right")
-    for row in rows:
-        table.add_row(*row)
+    """Print a blank line and a `table`, no wider than a `paragraph`."""
     print()
-    Console(markup=False, highlight=False, width=WIDTH).print(table)
+    Console(markup=False, highlight=False, width=WIDTH).print(table(words, figures, rows))

@@ -1,21 +1,75 @@
-"""`unified-cache verify`: check a live server's logprobs, and say what was found."""
+"""`unified-cache verify`: check that a live server's cache does not change its logprobs.
 
+It asks the server for its limits, writes conversations long enough to cross each boundary at which
+a cache can go wrong, and has `consistency.compare` play and score them.
+"""
+
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+import os
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import TypedDict
+from typing import Any, Self, TypedDict
 
-from unified_cache.tools.client import Client
+import click
+
+from unified_cache.tools.client import Client, ClientError
 from unified_cache.tools.consistency import Comparison, compare
-from unified_cache.tools.conversations import reusable_tokens
-from unified_cache.tools.terminal import waiting
-from unified_cache.tools.verify_script import Limits, choose_sizes, write_script
+from unified_cache.tools.conversations import Turn, reusable_tokens, write_text
+from unified_cache.tools.terminal import Interrupted, interruptible, waiting
 
-__all__ = ["EXIT_CODES", "describe", "verify"]
+_KEY_VARIABLE = "SGLANG_API_KEY"
+# The mean KL that SGLang's tests of its own radix cache allow by default.
+_THRESHOLD = 0.003
+_WINDOW = 4096  # a guess: a server does not report its model's window
 
 FORMAT_VERSION = 1
-EXIT_CODES = {"pass": 0, "fail": 1, "unchecked": 3}
+_EXIT_CODES = {"pass": 0, "fail": 1, "unchecked": 3}
+
+_LEAST_STEP = 64  # a shorter reply's KL is mostly chance
+_LEAST_CUT_STEP = 8  # on a server with no room for _LEAST_STEP
+_TURN_STEPS = 2.5  # a message and a reply are each at most 1.25 steps
+_DEEPEST_TURNS = 3
+_TURNS_IN_POOL = 8  # the pool must hold the turns in flight, and those that they resume from
+_SPARE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a server says of itself."""
+
+    page_size: int
+    chunked_prefill_size: int
+    """0 if prefills are not chunked."""
+    mamba_track_interval: int
+    max_total_num_tokens: int
+    max_req_input_len: int
+    dp_ranks: int
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> Self:
+        return cls(
+            max_total_num_tokens=int(info["max_total_num_tokens"]),
+            max_req_input_len=int(info["max_req_input_len"]),
+            page_size=max(int(info["page_size"] or 1), 1),
+            chunked_prefill_size=max(int(info.get("chunked_prefill_size") or 0), 0),
+            mamba_track_interval=max(int(info.get("mamba_track_interval") or 1), 1),
+            dp_ranks=int(info.get("dp_size") or 1) * int(info.get("attn_dp_size") or 1),
+        )
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The lengths, in tokens, of the conversations to play."""
+
+    shared_prompt: int
+    step: int
+    """Every message and every reply is a little longer than this."""
+    not_crossed: list[str]
+    """The boundaries that the server has no room to cross."""
 
 
 class _Check(TypedDict):
@@ -39,7 +93,7 @@ class _Sizes(TypedDict):
     not_crossed: list[str]
 
 
-class Result(TypedDict):
+class _Result(TypedDict):
     """What --json prints."""
 
     format_version: int
@@ -53,7 +107,74 @@ class Result(TypedDict):
     requests: list[_Request]
 
 
-def verify(client: Client, *, threshold: float, window: int, concurrency: int, seed: int) -> Result:
+@click.command()
+@click.option("--url", required=True, metavar="URL", help="The root URL of an SGLang server.")
+@click.option(
+    "--api-key",
+    envvar=_KEY_VARIABLE,
+    metavar="KEY",
+    help=f"Default: ${_KEY_VARIABLE}, which keeps it out of the process list.",
+)
+@click.option(
+    "--threshold",
+    type=click.FloatRange(min=0),
+    default=_THRESHOLD,
+    metavar="KL",
+    help=f"The most that either mean KL per token may be. Default: {_THRESHOLD}.",
+)
+@click.option(
+    "--window",
+    type=click.IntRange(min=0),
+    default=_WINDOW,
+    metavar="N",
+    help=f"The model's sliding window, for prompts to cross; 0 if none. Default: {_WINDOW}.",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(min=1),
+    default=4,
+    metavar="N",
+    help="Requests in flight at once. Default: 4.",
+)
+@click.option("--seed", default=0, metavar="N", help="Chooses the prompts. Default: 0.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def verify(
+    url: str,
+    api_key: str | None,
+    threshold: float,
+    window: int,
+    concurrency: int,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Play forking conversations against an SGLang server, and score each reply again cold.
+
+    Cold runs use a fresh cache_salt. Nothing is flushed, so the server may be in use.
+
+    Exits with 1 past the threshold, 2 if the server cannot be checked, and 3 if nothing hit.
+    """
+    if not math.isfinite(threshold):
+        raise click.BadParameter("give a finite number.", param_hint="--threshold")
+
+    try:
+        with interruptible():
+            client = Client(url, api_key)
+            result = _measure(
+                client, threshold=threshold, window=window, concurrency=concurrency, seed=seed
+            )
+    except Interrupted as interrupted:
+        print("Interrupted.", file=sys.stderr, flush=True)
+        os._exit(interrupted.exit_code)  # a plain exit would wait for the requests in flight
+    except (ClientError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    print(json.dumps(result, indent=2) if as_json else _describe(result))
+    sys.exit(_EXIT_CODES[result["verdict"]])
+
+
+def _measure(
+    client: Client, *, threshold: float, window: int, concurrency: int, seed: int
+) -> _Result:
     """Play and score the conversations."""
     info = client.server_info()
     with client.expecting_sglang("/server_info"):
@@ -62,7 +183,7 @@ def verify(client: Client, *, threshold: float, window: int, concurrency: int, s
     kinds, turns = zip(*write_script(sizes, seed), strict=True)
     if limits.dp_ranks > 1:
         client = client.on_rank(0)
-    # The estimate is of KL only if tokens are sampled. Greedy replies to random text also tend to
+    # The KL estimator needs sampled tokens. Also, greedy replies to random text tend to
     # loop, with logprobs so near 0 that they hide any fault.
     with waiting(f"Playing {len(turns)} requests, and then scoring each one cold"):
         report = compare(client.sampling(), turns, concurrency=concurrency)
@@ -107,6 +228,7 @@ def verify(client: Client, *, threshold: float, window: int, concurrency: int, s
 
 
 def _check(requests: Sequence[Comparison], threshold: float) -> _Check:
+    """Judge the mean KL of a group of requests. With none, the verdict is "unchecked"."""
     kls = [request.kl for request in requests]
     mean = _finite(fmean(kls)) if kls else None
     passed = mean is not None and mean <= threshold
@@ -122,7 +244,75 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no NaN
 
 
-def describe(result: Result) -> str:
+def choose_sizes(limits: Limits, window: int) -> Sizes:
+    """Choose lengths that cross the server's boundaries, as far as it has room for them.
+
+    A reply should pass a page and a point where decoding saves a mamba state. The shared prompt
+    should pass a prefill chunk and a sliding window. With pages of 64, states every 256 tokens,
+    chunks of 8,192 and a window of 4,096, a step is 256 and the prompt is 8,192 + 256 + 1.
+    """
+    grid = math.lcm(limits.page_size, limits.mamba_track_interval)
+    longest = limits.max_req_input_len - limits.page_size - _SPARE_TOKENS
+    pool = limits.max_total_num_tokens
+
+    # The turns may take two thirds of the room. The shared prompt gets what they leave.
+    turn_room = min(longest / _DEEPEST_TURNS, pool / _TURNS_IN_POOL) * 2 / 3
+    step = min(max(grid, _LEAST_STEP), int(turn_room / _TURN_STEPS))
+    if step < _LEAST_CUT_STEP:
+        raise ValueError(
+            f"The server is too small for a conversation: it has {pool} KV tokens and takes "
+            f"prompts of {limits.max_req_input_len}. Raise --max-total-tokens or --context-length."
+        )
+    turn = math.ceil(step * _TURN_STEPS)
+    room = min(longest - _DEEPEST_TURNS * turn, pool - _TURNS_IN_POOL * turn)
+    # One extra token makes conversations fork between two boundaries, and not on one.
+    prompt = min(max(limits.chunked_prefill_size, window) + step + 1, room)
+
+    boundaries = [
+        ("a page", limits.page_size, step),
+        ("a mamba tracking interval", grid if limits.mamba_track_interval > 1 else 0, step),
+        ("a prefill chunk", limits.chunked_prefill_size, prompt),
+        ("a window", window, prompt),
+    ]
+    missed = [f"{name} of {size:,} tokens" for name, size, length in boundaries if size > length]
+    return Sizes(prompt, step, missed)
+
+
+def write_script(sizes: Sizes, seed: int) -> list[tuple[str, Turn]]:
+    """Return each request, with a name for the way that it meets the cache."""
+    rng = random.Random(seed)
+    script: list[tuple[str, Turn]] = []
+
+    def length() -> int:
+        return rng.randint(sizes.step + 1, sizes.step + sizes.step // 4)
+
+    def add(
+        kind: str,
+        parent: int | None = None,
+        opening: tuple[int, ...] = (),
+        after: int | None = None,
+    ) -> int:
+        script.append((kind, Turn(parent, opening + write_text(rng, length()), length(), after)))
+        return len(script) - 1
+
+    shared = write_text(rng, sizes.shared_prompt)
+    openings = [add("long opening", opening=shared), add("short opening")]
+    seconds = [add("follow-up", parent) for parent in openings]
+    for parent in seconds:
+        add("follow-up", parent)
+    for parent, second in zip(openings, seconds, strict=True):
+        add("edited message", parent, after=second)
+    # A hybrid model may have nowhere to resume at a fork until one request has passed it.
+    first_fork = add("shared prompt", opening=shared, after=openings[0])
+    add("short opening")
+    second_fork = add("shared prompt", opening=shared, after=first_fork)
+    last = add("short opening")
+    add("follow-up", second_fork)
+    script.append(("repeated prompt", Turn(None, script[last][1].tokens, length(), after=last)))
+    return script
+
+
+def _describe(result: _Result) -> str:
     server, reuse = result["server"], result["reuse"]
     lines = [
         f"SGLang {server['version']} at {server['url']}, cache: {server['cache']}",
@@ -158,7 +348,7 @@ def _kl(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.2g}"
 
 
-def _conclude(result: Result) -> str:
+def _conclude(result: _Result) -> str:
     threshold = f"{result['threshold']:g}"
     if result["verdict"] == "pass":
         return f"PASS: both means are within {threshold}."

@@ -21,7 +21,8 @@ def test_version():
 
 
 def test_the_command_loads_neither_sglang_nor_torch():
-    program = "import sys, unified_cache.tools.cli, unified_cache.tools.demo; print(*sys.modules)"
+    modules = ", ".join(f"unified_cache.tools.{name}" for name in ("cli", *main.commands))
+    program = f"import sys, {modules}; print(*sys.modules)"
     assert not {"sglang", "torch"} & set(output_of(sys.executable, "-c", program).split())
 
 

@@ -15,8 +15,7 @@ from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import job
-from unified_cache.tools.verify_command import verify
-from unified_cache.tools.verify_script import Limits, choose_sizes, write_script
+from unified_cache.tools.verify import Limits, choose_sizes, verify, write_script
 
 register_cpu_ci(est_time=6, suite="unit")
 
