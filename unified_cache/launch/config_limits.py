@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from unified_cache.traces.entries import count_parts
+from unified_cache.traces.files import count_parts
 
 LARGEST_FILE = 32 << 20
 MOST_PARTS = 1 << 20

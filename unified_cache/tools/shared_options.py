@@ -9,9 +9,8 @@ from click.core import ParameterSource
 
 from unified_cache.launch.gpus import DEFAULT_GPU, GPUS, assumed_gpu
 from unified_cache.launch.line import Line
-from unified_cache.traces.paths import name_of_all
-from unified_cache.traces.reader import read_trace
-from unified_cache.traces.source import OPEN_CONVERSATIONS
+from unified_cache.traces.files import name_of_all
+from unified_cache.traces.reader import OPEN_CONVERSATIONS, read_trace
 from unified_cache.traces.workload import STITCHES, Workload
 
 _WORDS = "launch_line"

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Converters:
-    """Each method returns a chat request. The caller has taken out what SGLang would refuse."""
+    """Converts requests for one tokenizer. Raises TraceError for one that SGLang refuses."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: str) -> None:
         self._chat = _Chat(tokenizer, template)
@@ -46,12 +46,15 @@ class Converters:
             return self._as_rendered(self._chat.as_chat(ResponsesRequest(**request)))
 
     def has_reasoning(self, place: Place, item: Row) -> bool:
-        """Whether SGLang finds any text in a reasoning item. It can decode only its own."""
+        """Whether SGLang finds text in a reasoning item. Another provider's may be encrypted."""
         with _refusals(place, "Responses"):
             return self._chat.message_of(item) is not None
 
     def _as_rendered(self, request: ChatCompletionRequest) -> Row:
-        """With the last changes that SGLang makes on the way to the chat template."""
+        """Make the changes that SGLang makes just before it applies the chat template.
+
+        It joins text parts with spaces, and turns a final assistant message into a user's.
+        """
         messages = [message.model_dump() for message in request.messages]
         for message in messages:
             parts = objects(message.get("content"))
@@ -77,7 +80,7 @@ class _Chat(OpenAIServingResponses):
         parser = template_detection.detect_reasoning_parser(template, tokenizer, config, forced)
         self.reasoning_parser, self._reasoning_detector = parser, None
         if parser:
-            with suppress(ValueError):  # a server goes on without it too
+            with suppress(ValueError):  # a server also runs without a detector
                 self._reasoning_detector = ReasoningParser(parser, tokenizer=tokenizer).detector
         self.template_manager = SimpleNamespace(reasoning_config=config)
         self.tokenizer_manager = SimpleNamespace(model_config=SimpleNamespace(is_multimodal=False))
@@ -89,7 +92,7 @@ class _Chat(OpenAIServingResponses):
         return self._has_field
 
     def apply_reasoning_enabled(self, request: ChatCompletionRequest, enabled: bool) -> None:
-        with suppress(ValueError):  # the log's model could switch, and this tokenizer's cannot
+        with suppress(ValueError):  # --tokenizer may be of a model that cannot switch reasoning
             super().apply_reasoning_enabled(request, enabled)
 
     def message_of(self, item: Row) -> object:
@@ -115,7 +118,7 @@ def _refusals(place: Place, api: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        # A union reports each of its members. The one that got furthest is the one that was meant.
+        # Pydantic reports an error for each member of a union. The deepest is the relevant one.
         fault = max(error.errors(), key=lambda each: len(each["loc"]))
         path = ".".join(str(step) for step in fault["loc"] if "[" not in str(step))
         raise TraceError(place, f"{refusal}: {path:.100}: {fault['msg']:.200}.") from None

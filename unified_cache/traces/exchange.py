@@ -1,13 +1,21 @@
-"""Finds a request and its response in a log's record, however they are wrapped."""
+"""Finds a request and its response in a row of a log, and tells which API they belong to.
 
+Loggers wrap them in many ways. In this row the request is two layers down, and `around` is the row,
+its "request", the "body" in that, and the "response":
+
+    {"ts": 5, "request": {"body": {"messages": [...]}}, "response": {"usage": {...}}}
+"""
+
+import re
 from enum import Enum
 from typing import NamedTuple
 
-from unified_cache.traces import fields, replies
+from unified_cache.traces import fields
 from unified_cache.traces.fields import Row, decoded, inner, objects
 from unified_cache.traces.timeline import Time
 from unified_cache.traces.trace import Place, TraceError
 
+# The fields in which loggers put a request, a response and a time.
 _REQUESTS = (
     *("body", "request", "request_body", "requestBody", "payload", "kwargs", "input"),
     *("params", "raw_request", "input_raw"),
@@ -16,10 +24,23 @@ _RESPONSES = ("response", "response_body", "responseBody", "output", "output_raw
 TIMES = ("timestamp", "start_time", "startTime", "time", "ts", "created_at", "created")
 _DEEPEST_WRAPPER = 3
 
+# What gives away the API of a request.
 _OF_RESPONSES_API = ("instructions", "previous_response_id", "max_output_tokens", "tools")
 _OF_EMBEDDINGS = ("encoding_format", "dimensions")
 _ANTHROPIC_ROLES = ("system", "user", "assistant")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "server_tool_use")
+
+# Streamed responses.
+_STREAM = re.compile(r"\s*(?:event: ?[\w.]+\s+)?data: ?\{")
+_DATA = re.compile(r"^data:(.*)", re.MULTILINE)
+_CHUNK_TYPES = ("message_", "content_block_", "response.")
+
+# The fields that lead to a reply's text, in any of the APIs.
+_VISIBLE = ("message", "delta", "output", "content", "text")
+_GENERATED = (
+    *("message", "delta", "output", "reasoning_content", "reasoning", "thinking", "summary"),
+    *("content", "text", "tool_calls", "function", "name", "arguments", "partial_json"),
+)
 
 
 class Api(Enum):
@@ -34,7 +55,7 @@ class Exchange(NamedTuple):
     api: Api
     request: Row
     around: list[Row]
-    """The record and its wrappers down to the request, and then the response's."""
+    """The row and its wrappers down to the request, then the response and its wrapper."""
     response: Row
     """Empty if the log has none."""
 
@@ -53,14 +74,14 @@ class Exchange(NamedTuple):
 
     @property
     def prompt_length(self) -> int | None:
-        """As the server counted it."""
+        """The prompt's tokens as the server counted them, if the log says."""
         for usage in [inner(layer, "usage") for layer in self.around] + self.around:
-            if (tokens := fields.whole(usage.get("prompt_tokens"))) is not None:
+            if (tokens := fields.integer(usage.get("prompt_tokens"))) is not None:
                 return tokens
             if usage.get("input_tokens") is not None:
-                # Anthropic's count leaves out what its cache held or took.
+                # Anthropic's input_tokens leaves out the tokens read from or written to its cache.
                 names = "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"
-                return sum(fields.whole(usage.get(name)) or 0 for name in names)
+                return sum(fields.integer(usage.get(name)) or 0 for name in names)
         return None
 
     def time(self, place: Place) -> Time:
@@ -78,7 +99,7 @@ def has_request(row: Row) -> bool:
     return bool(_layers(row))
 
 
-def exchange(place: Place, row: Row) -> Exchange:
+def find_exchange(place: Place, row: Row) -> Exchange:
     if layers := _layers(row):
         request = layers[-1]
         api = _api(request)
@@ -92,7 +113,7 @@ def exchange(place: Place, row: Row) -> Exchange:
 
 
 def _layers(row: Row) -> list[Row]:
-    # A wrapper may have an `input` or a `prompt` of its own, so the surest sign goes first.
+    # A wrapper may have an `input` of its own, so look for `messages` or `prompt` first.
     return _down_to(row, by_input=False) or _down_to(row, by_input=True)
 
 
@@ -126,7 +147,7 @@ def _api(request: Row) -> Api:
 
 
 def _is_anthropic(found: Exchange) -> bool:
-    """A request with no sign of either API is read as chat."""
+    """Whether a request with `messages` has a sign of Anthropic's API, and none of OpenAI's."""
     request = found.request
     messages, tools = objects(decoded(request["messages"])), objects(request.get("tools"))
     parts = [part for message in messages for part in objects(message.get("content"))]
@@ -147,7 +168,7 @@ def _is_anthropic(found: Exchange) -> bool:
 
 
 def _is_embedding(found: Exchange) -> bool:
-    """Such a request has a model and an input too."""
+    """A request for embeddings has `model` and `input`, and so looks like a Responses request."""
     return (
         any(name in found.request for name in _OF_EMBEDDINGS)
         or found.response.get("object") == "list"
@@ -160,13 +181,86 @@ def _is_embedding(found: Exchange) -> bool:
 
 
 def _response_layers(layers: list[Row], is_text: bool) -> list[Row]:
+    """The response beside any layer of the request, and then its `body` if it has one."""
     for layer in layers:
         for name in _RESPONSES:
             if is_text and isinstance(text := layer.get(name), str):
                 return [{"text": text}]  # even if the model wrote JSON
-            if (response := replies.whole(layer.get(name))) is not None:
+            if (response := _as_response(layer.get(name))) is not None:
                 body = response.get("body")
-                has_body = not isinstance(decoded(body), str) or replies.is_stream(body)
-                body = replies.whole(body) if has_body else None
+                has_body = not isinstance(decoded(body), str) or _is_stream(body)
+                body = _as_response(body) if has_body else None
                 return [response] if body is None else [response, body]
     return []
+
+
+def _is_stream(value: object) -> bool:
+    return isinstance(value, str) and bool(_STREAM.match(value))
+
+
+def _as_response(value: object) -> Row | None:
+    """A response as one object. A log may hold its text, its chunks or its server-sent events."""
+    value = decoded(value)
+    if isinstance(value, str) and not _is_stream(value):
+        return {"text": value}
+    if isinstance(value, str | list):
+        events = _DATA.findall(value) if isinstance(value, str) else value
+        items = objects([decoded(_without_label(each)) for each in events])
+        if any(map(_is_chunk, items)):
+            return _joined(items)
+        return {"output": items} if items else None
+    return value if isinstance(value, dict) else None
+
+
+def _without_label(event: object) -> object:
+    return event.removeprefix("data:") if isinstance(event, str) else event
+
+
+def _is_chunk(item: Row) -> bool:
+    return "choices" in item or str(item.get("type")).startswith(_CHUNK_TYPES)
+
+
+def _joined(chunks: list[Row]) -> Row:
+    """Put the chunks of a stream together as one response, with its id, usage and output."""
+    head: Row = {}
+    usage: Row = {}
+    deltas: list[object] = []
+    done: list[object] = []
+    for chunk in chunks:
+        # The Responses API repeats the response as it grows, and Anthropic's opens with it.
+        state = inner(chunk, "response") or inner(chunk, "message") or chunk
+        head |= {name: state[name] for name in ("id", "created", "created_at") if name in state}
+        usage |= {name: each for name, each in inner(state, "usage").items() if each is not None}
+        if chunk.get("type") == "message_start":
+            usage.pop("output_tokens", None)  # only the count at the start
+        if state.get("output"):
+            head["output"] = state["output"]
+        if chunk.get("type") == "response.output_item.done":
+            done.append(chunk.get("item"))
+        deltas += [each for each in objects(chunk.get("choices")) if not each.get("index")]
+        deltas += [chunk[name] for name in ("content_block", "delta") if name in chunk]
+    if "output" in head or done:
+        return {"output": done, **head, "usage": usage}
+    return {**head, "usage": usage, "choices": [{"delta": deltas}]}
+
+
+def generated_text(reply: object) -> str:
+    """All that the model wrote, with its reasoning and tool calls, to count the output by."""
+    return _text(reply, _GENERATED)
+
+
+def visible_text(response: Row) -> str:
+    """The reply that a client would send back, without reasoning or tool calls."""
+    return _text(objects(response.get("choices"))[:1] or response, _VISIBLE)
+
+
+def _text(reply: object, names: tuple[str, ...]) -> str:
+    if isinstance(reply, list):
+        return "".join(_text(each, names) for each in reply)
+    if not isinstance(reply, dict):
+        return reply if isinstance(reply, str) else ""
+    if names is _VISIBLE and reply.get("type") == "reasoning":
+        return ""
+    if names is _GENERATED and reply.get("type") == "tool_use":
+        return f"{reply.get('name')}{reply.get('input') or ''}"
+    return "".join(_text(reply[name], names) for name in names if name in reply)

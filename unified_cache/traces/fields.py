@@ -1,4 +1,4 @@
-"""The values in a trace, as different writers spell them."""
+"""Reads the values in a row, however their writer spelled them, or says what is wrong."""
 
 import json
 import math
@@ -12,17 +12,24 @@ import msgspec
 from unified_cache.traces.trace import Place, TraceError
 
 Row = dict[str, object]
+"""One JSON object of a file."""
 
 LONGEST_TEXT = 1 << 25
-"""Tokens in a prompt, or in an output."""
+"""The most tokens, or characters, in a prompt or an output."""
 
 # msgspec would take "1.000", a thousand in much of the world, for 1, and the hash "0e12" for 0.
 _DOUBTFUL = re.compile(r"[^-.0-9]|\.[0-9]{3}")
 _QUOTED = 40
 
+CUT = "..."
+"""What SGLang logs for the middle of a long text or list, at its default --log-requests-level."""
+LOG_LEVEL_REMEDY = "Run the server with --log-requests-level 3."
+
+_KEPT_AT_EACH_END = 1024
+
 
 def quote(value: object) -> str:
-    """The start of a value, however large or deep it is."""
+    """The start of a value as JSON, for a message. Cheap however large or deep the value is."""
     text = ""
     for part in json.JSONEncoder().iterencode(value):
         if len(text := text + part) > _QUOTED:
@@ -31,7 +38,7 @@ def quote(value: object) -> str:
 
 
 def decoded(value: object) -> object:
-    """Loggers often keep JSON in a string."""
+    """Parse a string that holds JSON, as loggers often write it. Leave other values alone."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         with suppress(ValueError):
             return json.loads(value)
@@ -44,7 +51,7 @@ def inner(row: Row, name: str) -> Row:
 
 
 def objects(value: object) -> list[Row]:
-    """Those in a list. For looking only: what else it holds is for the caller to report."""
+    """The JSON objects in a list. Anything else is ignored, with no error."""
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
@@ -54,7 +61,8 @@ def required(place: Place, row: Row, name: str) -> object:
     return row[name]
 
 
-def whole(value: object) -> int | None:
+def integer(value: object) -> int | None:
+    """The 7 in 7, 7.0 or "7". None if the value is not clearly a whole number."""
     if isinstance(value, str) and _DOUBTFUL.search(value := value.strip()):
         return None
     try:
@@ -64,7 +72,7 @@ def whole(value: object) -> int | None:
 
 
 def length(place: Place, row: Row, name: str, least: int) -> int:
-    number = whole(value := required(place, row, name))
+    number = integer(value := required(place, row, name))
     if number is None or not least <= number <= LONGEST_TEXT:
         raise TraceError(
             place,
@@ -80,14 +88,12 @@ def listed(place: Place, row: Row, name: str) -> list[object]:
 
 
 def block_ids(place: Place, row: Row, name: str = "hash_ids") -> list[Hashable]:
-    ids = required(place, row, name)
-    if not isinstance(ids, list):
-        raise TraceError(place, f"{name} must be a list, not {quote(ids)}.")
+    ids: list[Hashable] = listed(place, row, name)
     return ids if set(map(type, ids)) <= {int} else [block_id(place, name, each) for each in ids]
 
 
 def block_id(place: Place, name: str, value: object) -> Hashable:
-    if (number := whole(value)) is not None:
+    if (number := integer(value)) is not None:
         return number
     if isinstance(value, str) and value.strip():
         return value.strip()
@@ -103,7 +109,7 @@ def number(value: object) -> float | None:
 
 
 def time(place: Place, row: Row, name: str) -> float | datetime | None:
-    """Only the order of times matters, so a number may have any unit."""
+    """A number or an ISO 8601 time. Only the order of times matters, so any unit will do."""
     if (value := row.get(name)) is None:
         return None
     if (result := number(value)) is not None:
@@ -113,3 +119,10 @@ def time(place: Place, row: Row, name: str) -> float | datetime | None:
             date = datetime.fromisoformat(value.strip())
             return date if date.tzinfo else date.replace(tzinfo=UTC)
     raise TraceError(place, f"{name} must be a number or an ISO 8601 time, not {quote(value)}.")
+
+
+def refuse_if_cut(place: Place, value: object) -> None:
+    """Raise if SGLang's logger has shortened this prompt: its tokens cannot be known."""
+    middle = slice(_KEPT_AT_EACH_END, -_KEPT_AT_EACH_END)
+    if isinstance(value, str | list) and value[middle] in (CUT, [CUT]):
+        raise TraceError(place, f"SGLang cut this prompt short. {LOG_LEVEL_REMEDY}")

@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from unified_cache.traces import fields
-from unified_cache.traces.cuts import refuse_if_cut
-from unified_cache.traces.fields import Row, decoded, quote
-from unified_cache.traces.notes import Notes
-from unified_cache.traces.trace import Place, TraceError
+from unified_cache.traces.fields import Row, decoded, quote, refuse_if_cut
+from unified_cache.traces.trace import Notes, Place, TraceError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -25,6 +23,7 @@ if TYPE_CHECKING:
 _TOKEN_IDS = range(1 << 32)
 _MEDIA = ("image", "audio", "video")
 _STAND_IN = re.compile(r"(<reply [0-9a-f]{16}>)")
+# A message's other fields get a warning if the chat template does not mention them.
 _OF_ANY_MESSAGE = (
     *("role", "content", "name", "tool_calls", "tool_call_id"),
     *("id", "phase", "status", "type", "annotations", "cache_control"),
@@ -32,11 +31,13 @@ _OF_ANY_MESSAGE = (
 
 
 def stand_in(*seeds: object) -> str:
-    """The text that stands for a reply that no log holds."""
+    """A marker for a reply that the log lacks. `Prompts.chat` expands it to the reply's length."""
     return f"<reply {xxhash.xxh3_64_hexdigest(ascii(seeds).encode())}>"
 
 
 class Prompts:
+    """Tokenizes prompts. The tokenizer is loaded only when a request has text."""
+
     def __init__(self, tokenizer: str | None, notes: Notes) -> None:
         self._name, self._notes = tokenizer, notes
         self._loaded: PreTrainedTokenizerBase | None = None
@@ -47,10 +48,11 @@ class Prompts:
         return bool(self._name)
 
     def completions(self, place: Place, prompt: object) -> list[list[int]]:
+        """The `prompt` of a completion request: text, token ids, or a list of either."""
         if (
             isinstance(prompt, list)
             and all(isinstance(each, str | list) for each in prompt)
-            and any(fields.whole(each) is None for each in prompt)  # or they are ids in quotes
+            and any(fields.integer(each) is None for each in prompt)  # or they are ids in quotes
         ):
             return [self.completion(place, each) for each in prompt]
         return [self.completion(place, prompt)]
@@ -63,7 +65,7 @@ class Prompts:
             _check_length(place, len(prompt))
             ids = prompt
             if not set(map(type, ids)) <= {int}:
-                ids = [each for each in map(fields.whole, prompt) if each is not None]
+                ids = [each for each in map(fields.integer, prompt) if each is not None]
             ends = min(ids, default=0), max(ids, default=0)
             if len(ids) == len(prompt) and all(each in _TOKEN_IDS for each in ends):
                 return ids
@@ -78,7 +80,7 @@ class Prompts:
     def chat(
         self, place: Place, request: Row, stand_ins: Mapping[str, int] | None = None
     ) -> list[int]:
-        """`stand_ins` gives the tokens that each `stand_in` among the messages is to take."""
+        """Tokenize a chat request. `stand_ins` gives the length of each `stand_in` in it."""
         text = self._rendered(place, request)
         if not stand_ins:
             return self.encode(place, text)
@@ -101,13 +103,13 @@ class Prompts:
         return self._converters
 
     def placeholder(self, place: Place, part: Row) -> str:
-        """For a part whose tokens cannot be known. Equal parts get equal text."""
+        """Text for a part with unknown tokens, such as an image. Equal parts get equal text."""
         kind = part.get("type")
         if isinstance(kind, str) and any(word in kind for word in _MEDIA):
             self._notes.add(place, "images and other media", "They count as a few tokens each.")
         else:
             self._notes.add(place, f"content of type {quote(kind)}", "It counts as a few tokens.")
-        # Clients move this mark to the newest turn.
+        # Clients move cache_control to the newest turn, so it must not change the text.
         part = {name: value for name, value in part.items() if name != "cache_control"}
         return xxhash.xxh3_64_hexdigest(json.dumps(part, sort_keys=True).encode())
 
@@ -145,6 +147,7 @@ class Prompts:
             raise TraceError(place, f"the chat template refuses it: {error!s:.200}") from None
 
     def _message(self, place: Place, message: object) -> Row:
+        """A message as chat templates expect it, with its content as one string."""
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise TraceError(
                 place, f"a message must be an object with a role, not {quote(message)}."

@@ -1,51 +1,69 @@
-"""Reads a trace in any of its forms."""
+"""`read_trace`: reads each file's rows, recognizes their format, and hands them to its reader."""
 
-from collections.abc import Callable, Sequence
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from itertools import chain, combinations
 from pathlib import Path
 
-from unified_cache.traces import (
+from unified_cache.traces import files, server_output
+from unified_cache.traces.exchange import has_request
+from unified_cache.traces.fields import Row, quote
+from unified_cache.traces.formats import (
+    FormatReader,
+    Reading,
     aiperf,
-    conversations,
+    chat_log,
     dynamo,
-    exchange,
-    lengths,
     litellm,
     mooncake,
-    paths,
     sglang_log,
     weka,
 )
-from unified_cache.traces.fields import Row, quote
-from unified_cache.traces.hashed import HashedTrace
-from unified_cache.traces.notes import Notes
 from unified_cache.traces.prompts import Prompts
-from unified_cache.traces.rows import NoRecords, rows
-from unified_cache.traces.source import OPEN_CONVERSATIONS, Reading, Source
-from unified_cache.traces.trace import Place, Record, Trace, TraceError
+from unified_cache.traces.trace import Notes, Place, Record, Trace, TraceError
+
+OPEN_CONVERSATIONS = 256
+"""The default of --conversations."""
+
+_HEAD = 200
+"""How many characters of a file are read, at least, to tell JSON from a server's output."""
+# How JSON starts. A "[" is not enough, since a log line starts with its time in brackets.
+_JSON = re.compile(r"[\s,\ufeff]*(?:\{|\[[\s,\ufeff]*(?:[\[\]{]|\Z)|\Z)")
+
+# For telling a user why a CSV, or any trace with only lengths, cannot be played.
+_CSV_REMEDY = "Export it as JSON lines, with an object for each row."
+_LENGTH_FIELD = re.compile(r"tokens|len(gth)?s?\b|\b[io]sl\b", re.IGNORECASE)
+_PROMPT_FIELDS = ("hash_ids", "messages", "prompt", "conversations", "proxy_server_request")
+_CSV_LINES, _CSV_WIDTH = 10, 4096
+"""How much of a CSV is searched for its header. A title may stand above it, and units below."""
 
 
 class _Format(Enum):
     MOONCAKE = "a Mooncake request"
     WEKA = "a WEKA conversation"
-    LOG = "an OpenAI-style request"
+    CHAT_LOG = "an OpenAI-style request"
     SGLANG = "a record of SGLang's"
     DYNAMO = "an event of Dynamo's"
     AIPERF_INPUTS = "AIPerf's inputs"
     AIPERF_RAW = "a raw record of AIPerf's"
 
 
-_SOURCES: dict[_Format, Callable[[Reading], Source]] = {
-    _Format.MOONCAKE: partial(HashedTrace, mooncake.arrivals),
-    _Format.WEKA: partial(HashedTrace, weka.arrivals),
-    _Format.LOG: conversations.ChatLog,
+_READERS: dict[_Format, Callable[[Reading], FormatReader]] = {
+    _Format.MOONCAKE: mooncake.reader,
+    _Format.WEKA: weka.reader,
+    _Format.CHAT_LOG: chat_log.ChatLog,
     _Format.SGLANG: sglang_log.SglangLog,
-    _Format.DYNAMO: dynamo.DynamoTrace,
+    _Format.DYNAMO: dynamo.DynamoLog,
     _Format.AIPERF_INPUTS: aiperf.Inputs,
     _Format.AIPERF_RAW: aiperf.RawExport,
 }
+
+
+class _NoRows(TraceError):
+    """The file is text, but neither JSON nor a log of requests."""
 
 
 def read_trace(
@@ -55,7 +73,7 @@ def read_trace(
     tokenizer: str | None = None,
     open_conversations: int = OPEN_CONVERSATIONS,
 ) -> Trace:
-    """The earliest `limit` requests, or all, of files, folders or "-" for standard input.
+    """Read files, folders or "-" for standard input. With `limit`, keep the earliest requests.
 
     Raises TraceError with the file, line and cause. See the result's `warnings` too.
     """
@@ -64,41 +82,44 @@ def read_trace(
     if open_conversations < 1:
         raise ValueError(f"at least 1 conversation must be open, not {open_conversations}.")
     given = [str(path)] if isinstance(path, Path | str) else list(map(str, path))
-    whole = Place(paths.name_of_all(given))
+    place = Place(files.name_of_all(given))
     with suppress(MemoryError):  # leaving the block frees what was read
-        return _Reader(block_size, tokenizer, open_conversations).read(given, whole, limit)
-    raise TraceError(whole, "there is not enough memory to read it. Give a part of it.")
+        return _TraceReader(place, block_size, tokenizer, open_conversations).read(given, limit)
+    raise TraceError(place, "there is not enough memory to read it. Give a part of it.")
 
 
-class _Reader:
+class _TraceReader:
+    """Reads one trace. Its first row chooses the format, which all the other rows must have."""
+
     def __init__(
-        self, block_size: int | None, tokenizer: str | None, open_conversations: int
+        self, place: Place, block_size: int | None, tokenizer: str | None, open_conversations: int
     ) -> None:
         self._notes = Notes()
         prompts = Prompts(tokenizer, self._notes)
-        self._reading = Reading(block_size, prompts, self._notes, open_conversations)
+        self._reading = Reading(place, block_size, prompts, self._notes, open_conversations)
         self._format: _Format | None = None
-        self._source: Source | None = None
+        self._reader: FormatReader | None = None
         self._first_file = ""
 
-    def read(self, given: list[str], whole: Place, limit: int | None) -> Trace:
-        files, so_far = paths.files_at(given, self._notes), Trace()
-        for file in files:
+    def read(self, given: list[str], limit: int | None) -> Trace:
+        everything, paths = self._reading.place, files.files_at(given, self._notes)
+        so_far = Trace()  # holds the warnings until there is a trace
+        for file in paths:
             try:
-                for place, row in rows(file, self._notes, so_far.warn):
+                for place, row in _rows(file, self._notes, so_far.warn):
                     self._add(place, row)
-            except NoRecords:
-                # A server's other logs, or an hour with no traffic.
-                if len(files) == 1 or not paths.is_log(file):
+            except _NoRows:
+                # Among several logs, one may be of something else, or of an hour with no traffic.
+                if len(paths) == 1 or not files.is_log(file):
                     raise
                 self._notes.add(Place(file), "a log with no request in it", "It was skipped.")
         try:
-            trace = None if self._source is None else self._source.finish(whole)
+            trace = None if self._reader is None else self._reader.finish()
         except RecursionError:
-            raise TraceError(whole, "the JSON is nested too deep.") from None
+            raise TraceError(everything, "the JSON is nested too deep.") from None
         self._notes.report(so_far.warn)
         if trace is None:
-            raise TraceError(whole, " ".join(["there is no request in it.", *so_far.warnings]))
+            raise TraceError(everything, " ".join(["there is no request in it.", *so_far.warnings]))
         trace.warnings[:0] = so_far.warnings
         if limit and trace.records[limit:] and _has_only_first_turns(trace.records[:limit]):
             remedy = "Play more requests, or give fewer --conversations."
@@ -108,24 +129,24 @@ class _Reader:
 
     def _add(self, place: Place, row: Row) -> None:
         try:
-            self._source_of(place, row).add(place, row)
+            self._reader_of(place, row).add(place, row)
         except RecursionError:
             raise TraceError(place, "the JSON is nested too deep.") from None
 
-    def _source_of(self, place: Place, row: Row) -> Source:
-        # Before the format is told: a later version may have none of the fields that tell it.
+    def _reader_of(self, place: Place, row: Row) -> FormatReader:
+        # Check the version first: a newer recording may lack the fields that `_format_of` knows.
         mooncake.check_version(place, row)
         if (found := _format_of(place, row) or self._format) is None:
-            hint = f" {lengths.NO_PREFIXES}" * lengths.names_a_length(row)
+            hint = f" {mooncake.NO_PREFIXES}" * _names_a_length(row)
             raise TraceError(
                 place,
                 "expected a record of SGLang, Dynamo or AIPerf, input_length and hash_ids"
                 " (Mooncake), requests (WEKA), conversations (ShareGPT), or messages, input or"
                 f" prompt (OpenAI), but the fields are {quote(list(row))}.{hint}",
             )
-        if self._format is None or self._source is None:
+        if self._format is None or self._reader is None:
             self._format, self._first_file = found, place.file
-            self._source = _SOURCES[found](self._reading)
+            self._reader = _READERS[found](self._reading)
         if found is not self._format:
             raise TraceError(place, f"this is {found.value}, after {self._format.value}.")
         if found is _Format.MOONCAKE and place.file != self._first_file:
@@ -134,10 +155,11 @@ class _Reader:
                 f"its ids may or may not name the same blocks as those of {self._first_file}."
                 " Give one Mooncake file, or join them if they do.",
             )
-        return self._source
+        return self._reader
 
 
 def _format_of(place: Place, row: Row) -> _Format | None:
+    """The format that a row's fields show, or None. The surest signs are tried first."""
     if "hash_ids" in row and "input_length" in row:
         return _Format.MOONCAKE
     if isinstance(row.get("requests"), list):
@@ -146,8 +168,8 @@ def _format_of(place: Place, row: Row) -> _Format | None:
         return _Format.DYNAMO
     if aiperf.is_raw_record(row):
         return _Format.AIPERF_RAW
-    if exchange.has_request(row) or conversations.is_sharegpt(row) or litellm.is_record(row):
-        return _Format.LOG
+    if has_request(row) or chat_log.is_sharegpt(row) or litellm.is_record(row):
+        return _Format.CHAT_LOG
     if sglang_log.is_record(row):
         return _Format.SGLANG
     if aiperf.is_inputs(row):
@@ -155,12 +177,58 @@ def _format_of(place: Place, row: Row) -> _Format | None:
     if aiperf.is_metrics_record(row):
         remedy = "Give its inputs.json, or the file that --export-level raw writes."
         raise TraceError(place, f"this record of AIPerf's has metrics but no prompt. {remedy}")
+    # For a row with a field missing or wrong, the format's reader gives the best message.
     if "hash_ids" in row or "input_length" in row:
         return _Format.MOONCAKE
     return _Format.WEKA if "requests" in row else None
 
 
 def _has_only_first_turns(records: list[Record]) -> bool:
-    """Of whole conversations. Nothing would then be reused from turn to turn."""
+    """Whether there are whole conversations, and none of them gets to its second turn."""
     opened = [record.conversation for record in records if record.conversation is not None]
     return 0 < len(opened) == len(set(opened))
+
+
+def _rows(
+    path: str, notes: Notes, warn: Callable[[Place, str], None]
+) -> Iterator[tuple[Place, Row]]:
+    """The rows of one file, whether it is JSON or a server's output."""
+    name, rest, head = files.name_of(path), files.text_chunks(path), ""
+    while len(head.lstrip()) < _HEAD and (more := files.read_more(Place(name, 1), head, rest)):
+        head += more
+    chunks = chain([head], rest)
+    is_binary = head.count(files.UNDECODABLE) > len(head) // 16
+    # A binary file goes to the JSON parser too, which reports that it is not text.
+    if is_binary or (_JSON.match(head) and not server_output.is_start(head)):
+        yield from files.json_rows(name, chunks, warn)
+    elif not (yield from server_output.rows(name, chunks, notes)):
+        if fault := _fault_of_table(head):
+            raise _NoRows(Place(name), fault)
+        try:
+            next(files.json_rows(name, iter([head]), warn))
+        except TraceError as error:
+            hint = "Nor has it any line of SGLang's --log-requests."
+            raise _NoRows(error.place, f"{error.cause} {hint}") from None
+
+
+def _names_a_length(names: Iterable[str]) -> bool:
+    return any(map(_LENGTH_FIELD.search, names))
+
+
+def _fault_of_table(head: str) -> str | None:
+    """Why the file cannot be read, if its start looks like a CSV of requests."""
+    lines = [line[:_CSV_WIDTH] for line in head.splitlines() if line.strip(" \t,;")][:_CSV_LINES]
+    for delimiter in ",;\t|":
+        table = [next(csv.reader([line], delimiter=delimiter)) for line in lines]
+        for header, row in combinations(table, 2):
+            names = [name.strip().lower() for name in header]
+            if names[1:] and any(name in _PROMPT_FIELDS for name in names):
+                return f"this is a table, and CSV is not read. {_CSV_REMEDY}"
+            numeric = (name for name, cell in zip(names, row, strict=False) if _is_number(cell))
+            if names[1:] and len(row) >= len(names) and _names_a_length(numeric):
+                return f"this is a table of lengths. {mooncake.NO_PREFIXES}"
+    return None
+
+
+def _is_number(cell: str) -> bool:
+    return cell.strip()[:1].isdecimal()

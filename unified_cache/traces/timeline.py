@@ -1,19 +1,57 @@
-"""Collects requests as they are read, and puts them in order of arrival."""
+"""Collects requests as they are read, and makes a `Trace` of them in order of arrival.
+
+A format that gives ids for its blocks uses `HashedRequests`, which works out the block size. One
+that gives tokens uses `TokenizedRequests`, which makes the ids. Both fill a `Timeline`.
+"""
 
 import math
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import datetime
 from itertools import count
+from typing import NamedTuple
 
-from unified_cache.traces.trace import Arrival, Trace, TraceError
+import xxhash
+
+from unified_cache.traces import fields
+from unified_cache.traces.fields import Row
+from unified_cache.traces.trace import (
+    MOONCAKE_BLOCK_SIZE,
+    Notes,
+    Place,
+    Recorded,
+    Trace,
+    TraceError,
+)
 
 Time = float | datetime | None
 Position = tuple[int, float]
-"""A place in the files' order: before which request, and where among others that are there."""
+"""Where a late-added request stood in the files: (the next request's number, a tiebreak)."""
+
+_DEFAULT_BLOCK_SIZE = 64
+"""Tokens in a block when we hash the prompts ourselves."""
+_TOLERANCE = 0.1
+_FREE_TOKENS = 32  # chat templates differ by a few tokens, however short the prompt
+
+
+class Arrival(NamedTuple):
+    """One request, as a format's reader found it."""
+
+    place: Place
+    time: Time
+    input_length: int
+    output_length: int
+    ids: Sequence[Hashable]
+    """One for each block of the prompt."""
+    scope: Hashable = None
+    """Requests share blocks only with those of equal scope."""
+    recorded: Recorded | None = None
+    ids_with_output: Sequence[Hashable] = ()
+    """Of a recorded request: the ids of the prompt with its output."""
 
 
 class Timeline:
-    """Requests are numbered as they are added."""
+    """The requests so far. `add` returns a number, by which a request can be amended later."""
 
     def __init__(self) -> None:
         self.times: list[Time] = []
@@ -26,7 +64,7 @@ class Timeline:
         return len(self.times) - len(self._dropped)
 
     def mark(self) -> Position:
-        """For a request that may have to be added later."""
+        """Reserve the current position, for a request that must wait for its earlier turns."""
         return len(self.times), next(self._marks)
 
     def add(self, arrival: Arrival, position: Position | None = None) -> int:
@@ -50,7 +88,7 @@ class Timeline:
         records[number] = records[number]._replace(output_length=max(1, tokens))
 
     def join(self, numbers: Sequence[int]) -> None:
-        """Those requests are the turns of one conversation."""
+        """Mark these requests as the turns of one conversation."""
         records = self._trace.records
         for number in numbers:
             records[number] = records[number]._replace(conversation=numbers[0])
@@ -59,9 +97,9 @@ class Timeline:
         self._dropped.add(number)
 
     def trace(self, needs_times: bool) -> Trace:
-        """By time, and as in the files where times are equal or absent.
+        """Sort the requests by time, keeping the files' order where times are equal or absent.
 
-        Times of different kinds are an error if it `needs_times`, and otherwise a warning.
+        A mix of dates, numbers and no times is an error if `needs_times`, and otherwise a warning.
         """
         trace, times = self._trace, self.times
         numbers = [number for number in range(len(times)) if number not in self._dropped]
@@ -86,3 +124,145 @@ def _describe(time: Time) -> str:
     if time is None:
         return "no time"
     return "a date" if isinstance(time, datetime) else "a number for its time"
+
+
+class BlockSize:
+    """Infers how many tokens an id stands for, by narrowing the range that fits every request.
+
+    A partial last block may or may not have an id. So 1,300 tokens with 3 ids allow blocks of 326
+    to 649 tokens, and a further request of 2,100 tokens with 5 ids leaves 351 to 524.
+    """
+
+    def __init__(self, given: int | None) -> None:
+        self._least, self._most = (given, given) if given else (1, fields.LONGEST_TEXT)
+        # The sizes that fit if every partial block has an id, and those that fit if none has.
+        self._with_partial = self._without_partial = range(1, fields.LONGEST_TEXT + 1)
+        self._source = "--block-size is" if given else "the requests before it allow"
+
+    def state(self, place: Place, row: Row) -> None:
+        """Take the row's `block_size`, if it has one."""
+        if row.get("block_size") is not None:
+            size = fields.length(place, row, "block_size", least=1)
+            if not self._narrow(size, size):
+                raise TraceError(place, f"block_size is {size}, but {self._source} {self}.")
+
+    def fit(self, place: Place, tokens: int, ids: int) -> None:
+        """Keep the sizes at which so many tokens have so many ids, or raise if none is left."""
+        if ids > tokens:
+            raise TraceError(place, f"hash_ids has {ids} ids for only {tokens} tokens.")
+        least = tokens // (ids + 1) + 1
+        most = (tokens - 1) // (ids - 1) if ids > 1 else self._most
+        if self._narrow(least, most):
+            self._with_partial = _within(
+                self._with_partial, -(-tokens // ids) if ids else most + 1, most
+            )
+            self._without_partial = _within(
+                self._without_partial, least, tokens // ids if ids else most
+            )
+            return
+        if self._least == self._most:
+            cause = f"{tokens} tokens make {-(-tokens // self._least)} blocks of {self}, but"
+            raise TraceError(place, f"{cause} hash_ids has {ids}.")
+        raise TraceError(
+            place, f"{ids} hash_ids for {tokens} tokens fit no block size from {self}."
+        )
+
+    def settle(self, place: Place, warn: Callable[[Place, str], None]) -> int:
+        """The one size that is left. Of several, Mooncake's is taken, with a warning."""
+        # A writer gives an id to every partial block or to none, which rules out more sizes.
+        alike = [sizes for sizes in (self._with_partial, self._without_partial) if sizes]
+        if alike:
+            self._narrow(min(sizes[0] for sizes in alike), max(sizes[-1] for sizes in alike))
+        if self._least == self._most:
+            return self._least
+        doubt = f"the lengths allow any block size from {self}."
+        if not self._least <= MOONCAKE_BLOCK_SIZE <= self._most:
+            raise TraceError(place, f"{doubt} Give --block-size.")
+        remedy = "give --block-size if it is another."
+        warn(place, f"{doubt} Taking Mooncake's {MOONCAKE_BLOCK_SIZE}; {remedy}")
+        return MOONCAKE_BLOCK_SIZE
+
+    def _narrow(self, least: int, most: int) -> bool:
+        least, most = max(least, self._least), min(most, self._most)
+        if least <= most:
+            self._least, self._most = least, most
+        return least <= most
+
+    def __str__(self) -> str:
+        return str(self._least) if self._least == self._most else f"{self._least} to {self._most}"
+
+
+def _within(sizes: range, least: int, most: int) -> range:
+    return range(max(sizes.start, least), min(sizes.stop, most + 1))
+
+
+class HashedRequests:
+    """Collects requests that come with block ids. `arrivals` finds those in a row."""
+
+    def __init__(
+        self,
+        arrivals: Callable[[Place, Row, BlockSize], Iterator[Arrival]],
+        block_size: int | None,
+        place: Place,
+    ) -> None:
+        self._arrivals, self._place = arrivals, place
+        self._size = BlockSize(block_size)
+        self._timeline = Timeline()
+
+    def __len__(self) -> int:
+        return len(self._timeline)
+
+    def add(self, place: Place, row: Row) -> None:
+        for arrival in self._arrivals(place, row, self._size):
+            self._timeline.add(arrival)
+
+    def finish(self) -> Trace | None:
+        if not self._timeline:
+            return None
+        trace = self._timeline.trace(needs_times=True)
+        trace.block_size = self._size.settle(self._place, trace.warn)
+        return trace
+
+
+class TokenizedRequests:
+    """Collects requests that come with tokens. A block's id is the hash of its tokens."""
+
+    def __init__(self, block_size: int | None, notes: Notes) -> None:
+        self.timeline = Timeline()
+        self._block_size = block_size or _DEFAULT_BLOCK_SIZE
+        self._notes = notes
+
+    def arrival(
+        self, place: Place, time: Time, prompt: Sequence[int], output: int, scope: Hashable
+    ) -> Arrival:
+        if not prompt:
+            raise TraceError(place, "the prompt is empty.")
+        tokens, size = array("I", prompt), self._block_size
+        ids = [
+            xxhash.xxh3_64_intdigest(tokens[at : at + size].tobytes())
+            for at in range(0, len(tokens), size)
+        ]
+        return Arrival(place, time, len(tokens), output, ids, scope)
+
+    def check_length(self, place: Place, tokens: int, stated: int | None) -> None:
+        """Warn if the server counted otherwise, as with images or with a wrong tokenizer."""
+        if stated and not counts_agree(tokens, stated):
+            self._notes.add(
+                place,
+                f"a prompt that is over {_TOLERANCE:.0%} off the log's own count",
+                f"This one is played with {tokens:,} tokens, and the server counted {stated:,}."
+                " Is the tokenizer the server's?",
+            )
+
+    def finish(self) -> Trace | None:
+        if not self.timeline:
+            return None
+        # A log's times often come from its responses, and a request that failed has none.
+        trace = self.timeline.trace(needs_times=False)
+        trace.block_size = self._block_size
+        return trace
+
+
+def counts_agree(tokens: int, stated: int) -> bool:
+    """Whether our count of a prompt's tokens is close enough to the one that a log states."""
+    return abs(tokens - stated) <= max(_FREE_TOKENS, _TOLERANCE * stated)

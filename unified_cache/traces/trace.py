@@ -1,13 +1,16 @@
-"""A trace in memory, whatever form its file had."""
+"""A trace in memory, whatever its format was, and the errors and warnings of reading one."""
 
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
-from datetime import datetime
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 NO_BLOCK = -1
-BLOCK_SIZE = 512
-"""Of Mooncake's own traces."""
+"""The parent of a prompt's first block."""
+MOONCAKE_BLOCK_SIZE = 512
+
+MOST_KINDS = 40
+"""The most kinds of warning. A kind may quote the log, so a log could cause any number."""
 
 
 def printable(text: str) -> str:
@@ -16,6 +19,8 @@ def printable(text: str) -> str:
 
 
 class Place(NamedTuple):
+    """Where in the input something is, for messages."""
+
     file: str
     line: int | None = None
     within: str = ""
@@ -35,58 +40,81 @@ class TraceError(ValueError):
         self.place, self.cause = place, cause
 
 
+@dataclass
+class _Note:
+    first: Place
+    last: Place
+    effect: str
+    count: int
+
+
+class Notes:
+    """Collects what reading skipped or assumed, so that each kind gives one warning with a count.
+
+    `add(place, "a request that failed", "It was skipped.")` on 31 lines becomes
+    "log.jsonl, line 12: a request that failed (31 such in all). It was skipped."
+    """
+
+    def __init__(self) -> None:
+        self._notes: dict[str, _Note] = {}
+
+    def add(self, place: Place, kind: str, effect: str, count: int = 1) -> None:
+        """Repeated calls for one place count once. The kind's first `effect` is the one shown."""
+        if kind not in self._notes and len(self._notes) >= MOST_KINDS:
+            kind, effect = "further kinds of content", "They were not read either."
+        if (note := self._notes.get(kind)) is None:
+            self._notes[kind] = _Note(place, place, effect, count)
+        elif place != note.last:
+            note.last, note.count = place, note.count + count
+
+    def report(self, warn: Callable[[Place, str], None]) -> None:
+        for kind, note in self._notes.items():
+            warn(note.first, f"{kind} ({note.count:,} such in all). {note.effect}")
+
+
 class Recorded(NamedTuple):
-    """What a server's own recording adds to a request. An id names a whole prefix."""
+    """What UNIFIED_CACHE_RECORD adds to a request: its times, and exactly what it shares."""
 
     start: float
     end: float
-    """In milliseconds."""
+    """When the request arrived and when it finished, in milliseconds."""
     prompt_end: Hashable
     output_end: Hashable
+    """Ids for the whole prompt, and for the prompt with its output."""
     continues: Hashable
-    """The deepest end of an earlier prompt or output that the prompt passes, or None."""
+    """The longest earlier `prompt_end` or `output_end` that this prompt starts with, or None."""
     last_block: int = NO_BLOCK
-    """Of the prompt and the output together."""
-
-
-class Arrival(NamedTuple):
-    """One request, as a reader found it."""
-
-    place: Place
-    time: float | datetime | None
-    input_length: int
-    output_length: int
-    ids: Sequence[Hashable]
-    scope: Hashable = None
-    """Requests share blocks only with those of equal scope."""
-    recorded: Recorded | None = None
-    ids_with_output: Sequence[Hashable] = ()
+    """Like `Record.last_block`, but for the prompt with its output."""
 
 
 class Record(NamedTuple):
-    """One request."""
+    """One request of a trace."""
 
     place: Place
     input_length: int
     output_length: int
     last_block: int
-    """It stands for all the blocks of the prompt: see `Trace.blocks`."""
+    """The prompt's last block. `Trace.blocks` finds the others from it."""
     recorded: Recorded | None = None
     conversation: int | None = None
     """Equal for the turns of a whole conversation. Each waits for the one before it."""
 
 
 class Trace:
-    """Requests in order of arrival. Their prompts are paths in one tree of numbered blocks."""
+    """Requests in order of arrival. Their prompts are paths in one tree of numbered blocks.
 
-    def __init__(self, block_size: int = BLOCK_SIZE) -> None:
+    Prompts with the ids [a, b, c], [a, b, d] and [b] get the blocks [0, 1, 2], [0, 1, 3] and [4].
+    A record stores only its last block, so a shared prefix takes memory once.
+    """
+
+    def __init__(self, block_size: int = MOONCAKE_BLOCK_SIZE) -> None:
         self.block_size = block_size
         self.records: list[Record] = []
         self.warnings: list[str] = []
         """What reading it skipped or assumed."""
         self._parents = array("q")
         self._names: list[Hashable] = []
-        # Most blocks are numbered right after their parent. Only the others need looking up.
+        # From (parent, id) to block. Most blocks are number parent + 1, and need no entry.
         self._branches: dict[tuple[int, Hashable], int] = {}
 
     def __len__(self) -> int:
@@ -108,7 +136,7 @@ class Trace:
         self.records.append(Record(place, input_length, max(1, output_length), block))
 
     def path(self, ids: Iterable[Hashable]) -> int:
-        """The number of the last of these blocks."""
+        """Add the blocks that the tree lacks, and return the number of the last id's block."""
         block, parents, names = NO_BLOCK, self._parents, self._names
         for name in ids:
             parent, block, new = block, block + 1, len(parents)

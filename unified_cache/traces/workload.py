@@ -1,8 +1,17 @@
-"""Tokens for a trace, which records only lengths and which blocks are equal.
+"""Makes up tokens for a trace, which records only lengths and which blocks are equal.
 
-Each request writes two pieces of text: the new end of its prompt, and its output. Every token of a
-piece is that piece's number. So two texts agree exactly as far as the trace says, never by chance,
-and a prompt is a few runs of equal tokens that are spelled out only when it is played.
+Request n writes two pieces of text: piece 2n is the new end of its prompt, and piece 2n + 1 is its
+output. Every token of a piece is that piece's number. So two prompts agree exactly as far as the
+trace says, never by chance, and a prompt is spelled out only when it is played.
+
+Take blocks of 4 tokens. Request 0 has 10 tokens with the ids [a, b, c], and 3 tokens of output.
+Request 1 has 16 tokens with the ids [a, b, d, e]. The trace shows only that they share 8 tokens,
+and the stitch says what else they share:
+
+    request 0, and its output     0000 0000 00 111
+    request 1, stitch "none"      0000 0000 22 222 222
+    request 1, stitch "prompt"    0000 0000 00 222 222
+    request 1, stitch "output"    0000 0000 00 111 222
 """
 
 import copy
@@ -19,6 +28,8 @@ _NO_PIECE = -1
 
 
 class _Run(NamedTuple):
+    """The positions of a prompt that one piece fills."""
+
     piece: int
     start: int
     end: int
@@ -40,10 +51,10 @@ class Workload:
             raise ValueError(f"unknown stitch {min(unknown)!r}. Use one of: {', '.join(STITCHES)}.")
         self.stitch = stitch
         self.records = tuple(trace.records)
-        # Piece 2n ends the prompt of request n, and piece 2n + 1 is its output.
+        # For each piece: the piece that it follows, and the position at which it starts.
         self._continues, self._starts = array("q"), array("q")
         self.numbers: Sequence[int] = range(len(trace))
-        """Each record's place in the whole trace."""
+        """Each record's index in the whole trace. It differs from the index here after `only`."""
         self._lay_out(trace, stitches)
 
     def __len__(self) -> int:
@@ -77,16 +88,17 @@ class Workload:
         return hits
 
     def only(self, places: Sequence[int]) -> Self:
-        """Those of the requests, with the tokens that they have here."""
+        """A workload of the requests at these indexes, which keep their tokens."""
         part = copy.copy(self)
         part.records = tuple(self.records[place] for place in places)
         part.numbers = [self.numbers[place] for place in places]
         return part
 
     def parents(self) -> list[int | None]:
-        """For each request, the one whose conversation it goes on with, in a whole workload.
+        """For each request, the earlier turn of its conversation, or None. Not valid after `only`.
 
-        That one has brought the last text that they share, and they share most of its prompt.
+        The earlier turn is the request that wrote the last piece that this one reuses, provided
+        that they share over half of that request's prompt.
         """
         parents: list[int | None] = []
         for number in range(len(self)):
@@ -106,17 +118,19 @@ class Workload:
         return runs
 
     def _lay_out(self, trace: Trace, stitches: Sequence[str]) -> None:
+        """Work out, for each prompt, which piece its new text follows and where it starts."""
         size = trace.block_size
-        first_piece: dict[int, int] = {}
+        first_piece: dict[int, int] = {}  # for each block, the piece that first wrote it
         open_turns: dict[int, int] = {}  # requests with no follow-up yet, by last whole block
-        ends: dict[Hashable, tuple[int, int]] = {}  # of recorded prompts and outputs
+        ends: dict[Hashable, tuple[int, int]] = {}  # a recording's ids, to (piece, length)
         for number, (record, stitch) in enumerate(zip(self.records, stitches, strict=True)):
             blocks, length = trace.blocks(record), record.input_length
-            known = len(blocks)
+            known = len(blocks)  # becomes the count of leading blocks that earlier requests had
             while known and blocks[known - 1] not in first_piece:
                 known -= 1
                 first_piece[blocks[known]] = 2 * number
             piece, start = first_piece[blocks[known - 1]] if known else _NO_PIECE, known * size
+            # The shared text may go on past the last whole block, as recorded or as stitched.
             if (recorded := record.recorded) is not None:
                 if recorded.continues in ends and start < ends[recorded.continues][1] <= length:
                     piece, start = ends[recorded.continues]

@@ -17,7 +17,7 @@ from support.logs import CALLS, SYSTEM
 from support.sglang_logs import log_lines, metrics_lines, request, result, serve
 from support.traces import as_played
 from unified_cache.tools.cli import main
-from unified_cache.traces import entries, fields, files, reprs
+from unified_cache.traces import fields, files, server_output
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
@@ -332,7 +332,7 @@ def test_the_text_format_holds_any_python_value():
         "obj=A(a=<B.C: 1>, b=(1, -2.5), c={3}, d=E(f=b'g'), h=array('q', [1]), i={1: None}), j=[]"
     )
     values = {"a": "<B.C: 1>", "b": [1, -2.5], "c": [3], "d": {"f": "g"}, "h": ["q", [1]]}
-    assert reprs.keywords(text, 0) == {"obj": {**values, "i": {"1": None}}, "j": []}
+    assert server_output.keywords(text, 0) == {"obj": {**values, "i": {"1": None}}, "j": []}
 
 
 @pytest.mark.parametrize(
@@ -345,8 +345,8 @@ def test_the_text_format_holds_any_python_value():
     ids=["depth", "parts", "other output"],
 )
 def test_the_limits_hold_for_a_servers_output(read, monkeypatch, line, cause):
-    monkeypatch.setattr(entries, "MOST_PARTS", 2000)
-    monkeypatch.setattr(entries, "LONGEST_ENTRY", 20_000)
+    monkeypatch.setattr(files, "MOST_PARTS", 2000)
+    monkeypatch.setattr(files, "LONGEST_ROW", 20_000)
     with pytest.raises(TraceError, match=f"line 1: .*{cause}"):
         read([line, *server_log("text")])
 

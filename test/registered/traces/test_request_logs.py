@@ -10,9 +10,9 @@ from transformers import ByT5Tokenizer
 
 from support.logs import as_events
 from support.traces import as_played, write_trace
-from unified_cache.traces import fields, notes
+from unified_cache.traces import fields
 from unified_cache.traces.reader import read_trace
-from unified_cache.traces.trace import TraceError
+from unified_cache.traces.trace import MOST_KINDS, TraceError
 from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=5, suite="unit")
@@ -157,7 +157,7 @@ def test_what_is_not_read_is_counted(read, kind):
 
 def test_a_log_cannot_make_up_warnings_without_end(read):
     trace = read({**says(*({"type": f"kind {number}"} for number in range(500))), **USAGE})
-    assert len(trace.warnings) == notes.MOST_KINDS + 1
+    assert len(trace.warnings) == MOST_KINDS + 1
     assert "further kinds of content" in trace.warnings[-1]
 
 

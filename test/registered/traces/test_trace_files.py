@@ -12,7 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT, run
 from support.traces import as_played, conversations, row, write_trace
-from unified_cache.traces import entries, files
+from unified_cache.traces import files
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
@@ -254,7 +254,7 @@ def test_an_endless_line_is_refused_at_the_limit(monkeypatch, start, filler):
         yield from [filler * 100] * 110
         pytest.fail("it read past the limit")
 
-    monkeypatch.setattr(entries, "LONGEST_ENTRY", 10_000)
+    monkeypatch.setattr(files, "LONGEST_ROW", 10_000)
     monkeypatch.setattr(files, "text_chunks", endless)
     with pytest.raises(TraceError, match="line 1: the line or object is longer than"):
         read_trace("-")
@@ -288,7 +288,7 @@ def test_100_mib_of_small_values_is_refused_under_a_memory_cap(tmp_path, start, 
 
 
 def test_a_line_just_within_the_limit_is_read_under_that_cap(tmp_path):
-    more = b"[]," * (entries.MOST_PARTS - 10)
+    more = b"[]," * (files.MOST_PARTS - 10)
     (path := tmp_path / "file").write_bytes(plus(b'"more": [%s0]' % more) + b"\n[1]")
     done = run(sys.executable, "-c", UNDER_A_CAP, "500", path)
     assert "line 2, item 1: expected a JSON object" in done.stderr
@@ -298,7 +298,7 @@ def test_a_line_just_within_the_limit_is_read_under_that_cap(tmp_path):
 @pytest.mark.parametrize("shape", [lines, json.dumps])
 def test_the_limit_on_parts_is_for_each_object(tmp_path, monkeypatch, shape, chunk):
     monkeypatch.setattr(files, "CHUNK", chunk)
-    monkeypatch.setattr(entries, "MOST_PARTS", 50)
+    monkeypatch.setattr(files, "MOST_PARTS", 50)
     at_the_limit = {**row(600, 5, [7, 8]), "more": [[]] * 43}
     assert len(read(tmp_path, shape([at_the_limit] * 20))) == 20
     with pytest.raises(TraceError, match=r"(line|item) 3: the line or object has over 50 lists"):
@@ -362,7 +362,7 @@ def test_ten_times_the_trace_is_ten_times_the_work(tmp_path, monkeypatch, shape)
             finally:
                 parsed.append(end - at)
 
-        monkeypatch.setattr(entries._DECODER, "raw_decode", decode)
+        monkeypatch.setattr(files._DECODER, "raw_decode", decode)
         sys.setprofile(lambda *_: calls.append(None))
         try:
             Workload(read(tmp_path, content)).ceilings(64)

@@ -1,8 +1,9 @@
-"""Files whose rows are requests, or whole conversations as in a data set.
+"""Logs of API requests, and data sets of whole conversations in OpenAI's or ShareGPT's form.
 
-A conversation is played turn by turn: each reply is the output of a request whose prompt is all
-that came before it. Some loggers write each request with its reply appended, so that its row looks
-like a conversation too. Such rows repeat each other's turns, and a repeated turn is played once:
+One reader takes both, since their rows can look alike. A request goes straight to `RequestLog`. A
+conversation is split into turns: each reply is the output of a request whose prompt is all that
+came before it. Some loggers write each request with its reply appended, so that its row looks like
+a conversation too. Such rows repeat each other's turns, and a repeated turn is played once:
 
     rows        q1 a1  |  q1 a1 q2 a2  |  q3 a3 q4 a4
     requests    q1     |  q1 a1 q2     |  q3, then q3 a3 q4
@@ -15,11 +16,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from unified_cache.traces import litellm, replies
-from unified_cache.traces.exchange import TIMES, Api, Exchange, exchange
+from unified_cache.traces.exchange import TIMES, Api, Exchange, find_exchange, visible_text
 from unified_cache.traces.fields import Row, decoded, objects, quote, required
+from unified_cache.traces.formats import Reading, litellm
 from unified_cache.traces.request_log import LIMITS, SCOPES, RequestLog
-from unified_cache.traces.source import Reading
 from unified_cache.traces.trace import Place, Record, Trace, TraceError
 
 _COLUMNS = ("conversations", "conversation")
@@ -30,7 +30,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function_response"),
 }
 _ROLE_OF = {speaker: role for role, speakers in _ROLES.items() for speaker in speakers}
-"""By what a data set has in `from` or `role`."""
+"""OpenAI's role for each name that data sets have in `from` or `role`."""
 _OF_A_REQUEST = (*LIMITS, "usage", "completion_tokens", "output_tokens", "continue_final_message")
 """A row with one of these is a single request, even if it ends with the start of a reply."""
 
@@ -55,18 +55,18 @@ class ChatLog:
         self._earlier_turns: set[int] = set()
         """The keys of the turns that end a row, and of those that do not."""
         self._rows: list[tuple[Place, list[tuple[int, frozenset[int]]]]] = []
-        """Those that gave several requests, with the number and the keys of each."""
+        """The rows that gave several requests, with each request's number and keys."""
         self._unsure: list[tuple[Place, frozenset[int]]] = []
-        """Rows that may be conversations but for their end, with their last answered turn."""
+        """Rows with earlier turns but no final reply, and the keys of the last answered turn."""
 
     def add(self, place: Place, row: Row) -> None:
         if litellm.is_record(row):
             if (record := litellm.as_request(place, row, self._notes)) is not None:
-                self._log.add(place, record)
+                self._log.add(place, find_exchange(place, record))
             return
-        found = exchange(place, _as_openai(place, row))
+        found = find_exchange(place, _as_openai(place, row))
         if found.api not in (Api.CHAT, Api.ANTHROPIC):
-            self._log.take(place, found)
+            self._log.add(place, found)
             return
         messages = _messages(place, found.request["messages"])
         turns = list(_turns(messages, found.request))
@@ -76,13 +76,17 @@ class ChatLog:
             self._notes.add(place, "a conversation in which no user speaks", "It was skipped.")
         else:
             self._last_turns.update(*(turn.keys for turn in turns[-1:]))
-            self._log.take(place, found)
+            self._log.add(place, found)
             if turns[1:] and not _is_request(found):
                 self._unsure.append((place, turns[-2].keys))
 
-    def finish(self, whole: Place) -> Trace | None:
-        """Only now is it known which rows repeat others: a log may have its newest row first."""
+    def finish(self) -> Trace | None:
+        """Drop the turns that other rows repeat, and interleave the conversations that remain.
+
+        This has to wait for the last row, since a log may have its newest row first.
+        """
         for place, (*earlier, (last, last_keys)) in self._rows:
+            # A row that another row continues is one request of a log, and not a conversation.
             is_continued = not last_keys.isdisjoint(self._earlier_turns)
             kept = []
             for number, keys in earlier:
@@ -99,7 +103,7 @@ class ChatLog:
             if keys.isdisjoint(self._last_turns):  # in a log, that turn has a row of its own
                 effect = "It is played as one request. To play its turns, end it with a reply."
                 self._notes.add(place, "a row with earlier turns that no other row has", effect)
-        if (trace := self._log.finish(whole)) is not None:
+        if (trace := self._log.finish()) is not None:
             trace.records = _taking_turns(trace.records, self._most_open)
         return trace
 
@@ -118,7 +122,7 @@ class ChatLog:
             reply: Row = {"choices": [{"message": messages[start:end]}]} if end > start else {}
             request = {**found.request, "messages": messages[:start]}
             turn = Exchange(found.api, request, [times, reply], reply)
-            played.append((self._log.play(place.inside(f"turn {count}"), turn), keys))
+            played.append((self._log.add_complete(place.inside(f"turn {count}"), turn), keys))
         if played[1:]:
             self._rows.append((place, played))
 
@@ -133,7 +137,7 @@ def _column(row: Row) -> list[object] | None:
 
 
 def _as_openai(place: Place, row: Row) -> Row:
-    """ShareGPT's form has `from` and `value`, and may have columns for `system` and `tools`."""
+    """Rewrite a ShareGPT row, with its `system` and `tools` columns, as a chat request."""
     if not is_sharegpt(row):
         return row
     messages = _messages(place, _column(row))
@@ -150,7 +154,7 @@ def _as_openai(place: Place, row: Row) -> Row:
 
 
 def _messages(place: Place, value: object) -> list[object]:
-    """With OpenAI's roles. What is no message at all is refused when it is played."""
+    """The messages with OpenAI's roles. Malformed ones are kept, for `Prompts` to refuse."""
     messages = decoded(value)
     return [_message(place, each) for each in messages] if isinstance(messages, list) else []
 
@@ -168,6 +172,7 @@ def _message(place: Place, message: object) -> object:
 
 
 def _is_request(found: Exchange) -> bool:
+    """Whether the row has a wrapper, a response, or a field that only a single request has."""
     return found.around != [found.request] or any(map(found.request.get, _OF_A_REQUEST))
 
 
@@ -179,7 +184,7 @@ def _is_whole(found: Exchange, last: object) -> bool:
 
 
 def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
-    """One for each reply to a user, and one if the last messages have none.
+    """A turn for each reply to a user, and one for any last messages that have no reply.
 
     Between two rows of a log, a client may rewrite the last reply or the system prompt. So a turn
     has a key for its prompt, and one for all but the system prompt up to the end of its reply.
@@ -192,7 +197,7 @@ def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
         run, before = list(group), prompt.intdigest()
         for message in run:
             role = message.get("role")
-            said = ascii((role, replies.shown(message))).encode()
+            said = ascii((role, visible_text(message))).encode()
             prompt.update(said)
             if role not in ("system", "developer"):
                 dialogue.update(said)
@@ -206,11 +211,12 @@ def _turns(messages: list[object], request: Row) -> Iterator[_Turn]:
 
 
 def _taking_turns(records: Sequence[Record], most_open: int) -> list[Record]:
-    """In each round, every open conversation has one turn. When one ends, the next one opens.
+    """Interleave conversations: in each round, every open one has a turn.
 
-    Requests that belong to none count as conversations of one turn, and so keep their order.
+    When one ends, the next opens. With two open at once, A1 A2 A3 B1 C1 C2 becomes A1 B1, A2 C1,
+    A3 C2. Lone requests count as conversations of one turn, and so keep their order.
     """
-    free_from = [0] * min(most_open, len(records))  # a heap of rounds
+    free_from = [0] * min(most_open, len(records))  # a heap: the rounds in which one can open
     rounds: list[int] = []
     for conversation, group in groupby(records, lambda record: record.conversation):
         count = len(list(group))

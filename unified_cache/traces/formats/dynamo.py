@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from unified_cache.traces import fields
-from unified_cache.traces.block_size import BlockSize
+from unified_cache.traces.exchange import find_exchange
 from unified_cache.traces.fields import Row, inner, quote
-from unified_cache.traces.hashed import HashedTrace
+from unified_cache.traces.formats import Reading
 from unified_cache.traces.request_log import RequestLog
-from unified_cache.traces.source import Reading
-from unified_cache.traces.trace import Arrival, Place, Trace, TraceError
+from unified_cache.traces.timeline import Arrival, BlockSize, HashedRequests
+from unified_cache.traces.trace import Place, Trace, TraceError
 
 _SCHEMAS = ("dynamo.request.trace.v1", "dynamo.agent.trace.v1")
 
@@ -18,12 +18,12 @@ def is_record(row: Row) -> bool:
     return isinstance(schema, str) and schema.startswith("dynamo.")
 
 
-class DynamoTrace:
-    """Payload events repeat the requests, so they are played only if nothing has hashes."""
+class DynamoLog:
+    """Reads the hashes in request_end events, or if none has any, the request_payload events."""
 
     def __init__(self, reading: Reading) -> None:
         self._notes, self._has_tokenizer = reading.notes, reading.prompts.has_tokenizer
-        self._hashed = HashedTrace(self._arrivals, reading)
+        self._hashed = HashedRequests(self._arrivals, reading.block_size, reading.place)
         self._payloads = RequestLog(reading)
         self._first_payload: Place | None = None
         self._payload_count = 0
@@ -41,24 +41,23 @@ class DynamoTrace:
             self._first_payload = self._first_payload or place
             self._payload_count += 1
             if self._has_tokenizer and not self._hashed:
-                self._payloads.add(place, {**payload, "timestamp": event.get("event_time_unix_ms")})
+                timed = {**payload, "timestamp": event.get("event_time_unix_ms")}
+                self._payloads.add(place, find_exchange(place, timed))
         else:
             self._notes.add(place, f"an event of type {quote(kind)}", "It has no prompt to play.")
 
-    def finish(self, whole: Place) -> Trace | None:
+    def finish(self) -> Trace | None:
         if self._first_payload is None:
-            return self._hashed.finish(whole)
+            return self._hashed.finish()
         if self._hashed:
-            kind, effect = (
-                "a request_payload event",
-                "The hashes of request_end are played instead.",
-            )
+            kind = "a request_payload event"
+            effect = "The hashes of request_end are played instead."
             self._notes.add(self._first_payload, kind, effect, self._payload_count)
-            return self._hashed.finish(whole)
+            return self._hashed.finish()
         if not self._has_tokenizer:
             cause = "no request has hashes, and this one has text. Give --tokenizer NAME_OR_FOLDER."
             raise TraceError(self._first_payload, cause)
-        return self._payloads.finish(whole)
+        return self._payloads.finish()
 
     def _arrivals(self, place: Place, event: Row, size: BlockSize) -> Iterator[Arrival]:
         request = inner(event, "request")
@@ -79,5 +78,5 @@ class DynamoTrace:
 
 
 def _event(row: Row) -> Row:
-    """Dynamo's file sinks wrap it."""
+    """The event in a row. Dynamo's file sinks put it under "event"."""
     return inner(row, "event") or row

@@ -1,7 +1,12 @@
 """SGLang's --log-requests and --export-metrics-to-file, which hold the prompts as it served them.
 
-A request is logged when it is received and when it has finished, and the metrics repeat the latter.
-Files come in any order, so either event may be read first, and either may be missing.
+A request is logged twice: when it is received, and when it has finished. The metrics repeat the
+second event. Files come in any order, so either event may be read first, and either may be missing.
+The first to be read adds the request, and the other amends it: "received" supplies the time of
+arrival, and "finished" the output's length.
+
+    rows        received a  |  finished b (9 tokens)  |  finished a (5 tokens)  |  received c
+    requests    a with 5 tokens of output, b with 9, and c with 1 and a warning
 """
 
 from collections import Counter
@@ -11,10 +16,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from unified_cache.traces import fields
-from unified_cache.traces.cuts import REMEDY, refuse_if_cut
-from unified_cache.traces.fields import Row, inner, quote
-from unified_cache.traces.source import Reading
-from unified_cache.traces.tokenized import Tokenized
+from unified_cache.traces.fields import LOG_LEVEL_REMEDY, Row, inner, quote, refuse_if_cut
+from unified_cache.traces.formats import Reading
+from unified_cache.traces.timeline import TokenizedRequests
 from unified_cache.traces.trace import Place, Trace, TraceError
 
 OPENAI, RECEIVED, FINISHED = "request.received.openai", "request.received", "request.finished"
@@ -34,7 +38,7 @@ class _Half(NamedTuple):
     """A request of which one event has been read."""
 
     number: int | None
-    """None if it is not played."""
+    """Its number in the timeline, or None if it was not added."""
     place: Place
     logged: float | None
 
@@ -42,16 +46,18 @@ class _Half(NamedTuple):
 class SglangLog:
     def __init__(self, reading: Reading) -> None:
         self._prompts, self._notes = reading.prompts, reading.notes
-        self._requests = Tokenized(reading)
+        self._requests = TokenizedRequests(reading.block_size, reading.notes)
         self._timeline = self._requests.timeline
         self._unfinished: dict[Hashable, list[_Half]] = {}
         self._unreceived: dict[Hashable, list[_Half]] = {}
+        """Requests that wait for their other event, by `_key`."""
         self._samples: Counter[Hashable] = Counter()
         self._seen: set[int] = set()
         self._exact_times: dict[int, float] = {}
+        """Times of arrival from `meta_info`, by number in the timeline."""
         self._last_end = 0.0
         self._longest, self._latest_start = 0, 0.0
-        """Of the requests that ended."""
+        """The most tokens, and the latest arrival, of any request that finished."""
         self._first_openai: Place | None = None
 
     def add(self, place: Place, row: Row) -> None:
@@ -71,7 +77,7 @@ class SglangLog:
         else:
             self._notes.add(place, "a line that records no request", "It was skipped.")
 
-    def finish(self, whole: Place) -> Trace | None:
+    def finish(self) -> Trace | None:
         if self._first_openai and not self._seen:
             cause = "only the events of the OpenAI API are here."
             remedy = "Give the whole log, written at --log-requests-level 3."
@@ -79,7 +85,8 @@ class SglangLog:
         for halves in self._unfinished.values():
             for half in halves:
                 self._without_end(half)
-        # The lines' own times are local, and in the text format only whole seconds.
+        # Prefer exact times if every request has one. A line's own time is in local time, and in
+        # the text format it has only whole seconds.
         if len(self._exact_times) == len(self._timeline):
             for number, time in self._exact_times.items():
                 self._timeline.times[number] = time
@@ -90,13 +97,13 @@ class SglangLog:
             return
         key = _key(request)
         ends = self._unreceived.get(key)
-        # A client may use an id again, so the end must not be the earlier of the two.
+        # A client may reuse an id, so pair this only with an end that was logged after it.
         if ends and _in_order(logged, ends[-1].logged):
             end = ends.pop(next(at for at, end in enumerate(ends) if _in_order(logged, end.logged)))
             if end.number is not None and logged is not None:
                 self._timeline.times[end.number] = logged
         else:
-            number = self._play(place, request, self._last_end if logged is None else logged)
+            number = self._add_request(place, request, self._last_end if logged is None else logged)
             self._unfinished.setdefault(key, []).append(_Half(number, place, logged))
 
     def _finished(self, place: Place, request: Row, meta: Row, logged: float | None) -> None:
@@ -120,7 +127,7 @@ class SglangLog:
         if (number := self._take_unfinished(key, logged)) is None:
             if has_run:
                 start = logged - (latency or 0) if logged else exact or self._last_end
-                number = self._play(place, request, start)
+                number = self._add_request(place, request, start)
             self._unreceived.setdefault(key, []).append(_Half(number, place, logged))
         if not has_run:
             self._notes.add(
@@ -135,10 +142,14 @@ class SglangLog:
             tokens = self._timeline.input_length(number)
             self._longest = max(self._longest, tokens + output)
             self._latest_start = max(self._latest_start, (logged or 0) - (latency or 0))
-            self._requests.check_length(place, tokens, fields.whole(meta.get("prompt_tokens")))
+            self._requests.check_length(place, tokens, fields.integer(meta.get("prompt_tokens")))
 
     def _without_end(self, half: _Half) -> None:
-        """Its client left, or it was still running, or SGLang refused it: the log does not say."""
+        """Keep or drop a request that has no "finished" event.
+
+        Its client may have left, or it was still running, or SGLang refused it. It is taken as
+        refused if later requests finished, and it is longer than any that did.
+        """
         was_running = _in_order(self._latest_start, half.logged)
         number = None if was_running else half.number
         if number is not None and self._timeline.input_length(number) > self._longest:
@@ -157,7 +168,7 @@ class SglangLog:
             del self._unfinished[key]
         return halves.pop().number
 
-    def _play(self, place: Place, request: Row, time: float) -> int:
+    def _add_request(self, place: Place, request: Row, time: float) -> int:
         ids = request.get("input_ids")
         prompt = self._prompts.completion(place, request["text"] if ids is None else ids)
         if any(request.get(name) for name in _MEDIA):
@@ -170,7 +181,7 @@ class SglangLog:
         return self._timeline.add(self._requests.arrival(place, time, prompt, 1, scope))
 
     def _is_skipped(self, place: Place, request: Row) -> bool:
-        """Refuses a prompt that is not whole."""
+        """Whether the request is not to be played. Raises if its prompt is missing or cut."""
         if _is_the_servers_own(request):
             self._notes.add(place, "an event of a health check or the warm-up", "It was skipped.")
             return True
@@ -179,12 +190,14 @@ class SglangLog:
             self._notes.add(place, "an event with input_embeds", "It was skipped.")
             return True
         if ids is None and text is None:
-            raise TraceError(place, f"SGLang left the prompt out of this record. {REMEDY}")
+            raise TraceError(
+                place, f"SGLang left the prompt out of this record. {LOG_LEVEL_REMEDY}"
+            )
         refuse_if_cut(place, text if ids is None else ids)
         return False
 
     def _is_repeated(self, place: Place, request: Row, *times: float | None) -> bool:
-        """As when there are two targets, or metrics beside the log."""
+        """Whether the event was read before, as with two log targets, or a log and its metrics."""
         mark = hash((str(request.get("rid")), *times))
         if mark in self._seen and request.get("rid") is not None:
             self._notes.add(place, "an event that was read before", "It counts once.")
@@ -193,7 +206,10 @@ class SglangLog:
         return False
 
     def _is_extra(self, key: Hashable, request: Row, reason: Row) -> bool:
-        """With `n` samples, SGLang ends a prefill with no output and then each sample."""
+        """Whether this is a surplus "finished" event of a request with `n` samples.
+
+        SGLang logs one for the shared prefill and one for each sample. The first sample's counts.
+        """
         if (samples := _samples(request)) == 1:
             return False
         if reason.get("type") == "length" and reason.get("length") == 0:
@@ -213,6 +229,7 @@ def _object(place: Place, row: Row, name: str) -> Row:
 
 
 def _requests_in(place: Place, batch: Row) -> Iterator[tuple[Place, Row]]:
+    """Split a batch, whose fields are lists, into its requests. A single request stays as it is."""
     ids = batch.get("input_ids")
     prompts = batch.get("text") if ids is None else ids
     if not isinstance(prompts, list) or (ids is not None and not _has_lists(prompts)):
@@ -239,12 +256,12 @@ def _has_lists(prompts: list[object]) -> bool:
 
 def _samples(request: Row) -> int:
     sampling = inner(request, "sampling_params")
-    is_beam_search = (fields.whole(sampling.get("beam_width")) or 1) > 1
-    return 1 if is_beam_search else max(1, fields.whole(sampling.get("n")) or 1)
+    is_beam_search = (fields.integer(sampling.get("beam_width")) or 1) > 1
+    return 1 if is_beam_search else max(1, fields.integer(sampling.get("n")) or 1)
 
 
 def _key(request: Row) -> Hashable:
-    """What the events of one request have in common. Each of several samples gets a new id."""
+    """What pairs a request's events: its id, or its prompt if `n` gives each sample a new id."""
     if (samples := _samples(request)) == 1:
         return str(request.get("rid"))
     names = ("text" if request.get("input_ids") is None else "input_ids", *_SCOPES)

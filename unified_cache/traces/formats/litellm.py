@@ -1,16 +1,18 @@
-"""LiteLLM's spend logs. The request is in `proxy_server_request`, and `messages` is empty."""
+"""LiteLLM's spend logs. `chat_log` reads them, once `as_request` has rewritten each row.
+
+The request is in `proxy_server_request`, and the row's own `messages` is usually empty.
+"""
 
 import json
 import re
 
 from unified_cache.traces.exchange import has_request
 from unified_cache.traces.fields import Row, decoded, quote
-from unified_cache.traces.notes import Notes
-from unified_cache.traces.trace import Place, TraceError
+from unified_cache.traces.trace import Notes, Place, TraceError
 
 _BODY = "proxy_server_request"
 _GENERATES = re.compile("completion|responses|messages", re.IGNORECASE)
-"""Of the values of `call_type`."""
+"""Matches the `call_type` of a call that generates text."""
 _PROMPT = ("messages", "prompt", "input", "system", "instructions", "tools", "body")
 _CUT = re.compile(r"\.\.\. \((?:litellm_)?truncated (?:skipped )?\d+ chars")
 _REDACTED = '"redacted-by-litellm"'
@@ -21,7 +23,7 @@ def is_record(row: Row) -> bool:
 
 
 def as_request(place: Place, row: Row, notes: Notes) -> Row | None:
-    """The row as any other log has it. None, with a note, if it has nothing to play."""
+    """The row in a form that `find_exchange` reads. None, with a note, if there is none to play."""
     body, kind = decoded(row.get(_BODY)), row.get("call_type")
     if isinstance(body, dict) and has_request(body):
         record = {**row, "messages": None, "request": body}

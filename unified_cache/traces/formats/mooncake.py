@@ -1,25 +1,39 @@
-"""Mooncake's format: an object for each request, with its lengths and the ids of its blocks."""
+"""Mooncake's format: a row for each request, with its lengths and the ids of its blocks.
+
+    {"timestamp": 0, "input_length": 1300, "output_length": 200, "hash_ids": [0, 14, 15]}
+
+A server's own recording (UNIFIED_CACHE_RECORD) has this format, with the fields of `Recorded` too.
+"""
 
 from collections.abc import Iterator
 
 from unified_cache.traces import fields
-from unified_cache.traces.block_size import BlockSize
-from unified_cache.traces.lengths import NO_PREFIXES
-from unified_cache.traces.trace import Arrival, Place, Recorded, TraceError
+from unified_cache.traces.formats import Reading
+from unified_cache.traces.timeline import Arrival, BlockSize, HashedRequests
+from unified_cache.traces.trace import Place, Recorded, TraceError
 
 RECORDING_VERSION = 1
+NO_PREFIXES = (
+    "Lengths alone hold no prefixes: nothing says what the requests share, so no hit rate follows"
+    " from them. Give a log that has the prompts, or record a server with UNIFIED_CACHE_RECORD."
+)
 
 
 def check_version(place: Place, row: fields.Row) -> None:
+    """Refuse a row of a recording whose version we do not read."""
     name = "recording_version"
-    if name not in row or (version := fields.whole(row[name])) == RECORDING_VERSION:
+    if name not in row or (version := fields.integer(row[name])) == RECORDING_VERSION:
         return
     found = f"{name} is {fields.quote(row[name])}, and this release reads {RECORDING_VERSION}."
     is_newer = version is not None and version > RECORDING_VERSION
     raise TraceError(place, f"{found} Upgrade unified-cache." if is_newer else found)
 
 
-def arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
+def reader(reading: Reading) -> HashedRequests:
+    return HashedRequests(_arrivals, reading.block_size, reading.place)
+
+
+def _arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
     tokens = fields.length(place, row, "input_length", least=1)
     output = fields.length(place, row, "output_length", least=0)
     if "hash_ids" not in row:
@@ -39,6 +53,7 @@ def _with_recording(arrival: Arrival, row: fields.Row) -> Arrival:
         raise TraceError(place, "a recorded request needs timestamp, end_timestamp and hash_ids.")
     block = fields.length(place, row, "block_size", least=1)
     more = fields.block_ids(place, row, "output_hash_ids")
+    # output_hash_ids starts at the prompt's partial last block, which the output fills up.
     with_output = [*ids[: arrival.input_length // block], *more]
     if len(with_output) != -(-(arrival.input_length + arrival.output_length) // block):
         raise TraceError(place, f"output_hash_ids has {len(more)} ids, which the lengths rule out.")

@@ -1,24 +1,27 @@
-"""AIPerf's inputs.json and raw export. A payload in either may hold only its new turn."""
+"""AIPerf's inputs.json and its raw export.
+
+A payload in either may hold only its new turn, which AIPerf sends after the session's earlier turns
+and replies. The reader does the same: the payloads [system, q1] and [system, q2] become the prompts
+[system, q1] and [system, q1, a1, q2]. If the file lacks a1, a `stand_in` of its length is used.
+"""
 
 from collections.abc import Hashable
 from functools import partial
 from itertools import pairwise
 
-from unified_cache.traces import fields, replies
-from unified_cache.traces.chains import Items, Turn
-from unified_cache.traces.exchange import Api, Exchange, exchange
+from unified_cache.traces import fields
+from unified_cache.traces.exchange import Api, Exchange, find_exchange, visible_text
 from unified_cache.traces.fields import Row, inner, objects, quote
+from unified_cache.traces.formats import Reading
 from unified_cache.traces.prompts import stand_in
-from unified_cache.traces.request_log import RequestLog
-from unified_cache.traces.source import Reading
-from unified_cache.traces.timeline import Position
-from unified_cache.traces.tokenized import agrees
+from unified_cache.traces.request_log import ChainedTurn, Items, RequestLog
+from unified_cache.traces.timeline import Position, counts_agree
 from unified_cache.traces.trace import Place, Trace, TraceError
 
 _HISTORY = {Api.CHAT: "messages", Api.ANTHROPIC: "messages", Api.RESPONSES: "input"}
-"""The field that holds it."""
+"""The field of a request that holds the conversation, for each API that has one."""
 _ADDED = "a reply that no payload holds"
-"""The id of such a message."""
+"""The `id` of the replies that this reader adds to a conversation."""
 _FIRST_ERROR_STATUS = 400
 
 
@@ -35,7 +38,7 @@ def is_metrics_record(row: Row) -> bool:
 
 
 class Inputs:
-    """It has no times. All sessions start together, and take turns."""
+    """Reads inputs.json. It has no times, so all sessions start together and take turns."""
 
     def __init__(self, reading: Reading) -> None:
         self._sessions = _Sessions(reading)
@@ -50,17 +53,19 @@ class Inputs:
                 record = {"timestamp": turn, "request": payload}
                 self._sessions.add(here.inside(f"payload {turn + 1}"), record, self._count, turn)
 
-    def finish(self, whole: Place) -> Trace | None:
-        return self._sessions.finish(whole)
+    def finish(self) -> Trace | None:
+        return self._sessions.finish()
 
 
 class RawExport:
+    """Reads what --export-level raw writes: a row for each request, with its response."""
+
     def __init__(self, reading: Reading) -> None:
         self._sessions, self._notes = _Sessions(reading), reading.notes
 
     def add(self, place: Place, row: Row) -> None:
         about, answers = inner(row, "metadata"), objects(row.get("responses"))
-        status = fields.whole(row.get("status")) or 0
+        status = fields.integer(row.get("status")) or 0
         if status >= _FIRST_ERROR_STATUS or (row.get("error") and not (status or answers)):
             self._notes.add(place, "a request that failed", "It was skipped.")
             return
@@ -75,10 +80,10 @@ class RawExport:
         # A conversation may be played many times, each under a correlation id of its own.
         names = about.get("conversation_id"), about.get("x_correlation_id")
         session = str(names) if any(names) else None
-        self._sessions.add(place, record, session, fields.whole(about.get("turn_index")) or 0)
+        self._sessions.add(place, record, session, fields.integer(about.get("turn_index")) or 0)
 
-    def finish(self, whole: Place) -> Trace | None:
-        return self._sessions.finish(whole)
+    def finish(self) -> Trace | None:
+        return self._sessions.finish()
 
 
 class _Sessions:
@@ -89,28 +94,29 @@ class _Sessions:
         self._stand_ins: dict[str, int] = {}
 
     def add(self, place: Place, record: Row, session: Hashable, turn: int) -> None:
-        found = exchange(place, record)
+        found = find_exchange(place, record)
         items = found.request.get(_HISTORY[found.api]) if found.api in _HISTORY else None
         if found.api is Api.RESPONSES and isinstance(items, str):
             items = [{"role": "user", "content": items}]
         if session is None or not isinstance(items, list) or found.parent:
-            self._log.take(place, found)
+            self._log.add(place, found)
             return
         parent = None if turn == 0 or self._is_whole(place, found, items) else (session, turn - 1)
-        play = partial(self._play, place, found, items, stand_in(session, turn))
+        complete = partial(self._complete, place, found, items, stand_in(session, turn))
         names = ((session, turn), found.name) if found.name else ((session, turn),)
-        self._log.chains.add(Turn(names, parent, self._log.mark(), play))
+        self._log.chains.add(ChainedTurn(names, parent, self._log.timeline.mark(), complete))
 
-    def finish(self, whole: Place) -> Trace | None:
-        return self._log.finish(whole)
+    def finish(self) -> Trace | None:
+        return self._log.finish()
 
     def _is_whole(self, place: Place, found: Exchange, items: Items) -> bool:
+        """Whether a payload has its earlier turns: it holds a reply, or is as long as counted."""
         if "assistant" in [role for role in map(_role, items) if role != "system"][1:]:
             return True
         stated = found.prompt_length
-        return bool(stated and agrees(len(self._log.prompts_of(place, found)[0]), stated))
+        return bool(stated and counts_agree(len(self._log.prompts_of(place, found)[0]), stated))
 
-    def _play(
+    def _complete(
         self,
         place: Place,
         found: Exchange,
@@ -119,6 +125,7 @@ class _Sessions:
         history: Items | None,
         position: Position,
     ) -> Items:
+        """Add a payload after the earlier turns: see `ChainedTurn.complete`."""
         if history is None:
             kind = "a turn whose earlier turns are not in the log"
             self._notes.add(place, kind, "It is played without them.")
@@ -126,22 +133,22 @@ class _Sessions:
             items = _new_turn(history, items)
             effect = "It is played after the session's earlier turns and replies."
             self._notes.add(place, "a payload with only its new turn", effect)
-        # A turn may bring the last reply with it.
+        # Drop a reply that we added if the next payload starts with its own copy of it.
         messages = [
             each
             for each, after in pairwise([*(history or ()), *items, None])
             if not (_is_added(each) and _role(after) == "assistant")
         ]
         whole = found.with_request(**{_HISTORY[found.api]: messages})
-        self._log.play(place, whole, position, self._stand_ins if history else None)
-        if not (reply := replies.shown(found.response)):
+        self._log.add_complete(place, whole, position, self._stand_ins if history else None)
+        if not (reply := visible_text(found.response)):
             reply = unknown_reply
             self._stand_ins[reply] = self._log.output_length(place, found)
         return [*items, {"role": "assistant", "content": reply, "id": _ADDED}]
 
 
 def _new_turn(history: Items, items: Items) -> Items:
-    """Each payload may repeat how the session began, such as its system prompt."""
+    """The payload's items, less those that repeat the session's start, such as a system prompt."""
     sent = [each for each in history if not _is_added(each)]
     repeated = 0
     while repeated < min(len(sent), len(items) - 1) and sent[repeated] == items[repeated]:
