@@ -11,6 +11,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.commands import ROOT
 
 register_cpu_ci(est_time=1, suite="unit")
+pytestmark = pytest.mark.without_sglang
+
+REQUIRED = ["aiohttp", "new-kernel==2", "numpy", "torch==9", "torchaudio", "uvloop", "zstandard"]
+OPTIONAL = 'ray; extra == "ray"'
 
 
 def load(checkout):
@@ -19,17 +23,28 @@ def load(checkout):
     spec.loader.exec_module(bootstrap)
     bootstrap.steps = []
 
-    def run(command, *_):
+    bootstrap.refused = set()
+
+    def run(command, env, _):
         if "venv" in command:
             bootstrap.steps.append("create")
-            (bootstrap.VENV / "lib/python3/site-packages").mkdir(parents=True)
-            (bootstrap.VENV / "bin").mkdir()
-            Path(bootstrap.PYTHON).touch()
+            venv = Path(env["VIRTUAL_ENV"])
+            sglang = venv / "lib/python3/site-packages/sglang-9.9.dist-info"
+            sglang.mkdir(parents=True)
+            lines = ["Name: sglang", *(f"Requires-Dist: {line}" for line in [*REQUIRED, OPTIONAL])]
+            (sglang / "METADATA").write_text("\n".join(lines))
+            (venv / "bin").mkdir()
+            (venv / "bin/python").touch()
 
     def install(arguments, _):
         if "--target" in arguments:
             Path(arguments[arguments.index("--target") + 1]).mkdir(parents=True)
+        if "--excludes" in arguments:
+            bootstrap.excluded = Path(arguments[1]).read_text().split()
         bootstrap.steps.append("overlay" if "--target" in arguments else "install")
+        if succeeds := bootstrap.refused.isdisjoint(arguments):
+            bootstrap.installed = set(arguments)
+        return succeeds
 
     bootstrap._run, bootstrap._uv_install, bootstrap._byte_compile = run, install, lambda *_: None
     return bootstrap
@@ -85,6 +100,28 @@ def test_only_the_chosen_sglang_is_on_the_path(bootstrap, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", "/another/sglang")
     assert "PYTHONPATH" not in bootstrap.prepare(bootstrap.TESTED_SGLANG[0])
     assert bootstrap.prepare("9.9")["PYTHONPATH"] == str(bootstrap.VENV / "overlays/sglang-9.9")
+
+
+def test_a_later_release_can_have_an_environment_of_its_own(bootstrap):
+    env = bootstrap.prepare("9.9", own_dependencies=True)
+    assert bootstrap.python_of(env) == str(bootstrap.ROOT / ".venv-sglang-9.9/bin/python")
+    assert not bootstrap.VENV.exists()
+    assert bootstrap.installed & {*REQUIRED, OPTIONAL} == set(REQUIRED)
+    assert "sglang-kernel" in bootstrap.excluded
+    assert bootstrap.uninstallable(env) == []
+
+
+def test_only_the_requirements_that_cannot_be_installed_are_left_out(bootstrap):
+    bootstrap.refused = {"new-kernel==2", "torchaudio"}
+    env = bootstrap.prepare("9.9", own_dependencies=True)
+    assert bootstrap.uninstallable(env) == ["new-kernel==2", "torchaudio"]
+    assert set(REQUIRED) - bootstrap.installed == bootstrap.refused
+
+
+def test_a_release_is_never_tested_without_its_own_torch(bootstrap):
+    bootstrap.refused = {"torch==9"}
+    with pytest.raises(SystemExit, match="the installation failed"):
+        bootstrap.prepare("9.9", own_dependencies=True)
 
 
 def test_an_unsupported_system_is_named(bootstrap, monkeypatch):

@@ -13,13 +13,13 @@ from importlib.metadata import distribution, distributions
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.commands import ROOT, output_of
+from support.commands import ROOT, output_of, script
 
 register_cpu_ci(est_time=120, suite="nightly")
 
 pytestmark = pytest.mark.skipif(
-    str(distribution("sglang").locate_file("")) not in site.getsitepackages(),
-    reason="this SGLang is laid over another without its dependencies, so pip would replace it",
+    distribution("sglang").version != script("bootstrap").TESTED_SGLANG[0],
+    reason="only the first tested SGLang has all its dependencies, so pip would replace this one",
 )
 
 
