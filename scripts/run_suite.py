@@ -9,12 +9,27 @@ import argparse
 import importlib.util
 import os
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from bootstrap import ROOT
 
 SUITES = ("unit", "server", "nightly")
+TESTS = ROOT / "test" / "registered"
+EXACTNESS_TEST = "test_unified_radix_cache_kl_hybrid_bitexact.py"
+
+
+class Registered(NamedTuple):
+    path: Path
+    suite: str
+    seconds: float
+
+
+def find_test(name: str, root: Path = TESTS) -> Path:
+    (path,) = root.rglob(name)
+    return path
 
 
 def split_pytest_options(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -23,12 +38,16 @@ def split_pytest_options(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments[:end], arguments[end + 1 :]
 
 
-def load_ci_register() -> ModuleType:
-    """SGLang's reader of registrations, without the seconds that importing SGLang takes."""
+def installed_sglang() -> Path:
     sglang = importlib.util.find_spec("sglang")
     if sglang is None or sglang.origin is None:
         raise ValueError("SGLang is not installed here. Run scripts/test.py, which sets it up.")
-    path = Path(sglang.origin).parent / "test" / "ci" / "ci_register.py"
+    return Path(sglang.origin).parent
+
+
+def load_ci_register(sglang: Path) -> ModuleType:
+    """SGLang's reader of registrations, without the seconds that importing SGLang takes."""
+    path = sglang / "test" / "ci" / "ci_register.py"
     spec = importlib.util.spec_from_file_location("ci_register", path)
     assert spec is not None
     assert spec.loader is not None
@@ -37,11 +56,15 @@ def load_ci_register() -> ModuleType:
     return module
 
 
-def choose_files(options: argparse.Namespace) -> list[str]:
-    """The files of this partition, quick suites first. A bad registration is a ValueError."""
+def choose_files(
+    ci_register: ModuleType,
+    suites: Collection[str],
+    besides: Collection[Path],
+    options: argparse.Namespace,
+) -> list[Registered]:
+    """The files for the machine in `options`, quick suites first. A bad one is a ValueError."""
     if not 0 <= options.auto_partition_id < options.auto_partition_size:
         raise ValueError("--auto-partition-id must be at least 0 and below --auto-partition-size")
-    ci_register = load_ci_register()
     # Not only test_*.py, or a misnamed file would never run and nobody would notice.
     files = options.root.resolve().rglob("*.py")
     found = sorted(str(path) for path in files if path.name != "conftest.py")
@@ -60,7 +83,7 @@ def choose_files(options: argparse.Namespace) -> list[str]:
             )
         if test.nightly and test.effective_suite != "nightly":
             raise ValueError(f"{test.filename} sets nightly=True. Give suite='nightly' instead.")
-    named = {str(path.resolve()) for path in options.files}
+    named = {str(path.resolve()) for path in besides}
     if unknown := named.difference(found):
         raise ValueError(f"{min(unknown)} is not a test file under {options.root}")
     registered = [test for test in registered if test.backend.name.lower() == options.hw]
@@ -69,7 +92,7 @@ def choose_files(options: argparse.Namespace) -> list[str]:
 
     chosen = {}
     for test in registered:
-        if test.effective_suite in options.suite or test.filename in named:
+        if test.effective_suite in suites or test.filename in named:
             if test.disabled is None:
                 chosen[test.filename] = test
             else:
@@ -80,7 +103,9 @@ def choose_files(options: argparse.Namespace) -> list[str]:
         list(chosen.values()), options.auto_partition_id, options.auto_partition_size
     )
     partition.sort(key=lambda test: (SUITES.index(test.effective_suite), test.filename))
-    return [os.path.relpath(test.filename) for test in partition]
+    return [
+        Registered(Path(test.filename), test.effective_suite, test.est_time) for test in partition
+    ]
 
 
 def add_machine_options(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +113,7 @@ def add_machine_options(parser: argparse.ArgumentParser) -> None:
     add("--hw", choices=("cpu", "cuda"), default="cpu", help="the hardware (default: cpu)")
     add("--auto-partition-size", type=int, default=1, metavar="N", help="split by estimated time")
     add("--auto-partition-id", type=int, default=0, metavar="I", help="run part I, from 0")
+    add("--root", type=Path, default=TESTS, help="the folder of tests")
 
 
 def main() -> None:
@@ -96,14 +122,15 @@ def main() -> None:
     add("files", nargs="*", type=Path, help="test files to run besides the suites")
     add("--suite", action="append", default=[], choices=SUITES, help="may be repeated")
     add_machine_options(parser)
-    add("--root", type=Path, default=ROOT / "test" / "registered", help="the folder of tests")
     add("--list", action="store_true", help="print the chosen files and stop")
     own_options, pytest_options = split_pytest_options(sys.argv[1:])
     options = parser.parse_args(own_options)
     try:
-        files = choose_files(options)
+        ci_register = load_ci_register(installed_sglang())
+        tests = choose_files(ci_register, options.suite, options.files, options)
     except (ValueError, SyntaxError) as error:
         sys.exit(f"error: {error}")
+    files = [os.path.relpath(test.path) for test in tests]
     if options.list:
         print(*files, sep="\n")
     elif files:
