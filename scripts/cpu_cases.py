@@ -111,8 +111,7 @@ def time_in_turns(case: Case, sides: Sequence[Settings], metrics: bool) -> "list
 
 
 def _feed(scheduler: "Scheduler", texts: "Iterable[Text]", **fields: object) -> None:
-    from unified_cache.replay.pacing import Pacing
-    from unified_cache.replay.playback import admit_all, without_advice
+    from unified_cache.replay.playback import Pacing, admit_all, without_advice
 
     without_advice(scheduler.engine)
     for _ in admit_all(scheduler, texts, Pacing(scheduler), **fields):
@@ -143,8 +142,8 @@ def time_among_leaves(count: int, settings: Settings) -> dict[str, float]:
     """The median nanoseconds of a match, and of evicting one leaf for each pool."""
     from leaves import ONE_LEAF, Leaves, pools_for
     from unified_cache.replay.engine import open_engine
-    from unified_cache.replay.hooks import intercept
     from unified_cache.replay.playback import Stopwatch, one_thread
+    from unified_cache.replay.scheduler import intercept
 
     stopwatch, rng = Stopwatch(), random.Random(0)
     times: dict[str, list[int]] = {"match": []}

@@ -132,10 +132,11 @@ class Results:
         if not _jobs:
             return
         warnings.simplefilter("ignore")  # about the missing GPU
-        from unified_cache.replay import playback, policies  # noqa: F401 (once, for all workers)
+        from unified_cache.replay import playback  # noqa: F401 (once, for all workers)
+        from unified_cache.replay.engine import resolve_policy
 
         for cell, cache in _jobs:
-            policies.resolve_policy(cell.settings(cache))
+            resolve_policy(cell.settings(cache))
         gc.freeze()
         with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as workers:
             replays = workers.imap_unordered(_replay, range(len(_jobs)))

@@ -60,8 +60,7 @@ def play(texts: Iterable[Text], settings: Settings) -> list[int]:
     import torch
 
     from unified_cache.replay.engine import open_engine
-    from unified_cache.replay.pacing import Pacing
-    from unified_cache.replay.playback import admit_all, one_thread, without_advice
+    from unified_cache.replay.playback import Pacing, admit_all, one_thread, without_advice
     from unified_cache.replay.scheduler import Scheduler
 
     with one_thread(), torch.inference_mode(), open_engine(settings) as engine:

@@ -15,8 +15,8 @@ from support.capabilities import (
 )
 from support.scheduler import serving
 from support.sglang_api import take_row
-from unified_cache.replay import decoding
 from unified_cache.replay.host import host_tier
+from unified_cache.replay.scheduler import allocate_decode
 
 HOST_POOL = host_tier() | {
     "enable_hierarchical_cache": False,
@@ -100,7 +100,7 @@ class DecodeServer:
             row[: req.prefix_len] = self.cache.prefix_device_indices(req)
         if hit < length:
             req.kv.kv_committed_len = hit
-            decoding.allocate(self.cache, [req], length - hit)
+            allocate_decode(self.cache, [req], length - hit)
             slots = row[hit:length].long()
             self._model.full[slots] = _UNWRITTEN
             if self._settings.has_window:

@@ -5,9 +5,9 @@ import torch
 from xxhash import xxh32_intdigest
 
 from support.sglang_api import WINDOW_FLOOR, physical_slots
-from unified_cache.replay.hooks import Model
 from unified_cache.replay.pools import FULL_LAYER, window_layers
 from unified_cache.replay.release import release
+from unified_cache.replay.scheduler import Model
 
 HEAD_DIM = 4
 """Four half-precision numbers hold one hash."""

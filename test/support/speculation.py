@@ -3,7 +3,7 @@
 from sglang.srt.session.session_controller import Session
 
 from support.scheduler import text
-from unified_cache.replay import decoding
+from unified_cache.replay.scheduler import allocate_decode
 
 EAGLE = {
     "speculative_algorithm": "EAGLE",
@@ -23,7 +23,7 @@ def open_a_streaming_session(server, past_the_end):
     server.prefill()
     server.decode(8)
     req, accepted = turn.req, turn.req.kv.kv_committed_len + 1 + past_the_end
-    decoding.allocate(server.cache, [req], 4)
+    allocate_decode(server.cache, [req], 4)
     turn.output.extend(text(4))
     server.model = type(server.model)(server.engine)  # it has not seen the longer output
     server.model.decode(turn, 108, accepted)

@@ -9,8 +9,7 @@ from sglang.srt.configs.linear_attn_model_registry import (
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateShape
 from transformers import AutoConfig, PretrainedConfig
 
-from unified_cache.cpu import arithmetic
-from unified_cache.cpu.exact import MODEL_TYPE
+from unified_cache.cpu.exact import CONV_TAPS, MODEL_TYPE, WIDTH
 
 
 def _paired_layers(pattern: str) -> list[int]:
@@ -54,9 +53,9 @@ class ExactConfig(PretrainedConfig):
     def mamba2_cache_params(self) -> Mamba2CacheParams:
         shape = Mamba2StateShape.create_full_rank(
             tp_world_size=1,
-            intermediate_size=arithmetic.WIDTH,
+            intermediate_size=WIDTH,
             state_size=1,
-            conv_kernel=len(arithmetic.CONV_TAPS),
+            conv_kernel=len(CONV_TAPS),
         )
         layers = [layer for layer, kind in self.letters if kind == "M"]
         return Mamba2CacheParams(shape=shape, layers=layers)
@@ -74,7 +73,7 @@ def install() -> None:
         LinearAttnModelSpec(
             config_class=ExactConfig,
             config_predicate=_has_states,
-            backend_class_name="unified_cache.cpu.models.exact.ExactMambaBackend",
+            backend_class_name="unified_cache.cpu.models.exact_and_draft.ExactMambaBackend",
             support_mamba_cache_extra_buffer=True,
         )
     )

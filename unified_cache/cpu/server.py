@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Self
 
 from unified_cache.cpu.exact import ARCHITECTURE, ExactModel
-from unified_cache.cpu.memory import MEMORY_VARIABLE
 from unified_cache.cpu.ports import HOST, check_free, free_port
 
 __all__ = ["CpuServer", "ServerError"]
 
+MEMORY_VARIABLE = "UNIFIED_CACHE_CPU_MEMORY"
 _PLATFORM = "unified_cache_cpu"
 _READY = "The server is fired up"
 _CRASHED = "hit an exception"
@@ -116,7 +116,7 @@ class CpuServer:
         process, self._process = self._process, None
         with self._cleanup:
             if process is not None:
-                # It holds nothing worth saving, and SGLang's graceful exit takes seconds.
+                # The server holds nothing worth saving, and SGLang's graceful exit takes seconds.
                 with process, suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
             self.log()
@@ -137,7 +137,7 @@ class CpuServer:
         with (folder / "server.log").open("wb") as log:
             self._log_path = Path(log.name)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "unified_cache.cpu.launch", architecture, *flags],
+                [sys.executable, "-P", "-m", "unified_cache.cpu.process", architecture, *flags],
                 env=_environment(folder, self._env),
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -230,7 +230,7 @@ def _environment(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
         "SGLANG_HOST_IP": HOST,
         "GLOO_SOCKET_IFNAME": "lo",
-        # SGLang's socket files go with the folder.
+        # So that SGLang's socket files are removed with the folder.
         "TMPDIR": str(folder),
         # A disaggregated server imports Prometheus before SGLang sets this, and would lose metrics.
         "PROMETHEUS_MULTIPROC_DIR": str(folder),

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Sequence
 from types import ModuleType
 
-from unified_cache.cpu import patching
 from unified_cache.cpu.release import release
+from unified_cache.engine import patching
 
 _HOST = "127.0.0.1"
 _HEADER = struct.Struct("<QQ")  # the address to write to, and how many bytes follow
@@ -83,8 +83,6 @@ class LoopbackEngine:
 
 
 def install() -> None:
-    if not any(word.startswith("--disaggregation") for word in sys.argv):
-        return  # spare the other servers the imports
     engine = ModuleType("mooncake.engine")
     engine.TransferEngine = LoopbackEngine  # type: ignore[attr-defined]
     sys.modules["mooncake.engine"] = engine

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from unified_cache.launch.arguments import with_config_file
+from unified_cache.launch.dry_run import with_config_file
 from unified_cache.launch.facts import Facts, read_facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pools import ServerPools, reasons_at_any_size, server_pools
+from unified_cache.launch.pool_sizes import ServerPools, reasons_at_any_size, server_pools
 from unified_cache.names import BACKEND
 
 STOCK = "stock"

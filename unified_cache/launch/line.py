@@ -3,9 +3,10 @@
 import re
 import shlex
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Self
+from typing import NamedTuple, Self
 
 _COMMAND = "python", "-m", "sglang.launch_server"
 _FLAG = re.compile(r"--?[a-z][\w-]*(=|$)", re.IGNORECASE)
@@ -129,3 +130,20 @@ def _quote_in_command(word: str) -> str:
     """A shell takes a word for a variable only if its name is not in quotes."""
     start = found.end() if (found := _VARIABLE.match(word)) else 0
     return word[:start] + shlex.quote(word[start:])
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    gib: int
+    """It settles defaults such as the chunk size, and not the pools' memory."""
+
+
+GPUS = {
+    "a100": Gpu("A100", (8, 0), 80),
+    "h100": Gpu("H100", (9, 0), 80),
+    "h200": Gpu("H200", (9, 0), 140),
+    "b200": Gpu("B200", (10, 0), 179),
+}
+DEFAULT_GPU = "h100"
+assumed_gpu = ContextVar("assumed_gpu", default=GPUS[DEFAULT_GPU])

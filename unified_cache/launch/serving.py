@@ -13,9 +13,9 @@ from sglang.srt.runtime_context import (
 )
 from sglang.srt.server_args import ServerArgs
 
+from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import LaunchError
-from unified_cache.launch.pools import ServerPools, server_pools
-from unified_cache.launch.server import launched
+from unified_cache.launch.pool_sizes import ServerPools, server_pools
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings

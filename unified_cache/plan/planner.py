@@ -11,14 +11,22 @@ import sglang
 
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pools import ServerPools, server_pools, window_tokens_for
+from unified_cache.launch.pool_sizes import ServerPools, server_pools, window_tokens_for
 from unified_cache.launch.serving import differences
 from unified_cache.names import BACKEND
 from unified_cache.plan import search
-from unified_cache.plan.replays import Replays, Traffic, open_replays
 from unified_cache.plan.result import Plan, Point, Row
-from unified_cache.plan.splits import SIZE_FLAGS, Mix, Split, Splitter
-from unified_cache.plan.trial import LIMIT_FLAG, SHARED_FLAG, Candidate, Trial, with_cache
+from unified_cache.plan.search import SIZE_FLAGS, Mix, Split, Splitter
+from unified_cache.plan.trials import (
+    LIMIT_FLAG,
+    SHARED_FLAG,
+    Candidate,
+    Replays,
+    Traffic,
+    Trial,
+    open_replays,
+    with_cache,
+)
 from unified_cache.plan.verdict import Kept, best_of, judge
 from unified_cache.replay.outcome import ceiling
 from unified_cache.replay.settings import Settings

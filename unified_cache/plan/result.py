@@ -1,16 +1,35 @@
 """A finished plan."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
-from unified_cache.plan.trial import Trial
+from unified_cache.plan.trials import Trial
+from unified_cache.plan.units import format_bytes, pool_cells, pool_headings, prices
 from unified_cache.plan.verdict import Verdict
+from unified_cache.traces.trace import printable
 
 FORMAT_VERSION = 1
+
+
+_REASONS = {
+    "kv_evicted": ("KV evicted", "The FULL pool was short."),
+    "state_evicted": ("State evicted", "The mamba pool was short."),
+    "window_evicted": ("Window evicted", "The SWA pool was short."),
+    "no_checkpoint": ("No checkpoint", "Seen before, but nothing was kept to resume from there."),
+    "alignment": ("Alignment", "Past the last position where a hit can end."),
+    "never_seen": ("Never seen", "New text, or too old to be remembered."),
+}
+# Where the curve lies in the template's SVG.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 78, 398, 12, 216
+_GRID_STEPS = (1, 2, 5, 10, 20)
+"""In percent."""
 
 
 class Row(NamedTuple):
@@ -137,3 +156,71 @@ class Plan:
 def _flags(line: Line) -> list[str]:
     """For a caller that names the model itself."""
     return list(line.without("--model-path").flags)
+
+
+def summary(plan: Plan) -> list[tuple[str, str]]:
+    costs, given = plan.facts.costs, plan.facts.given
+    window = f", window {costs.window:,}" if costs.window else ""
+    after = f" after a warm-up of {plan.warmup:,}" if plan.warmup else ""
+    return [
+        ("Model", f"{printable(given.model_path)} ({costs.shape}{window}), TP {given.tp_size}"),
+        ("Costs", prices(costs)),
+        ("Memory", f"{format_bytes(plan.memory)} for the pools, on each GPU"),
+        ("Trace", f"{printable(plan.trace)}, {plan.requests:,} requests{after}"),
+        (
+            "Replays",
+            f"SGLang {plan.versions['sglang']}, at most {plan.verdict.choice.most_running} requests"
+            f" ran at once, splits tried: {len(plan.candidates)}",
+        ),
+    ]
+
+
+def headings(plan: Plan) -> list[str]:
+    return [*pool_headings(plan.facts.costs), "Room", "Running", "Hit rate"]
+
+
+def cells(plan: Plan, trial: Trial) -> list[str]:
+    running = "" if trial.hit_rate is None else f"{trial.mean_running:.1f}"
+    pools = pool_cells(plan.facts.costs, trial.split, trial.is_shared)
+    return [*pools, f"{trial.room:,}", running, trial.shown]
+
+
+def render(plan: Plan) -> str:
+    pages = Environment(
+        loader=PackageLoader("unified_cache.plan", ""),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters.update(bytes=format_bytes, percent="{:.1%}".format, printable=printable)
+    return pages.get_template("report.html.jinja").render(
+        plan=plan,
+        summary=summary,
+        headings=headings,
+        cells=cells,
+        backend=BACKEND,
+        reasons=_REASONS,
+        Axes=_Axes,
+    )
+
+
+class _Axes:
+    """Hit rate against the logarithm of memory."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._curve = plan.curve
+        highest = max(1, math.ceil(100 * plan.ceiling))
+        step = next(step for step in _GRID_STEPS if highest <= 5 * step)
+        self.percents = range(0, highest + step, step)
+
+    def x(self, memory: int) -> float:
+        first, last = self._curve[0].memory, self._curve[-1].memory
+        return round(_LEFT + math.log(memory / first, last / first) * (_RIGHT - _LEFT), 1)
+
+    def y(self, rate: float) -> float:
+        return round(_BOTTOM - 100 * rate / self.percents[-1] * (_BOTTOM - _TOP), 1)
+
+    def points(self, cache: str) -> list[tuple[float, float]]:
+        rates = [(point.memory, getattr(point, cache).hit_rate) for point in self._curve]
+        return [(self.x(memory), self.y(rate)) for memory, rate in rates if rate is not None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from unified_cache.launch.line import Line
-from unified_cache.plan.trial import Trial
+from unified_cache.plan.trials import Trial
 
 _WORTH_A_CHANGE = 0.01
 """Of the prompt tokens that are computed."""

@@ -1,13 +1,17 @@
 """Pools and a prefix cache, built as a server builds them."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
+import sglang
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache import registry
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.utils import get_eviction_strategy
 from sglang.srt.runtime_context import (
     get_context,
     get_exec,
@@ -17,11 +21,19 @@ from sglang.srt.runtime_context import (
 )
 
 from unified_cache import plugin
+from unified_cache.core.policies import make_policy
+from unified_cache.cpu.kernels.memory import (
+    extend_kernel,
+    extend_pages,
+    host_kernels,
+    host_stand_ins,
+)
+from unified_cache.engine import patching
+from unified_cache.engine.flags import DEFAULT_POLICY, POLICY_VARIABLE
 from unified_cache.engine.objects import SglangObject
-from unified_cache.replay import host, pools, stand_ins, storage
-from unified_cache.replay.environment import environment
+from unified_cache.replay import host, pools, storage
 from unified_cache.replay.release import release
-from unified_cache.replay.settings import Settings
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings
 
 VOCABULARY = 150_000
 MODEL_CONFIG = SimpleNamespace(
@@ -170,8 +182,8 @@ def configured(settings: Settings) -> Iterator[SglangObject]:
     plugin.register()
     capacity = settings.storage_bytes
     with (
-        environment(settings.environment),
-        stand_ins.installed(),
+        patch.dict(os.environ, settings.environment),
+        _without_a_gpu(),
         nullcontext() if capacity is None else storage.modelled(capacity, settings.slot_bytes),
         get_context().override_server_args(**_server_args(settings)) as server_args,
         get_parallel().override(**_ONE_RANK)
@@ -198,3 +210,36 @@ def _server_args(settings: Settings) -> dict[str, object]:
         **({} if settings.storage_bytes is None else host.host_tier() | storage.SERVER_ARGS),
         **settings.server_args,
     }
+
+
+@contextmanager
+def _without_a_gpu() -> Iterator[None]:
+    """Replace the parts of SGLang that need a GPU or a model."""
+    replacements = {
+        "sglang.srt.mem_cache.allocator.paged.alloc_extend_naive": extend_pages,
+        release().shared_extend_kernel: extend_kernel,
+        **release().stand_ins,
+        **host_stand_ins(),
+    }
+    gpu_only = host_kernels()
+    with patching.replaced(gpu_only | replacements, may_lack=gpu_only):
+        yield
+
+
+def resolve_policy(settings: Settings) -> str:
+    """The name of the policy that will run. Raises ValueError if the cache would refuse it."""
+    if CHECKPOINT_LEVEL in settings.server_args and not release().has_checkpoint_levels:
+        raise ValueError(
+            f"SGLang {sglang.__version__} has no checkpoint levels: it always works as level 3."
+        )
+    options = dict(settings.policy_config or {})
+    if settings.backend:
+        name = settings.policy or os.environ.get(POLICY_VARIABLE, "").strip() or DEFAULT_POLICY
+        make_policy(name.lower(), options)
+        return name
+    name = settings.policy or "lru"
+    try:
+        get_eviction_strategy(name, options)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"stock SGLang {sglang.__version__} refuses {name!r}: {error}") from None
+    return name

@@ -3,7 +3,7 @@
 import statistics
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from operator import add
@@ -16,15 +16,59 @@ from unified_cache.engine.flags import RECORD_VARIABLE
 from unified_cache.engine.request import record_of
 from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
-from unified_cache.replay.pacing import Pacing
-from unified_cache.replay.request import Request
-from unified_cache.replay.scheduler import Scheduler, StalledError
+from unified_cache.replay.scheduler import Request, Scheduler, StalledError
 from unified_cache.replay.settings import Settings
-from unified_cache.traces.trace import TraceError
+from unified_cache.traces.trace import Record, Recorded, TraceError
 from unified_cache.traces.workload import Workload
 
 Text = tuple[Iterable[int], Iterable[int]]
 """A prompt and its output."""
+
+_ONE_BATCH_MILLISECONDS = 2
+
+
+class Pacing:
+    """Otherwise a turn could start before the one that it follows has left anything to hit."""
+
+    def __init__(self, scheduler: Scheduler, records: Sequence[Record] = ()) -> None:
+        self._scheduler = scheduler
+        self._records = records
+        self._next = 0
+        self._last_start = 0.0
+        self._in_flight: list[tuple[float, Request]] = []
+        self._latest_turns: dict[int, Request] = {}
+
+    def allows_next(self) -> bool:
+        scheduler = self._scheduler
+        settings = scheduler.engine.settings
+        if scheduler.unfinished >= settings.max_running + settings.queued:
+            return False
+        if (conversation := self._next_conversation()) is not None:
+            self._latest_turns = {
+                name: turn for name, turn in self._latest_turns.items() if turn.remaining
+            }
+            return conversation not in self._latest_turns
+        if (times := self._next_times()) is None:
+            return True
+        self._in_flight = [(end, each) for end, each in self._in_flight if each.remaining]
+        if any(end <= times.start for end, _ in self._in_flight):
+            return False
+        same_batch = times.start - self._last_start < _ONE_BATCH_MILLISECONDS
+        return same_batch or not (scheduler.waiting or scheduler.chunked)
+
+    def started(self, request: Request) -> None:
+        if (times := self._next_times()) is not None:
+            self._in_flight.append((times.end, request))
+            self._last_start = times.start
+        if (conversation := self._next_conversation()) is not None:
+            self._latest_turns[conversation] = request
+        self._next += 1
+
+    def _next_times(self) -> Recorded | None:
+        return self._records[self._next].recorded if self._next < len(self._records) else None
+
+    def _next_conversation(self) -> int | None:
+        return self._records[self._next].conversation if self._next < len(self._records) else None
 
 
 def play(

@@ -1,28 +1,84 @@
-"""SGLang's scheduling loop, one step at a time.
+"""A request whose output is known beforehand."""
 
-Ordering, admission, allocation, checkpoints and release are SGLang's own code. Unlike in a server,
-a step's result is processed before the next step is planned, decoding advances many tokens at
-once, admission knows each output's length, and no batch mixes prefill with decode.
-"""
-
-from collections.abc import Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 
+import torch
 from sglang.srt.environ import envs
-from sglang.srt.mem_cache import common
+from sglang.srt.managers.scheduler_components.batch_result_processor import (
+    SchedulerBatchResultProcessor,
+)
+from sglang.srt.mem_cache import allocation, common
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
+from sglang.srt.sampling.sampling_params import SamplingParams
+from torch import Tensor
 
-from unified_cache.engine.objects import Adder, Batch, Req
-from unified_cache.replay import decoding
-from unified_cache.replay.engine import MODEL_CONFIG, Engine
-from unified_cache.replay.hooks import Model, Wrapper, intercept
+from unified_cache.engine.objects import Adder, Batch, Req, TreeCache
+from unified_cache.replay.engine import MODEL_CONFIG, VOCABULARY, Engine
 from unified_cache.replay.outcome import StoppedError
 from unified_cache.replay.release import release
-from unified_cache.replay.request import Request
+
+Wrapper = Callable[[str, Callable[..., object]], Callable[..., object]]
+"""Given the name of a method of the cache and the method, returns what to call in its place."""
 
 DECODE_STEPS = 128
+
+
+class Request:
+    def __init__(
+        self, number: int, prompt: Iterable[int], output: Iterable[int], **fields: object
+    ) -> None:
+        self.number = number
+        self.prompt, self.output = array("q", prompt), array("q", output)
+        self.hit: int | None = None
+        """How many prompt tokens were cached when it was first admitted."""
+        sampling = SamplingParams(max_new_tokens=len(self.output), ignore_eos=True)
+        sampling.normalize(None)
+        self.req = release().req_class(
+            str(number), "", self.prompt, sampling, vocab_size=VOCABULARY, **fields
+        )
+
+    @property
+    def remaining(self) -> int:
+        """Output tokens yet to come."""
+        return len(self.output) - len(self.req.output_ids)
+
+    def __repr__(self) -> str:
+        return f"Request({self.number}, {len(self.prompt)}+{len(self.output)} tokens)"
+
+
+class Model:
+    """Called where a model would run, with the slots already allocated. This one does nothing."""
+
+    def prefill(self, batch: Batch, requests: list[Request]) -> None:
+        """`batch` is SGLang's, ready for its forward pass. `requests` are in the same order."""
+
+    def decode(self, request: Request, start: int, end: int) -> None:
+        """Compute the positions from `start` to `end`."""
+
+    def track(self, request: Request, slot: Tensor, length: int) -> None:
+        """Put the state after `length` tokens, which `decode` has just passed, in a slot."""
+
+
+def intercept(cache: TreeCache, wrap: Wrapper) -> TreeCache:
+    """A stand-in for the cache whose methods are wrapped. The cache's calls to itself are not."""
+
+    class Intercepted:
+        __class__ = type(cache)  # SGLang asks isinstance()
+
+        def __getattr__(self, name: str) -> object:
+            value = getattr(cache, name)
+            if callable(value) and not name.startswith("supports_"):
+                value = self.__dict__[name] = wrap(name, value)
+            return value
+
+        def __setattr__(self, name: str, value: object) -> None:
+            setattr(cache, name, value)
+
+    return Intercepted()
 
 
 class StalledError(RuntimeError):
@@ -221,14 +277,12 @@ class Scheduler:
         self.decode_steps += steps
         self.decoded_tokens += steps * len(self.running)
         with _stopping_without_memory("a decode step"):
-            decoding.allocate(self.cache, [request.req for request in self.running], steps)
+            allocate_decode(self.cache, [request.req for request in self.running], steps)
         for request in self.running:
             end = request.req.kv.kv_committed_len
             self.model.decode(request, end - steps, end)
             if self.engine.settings.tracks_states:
-                for slot, length in decoding.track_states(
-                    self.cache, request.req, end - steps, end
-                ):
+                for slot, length in _track_states(self.cache, request.req, end - steps, end):
                     self.model.track(request, slot, length)
         with self._processing_results():
             self.running = [request for request in self.running if not self._emit(request, steps)]
@@ -239,7 +293,7 @@ class Scheduler:
         engine = self.engine
         while True:
             reqs = [request.req for request in self.running]
-            if engine.can_decode(decoding.slots_needed(reqs, steps, engine.settings.page)):
+            if engine.can_decode(_slots_needed(reqs, steps, engine.settings.page)):
                 return steps
             if steps > 1:
                 steps //= 2
@@ -282,3 +336,47 @@ class Scheduler:
         self.engine.allocator.free_group_begin()
         yield
         self.engine.allocator.free_group_end()
+
+
+# SGLang decodes one step at a time. These do the work of many steps at once.
+
+
+def _slots_needed(reqs: list[Req], steps: int, page: int) -> int:
+    room = (-req.kv.kv_committed_len % page for req in reqs)
+    return sum(-(-(steps - spare) // page) * page for spare in room)
+
+
+def allocate_decode(cache: TreeCache, reqs: list[Req], steps: int) -> None:
+    """Lengthen every request's row by `steps` slots."""
+    table, count = cache.req_to_token_pool, steps * len(reqs)
+    rows = torch.tensor([req.kv.req_pool_idx for req in reqs])
+    old = torch.tensor([req.kv.kv_committed_len for req in reqs])
+    if cache.page_size == 1:
+        slots = allocation.alloc_token_slots(cache, count)
+    else:
+        last, new = table.req_to_token[rows, old - 1].long(), old + steps
+        slots = allocation.alloc_paged_token_slots_extend(cache, old, old, new, new, last, count)
+    table.write((rows[:, None], old[:, None] + torch.arange(steps)), slots.view(-1, steps).int())
+    for req in reqs:
+        req.kv.kv_allocated_len = req.kv.kv_committed_len = req.kv.kv_committed_len + steps
+        req.decode_batch_idx += steps
+
+
+def _track_states(cache: TreeCache, req: Req, start: int, end: int) -> Iterator[tuple[Tensor, int]]:
+    """Yield the slot and the length of each state that decoding from `start` to `end` keeps."""
+    kv, grid = req.kv, mamba_track_grid(cache.page_size)
+    for length in range(start - start % grid + grid, end + 1, grid):
+        if get_exec().mamba.enable_mamba_extra_buffer_lazy:
+            batch = release().new_batch([req], cache, MODEL_CONFIG)
+            if not release().prepare_lazy_tracking(batch, grid):
+                continue
+            index = kv.mamba_next_track_idx
+            SchedulerBatchResultProcessor.mamba_lazy_post_decode_at_boundary(
+                None, req, batch, index
+            )
+        else:
+            index = kv.mamba_last_track_idx = kv.mamba_next_track_idx
+            kv.mamba_prev_track_seqlen = kv.mamba_last_track_seqlen
+            kv.mamba_next_track_idx = cache.req_to_token_pool.get_mamba_ping_pong_other_idx(index)
+        kv.mamba_last_track_seqlen = length
+        yield kv.mamba_ping_pong_track_buffer[index], length

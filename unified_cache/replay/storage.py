@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from unified_cache.core.tree.slots import FULL, STATE
+from unified_cache.engine import patching
 from unified_cache.metrics.storage import StorageMetrics
-from unified_cache.replay import stand_ins
 from unified_cache.sizing.rule import Sizes
 from unified_cache.storage import client, pages, store
 from unified_cache.storage.format import Run
@@ -69,7 +69,7 @@ def modelled(capacity: float, slot_bytes: Sizes | None) -> Iterator[None]:
     def size(_: object, runs: Iterable[Run]) -> int:
         return sum(by_pool.get(pool, rates.window_tokens) * (end - at) for pool, at, end in runs)
 
-    with stand_ins.replaced(
+    with patching.replaced(
         {
             f"{client.__name__}.create_client": lambda _: SimpleNamespace(),
             f"{store.__name__}.Workers": _InstantWorkers,

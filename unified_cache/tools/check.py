@@ -4,16 +4,16 @@ Modules that import SGLang are imported late, so that --help and bad input need 
 """
 
 import json
+import os
 import sys
 from importlib.metadata import version
 from typing import TYPE_CHECKING
+from unittest.mock import patch
 
 import click
 
-from unified_cache.launch.gpus import assumed_gpu
-from unified_cache.launch.line import Line
+from unified_cache.launch.line import Line, assumed_gpu
 from unified_cache.names import BACKEND
-from unified_cache.replay.environment import environment
 from unified_cache.tools.shared_options import gpu_option, memory_option
 from unified_cache.tools.terminal import (
     paragraph,
@@ -27,7 +27,7 @@ from unified_cache.traces.trace import printable
 if TYPE_CHECKING:
     from unified_cache.launch.check import Findings
     from unified_cache.launch.facts import Facts
-    from unified_cache.launch.pools import ServerPools
+    from unified_cache.launch.pool_sizes import ServerPools
 
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def check(memory: int | None, as_json: bool, words: tuple[str, ...]) -> None:
     """
     with reporting_errors():
         line = Line.parse(words)
-        with sglang_kept_quiet(), environment(line.variables):
+        with sglang_kept_quiet(), patch.dict(os.environ, line.variables):
             with waiting("Loading SGLang"):
                 from unified_cache.launch.check import check_line
             findings = check_line(line, memory)
@@ -119,7 +119,7 @@ def _print_findings(findings: "Findings") -> None:
     import sglang
 
     from unified_cache.launch.features import IN_PROCESS, SERVER, UNTESTED
-    from unified_cache.plan import wording
+    from unified_cache.plan.units import pool_cells, pool_headings
 
     verdict = "is refused" if findings.reasons else "works"
     where = f"SGLang {sglang.__version__}, for the {assumed_gpu.get().name}"
@@ -133,10 +133,10 @@ def _print_findings(findings: "Findings") -> None:
         print(paragraph(text, f"{name:10}"))
     if findings.pools:
         rows = (
-            [name, *wording.pool_cells(facts.costs, sizes, facts.is_shared), f"{room:,}"]
+            [name, *pool_cells(facts.costs, sizes, facts.is_shared), f"{room:,}"]
             for name, (sizes, _, room) in findings.pools.items()
         )
-        print_table(["Cache"], [*wording.pool_headings(facts.costs), "Running requests"], rows)
+        print_table(["Cache"], [*pool_headings(facts.costs), "Running requests"], rows)
     said = {SERVER: "tested on a server", IN_PROCESS: "tested in process", UNTESTED: "untested"}
     features = ([printable(name), said[evidence]] for name, evidence in facts.features)
     print_table(["Feature", "Evidence"], [], features)
@@ -144,8 +144,7 @@ def _print_findings(findings: "Findings") -> None:
 
 
 def _summary(facts: "Facts", memory: int | None) -> list[tuple[str, str]]:
-    from unified_cache.plan import wording
-    from unified_cache.plan.sizes import format_bytes
+    from unified_cache.plan.units import format_bytes, prices
 
     costs = facts.costs
     kinds = "full attention", f"with a window of {costs.window:,} tokens", "recurrent"
@@ -155,7 +154,7 @@ def _summary(facts: "Facts", memory: int | None) -> list[tuple[str, str]]:
     return [
         ("Model", f"{facts.given.model_path} ({facts.architecture})"),
         ("Layers", ", ".join(layers)),
-        ("Each GPU", wording.prices(costs) + window),
+        ("Each GPU", prices(costs) + window),
         ("Settings", f"policy {facts.policy}, KV in {facts.kv_dtype}, page {facts.page}, {chunks}"),
         *([("Memory", f"{format_bytes(memory)} for the pools, on each GPU")] if memory else []),
     ]

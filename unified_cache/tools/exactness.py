@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unified_cache.cpu.arithmetic import Floats
-from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.exact import ExactModel, Floats
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import score_cold
 from unified_cache.tools.conversations import PlayedTurn

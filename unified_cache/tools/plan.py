@@ -6,14 +6,12 @@ import time
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
+from unittest.mock import patch
 
 import click
 
 from unified_cache.launch.line import Line
-from unified_cache.launch.replicas import one_replica, usual_concurrency
-from unified_cache.plan.excerpt import MOST_REQUESTS, excerpt
-from unified_cache.plan.trial import Trial
-from unified_cache.replay.environment import environment
+from unified_cache.replay.traffic import MOST_REQUESTS, excerpt, one_replica, usual_concurrency
 from unified_cache.sizing.rule import Sizes
 from unified_cache.tools.shared_options import (
     TraceOptions,
@@ -38,6 +36,7 @@ from unified_cache.traces.workload import Workload
 
 if TYPE_CHECKING:
     from unified_cache.plan.result import Plan
+    from unified_cache.plan.trials import Trial
 
 
 class _Options(TraceOptions):
@@ -101,14 +100,14 @@ def _run(line: Line, options: _Options) -> None:
     traces = filter(Path.exists, map(Path, options["trace_paths"]))
     if report and report.exists() and any(map(report.samefile, traces)):
         raise ValueError("--report names the trace. Choose another file.")
-    with sglang_kept_quiet(), environment(line.variables):
+    with sglang_kept_quiet(), patch.dict(os.environ, line.variables):
         plan = _search(line, options)
     if options["as_json"]:
         print(json.dumps(plan.as_json(), indent=2))
     else:
         _print(plan)
     if report:
-        from unified_cache.plan.report import render
+        from unified_cache.plan.result import render
 
         try:
             report.write_text(render(plan), encoding="utf-8")
@@ -119,10 +118,10 @@ def _run(line: Line, options: _Options) -> None:
 def _search(line: Line, options: _Options) -> "Plan":
     deadline = time.monotonic() + 60 * options["minutes"]
     with waiting("Loading SGLang"):
-        from unified_cache.launch.arguments import with_config_file
+        from unified_cache.launch.dry_run import with_config_file
         from unified_cache.launch.facts import read_facts
         from unified_cache.plan.planner import Question, make_plan
-        from unified_cache.plan.replays import Traffic
+        from unified_cache.plan.trials import Traffic
     line = with_config_file(line)
     facts = read_facts(line.flags)
     read = load_workload(options, default_limit=(MOST_REQUESTS + 1) * facts.replicas)
@@ -145,7 +144,7 @@ def _search(line: Line, options: _Options) -> "Plan":
     )
     numbers = count(1)
 
-    def done(trial: Trial) -> None:
+    def done(trial: "Trial") -> None:
         pools = "shared memory" if trial.is_shared else str(Sizes(*trial.split[:3])) or "no pools"
         if limit := trial.candidate.limit:
             pools += f", at most {limit:,} running"
@@ -166,15 +165,15 @@ def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:
 
 
 def _print(plan: "Plan") -> None:
-    from unified_cache.plan import wording
+    from unified_cache.plan.result import cells, headings, summary
 
     print(paragraph(" ".join(plan.verdict.sentences)), end="\n\n")
     print(*map(printable, plan.line.for_shell(WIDTH - 2).splitlines()), "", sep="\n")
-    for name, text in wording.summary(plan):
+    for name, text in summary(plan):
         print(f"{name:9}{text}")
-    headings = wording.headings(plan)
-    rows = [[each.candidate.cache, name, *wording.cells(plan, each)] for name, each in plan.rows]
-    rows.append(["ceiling", *[""] * len(headings), f"{plan.ceiling:.1%}"])
-    print_table(["Cache", "Sizes"], headings, rows)
+    columns = headings(plan)
+    rows = [[each.candidate.cache, name, *cells(plan, each)] for name, each in plan.rows]
+    rows.append(["ceiling", *[""] * len(columns), f"{plan.ceiling:.1%}"])
+    print_table(["Cache", "Sizes"], columns, rows)
     if plan.notes:
         print("", *map(paragraph, plan.notes), sep="\n")

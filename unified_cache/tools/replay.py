@@ -3,22 +3,23 @@
 import gc
 import json
 import math
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TypedDict, Unpack
+from unittest.mock import patch
 
 import click
 from rich.console import Console
 
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.replicas import one_replica, usual_concurrency
 from unified_cache.names import BACKEND
-from unified_cache.replay.environment import environment
 from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
+from unified_cache.replay.traffic import one_replica, usual_concurrency
 from unified_cache.tools.shared_options import (
     TraceOptions,
     WithLaunchLine,
@@ -127,7 +128,7 @@ def _json_object(_context: click.Context, _option: click.Parameter, text: str | 
 def _parse_storage(
     _context: click.Context, _option: click.Parameter, text: str | None
 ) -> float | None:
-    from unified_cache.plan.sizes import parse_bytes
+    from unified_cache.plan.units import parse_bytes
 
     try:
         return None if text is None else math.inf if text == "unlimited" else parse_bytes(text)
@@ -194,7 +195,7 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
                 " or --storage unlimited."
             )
         workload = load_workload(options)
-        with environment(line.variables if line else {}):
+        with patch.dict(os.environ, line.variables if line else {}):
             served = dict.fromkeys(names, pools) if pools else {}
             refusals: dict[str, str] = {}
             if line:
@@ -230,7 +231,7 @@ def _settings_of_line(
     """
     assert options["memory"] is not None
     with sglang_kept_quiet():
-        from unified_cache.launch.arguments import with_config_file
+        from unified_cache.launch.dry_run import with_config_file
         from unified_cache.launch.facts import read_facts
         from unified_cache.launch.serving import differences, serving
 
@@ -307,8 +308,8 @@ def _replay_each(workload: Workload, caches: Mapping[str, Settings], warmup: int
     failures = {}
     with sglang_kept_quiet():
         with waiting("Loading SGLang"):
+            from unified_cache.replay.engine import resolve_policy
             from unified_cache.replay.playback import play
-            from unified_cache.replay.policies import resolve_policy
         gc.freeze()  # a garbage collection over SGLang's modules would be timed as the cache's work
         policies = {name: resolve_policy(settings) for name, settings in caches.items()}
         for name, settings in caches.items():

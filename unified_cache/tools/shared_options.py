@@ -7,8 +7,7 @@ from typing import TypedDict
 import click
 from click.core import ParameterSource
 
-from unified_cache.launch.gpus import DEFAULT_GPU, GPUS, assumed_gpu
-from unified_cache.launch.line import Line
+from unified_cache.launch.line import DEFAULT_GPU, GPUS, Line, assumed_gpu
 from unified_cache.traces.files import name_of_all
 from unified_cache.traces.reader import OPEN_CONVERSATIONS, read_trace
 from unified_cache.traces.workload import STITCHES, Workload
@@ -29,7 +28,7 @@ def count_option(flag: str, text: str, default: int | None = None, least: int = 
 def _parse_memory(
     _context: click.Context, _option: click.Parameter, text: str | None
 ) -> int | None:
-    from unified_cache.plan.sizes import parse_bytes
+    from unified_cache.plan.units import parse_bytes
 
     try:
         return None if text is None else parse_bytes(text)

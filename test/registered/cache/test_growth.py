@@ -19,7 +19,7 @@ from support.scheduler_work import HOST_READS, WorkMeter
 from support.traffic import Traffic, traffic
 from unified_cache.core.history import history
 from unified_cache.core.policies.adaptive import referee, watches
-from unified_cache.replay.hooks import intercept
+from unified_cache.replay.scheduler import intercept
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 
 register_cpu_ci(est_time=30, suite="unit")

@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import follow_up, serving, text
 from support.sglang_api import req_types
-from unified_cache.replay import decoding
+from unified_cache.replay.scheduler import allocate_decode
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=10, suite="unit")
@@ -52,7 +52,7 @@ def test_a_turn_that_is_retracted_under_a_step_in_flight_resumes_rightly(shape):
     with serving(policy="adaptive", shape=shape) as server:
         turn = second_turn(server)
         length = turn.req.kv.kv_committed_len
-        decoding.allocate(server.cache, [turn.req], 1)  # its token is never appended
+        allocate_decode(server.cache, [turn.req], 1)  # its token is never appended
         server.model.decode(turn, length, length + 1)
         server.retract(turn)
         finish_and_go_on(server, turn)

@@ -13,7 +13,7 @@ from support.capabilities import HAS_BIDIRECTIONAL_PREFIXES, SERVES_UNLIMITED_OC
 from support.scheduler import serving, text
 from support.sglang_api import req_types
 from unified_cache.engine import salts
-from unified_cache.replay.hooks import Model
+from unified_cache.replay.scheduler import Model
 
 register_cpu_ci(est_time=15, suite="unit")
 pytestmark = pytest.mark.usefixtures("whole_prompts")

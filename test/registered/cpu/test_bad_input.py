@@ -6,9 +6,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from unified_cache.cpu import patching
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
+from unified_cache.engine import patching
 from unified_cache.tools.client import Client, ClientError
 
 register_cpu_ci(est_time=2, suite="unit")
@@ -46,7 +46,7 @@ def test_a_folder_without_a_model_is_named(tmp_path):
 
 @pytest.mark.parametrize("target", ["json.moved_away", "json.moved_away.function"])
 def test_a_kernel_with_nothing_to_replace_is_an_error(target):
-    with pytest.raises(RuntimeError, match=f"needs {target}"):
+    with pytest.raises(RuntimeError, match=f"lacks {target}"):
         patching.replace(target, None)
 
 

@@ -17,9 +17,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.capabilities import COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING, needs
 from support.decode_server import HOST_POOL, decode_server
 from support.scheduler import serving, text
-from unified_cache.cpu import hicache
+from unified_cache.cpu.kernels.memory import host_kernels
 from unified_cache.replay import pools
-from unified_cache.replay.hooks import Model
+from unified_cache.replay.scheduler import Model
 from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -67,7 +67,7 @@ def serving_on(kv_pool, page=PAGE, shape="full"):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(pools, "_build_allocator", allocator))
-        for target, kernel in hicache.kernels().items():
+        for target, kernel in host_kernels().items():
             stack.enter_context(patch(target.replace(".mla.", ".dsa."), kernel, create=True))
         settings = {"shape": shape, "page": page, "tokens": TOKENS, "server_args": HOST_POOL}
         yield stack.enter_context(serving(policy="adaptive", model=lambda _: Model(), **settings))

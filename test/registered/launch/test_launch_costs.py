@@ -10,7 +10,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support import configs, tiny_models
 from support.configs import save
 from unified_cache.launch.facts import read_facts
-from unified_cache.launch.pools import server_pools
+from unified_cache.launch.pool_sizes import server_pools
 
 register_cpu_ci(est_time=20, suite="unit")
 

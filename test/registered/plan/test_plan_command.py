@@ -13,7 +13,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.traces import conversations, row, write_trace
 from unified_cache.cpu.exact import ExactModel
-from unified_cache.plan import excerpt, planner
+from unified_cache.plan import planner
+from unified_cache.replay import traffic
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
 from unified_cache.tools.cli import main
@@ -85,7 +86,7 @@ def test_vast_memory_is_not_allocated(trace, tmp_path):
 
 
 def test_a_long_trace_is_cut_but_its_longest_request_still_fits(tmp_path, model, monkeypatch):
-    monkeypatch.setattr(excerpt, "_MOST_WORK", 20_000)
+    monkeypatch.setattr(traffic, "_MOST_WORK", 20_000)
     trace = write_trace(tmp_path, [*conversations(2, 3), row(51_200, 1, list(range(5000, 5100)))])
     found = answer(trace, model)
     assert found["trace"]["requests"] == 4

@@ -13,9 +13,9 @@ from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
 from support.checking import findings
 from support.traces import conversations, long_prompts, row, write_trace
 from unified_cache.launch.line import Line
-from unified_cache.launch.replicas import one_replica, usual_concurrency
-from unified_cache.plan.trial import Candidate, Trial
+from unified_cache.plan.trials import Candidate, Trial
 from unified_cache.plan.verdict import Kept, judge
+from unified_cache.replay.traffic import one_replica, usual_concurrency
 from unified_cache.tools.cli import main
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload

@@ -10,8 +10,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from unified_cache.launch.costs import Costs
 from unified_cache.plan import search
-from unified_cache.plan.sizes import parse_bytes
-from unified_cache.plan.splits import Mix, Splitter
+from unified_cache.plan.search import Mix, Splitter
+from unified_cache.plan.units import parse_bytes
 from unified_cache.replay.settings import Settings
 
 register_cpu_ci(est_time=3, suite="unit")

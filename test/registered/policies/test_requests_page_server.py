@@ -24,8 +24,7 @@ from support.operations import call, eventually, text
 from support.prometheus import DASHBOARD, RULES, scraping
 from support.stores import stored_bytes
 from unified_cache.core.history.misses import REASONS
-from unified_cache.cpu.arithmetic import WIDTH
-from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.exact import WIDTH, ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
 

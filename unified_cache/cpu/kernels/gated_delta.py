@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unified_cache.cpu import patching
-from unified_cache.cpu.kernels.dense import by_row
+from unified_cache.cpu.kernels.transformer import by_row
+from unified_cache.engine import patching
 from unified_cache.engine.objects import Layer
 
 _CHUNK_TOKENS = 64  # SGLang expects the state at the start of each of its kernel's chunks
@@ -19,7 +19,7 @@ _NORM_EPSILON = 1e-6
 
 
 def _convolve(x: Tensor, history: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve one request's tokens, and move its `history` (channels by taps) on past them."""
+    """Convolve one request's tokens, and update its `history` (channels by taps) in place."""
     padded = torch.cat([history.T.to(x.dtype), x])
     history.copy_(padded[len(x) :].T)
     total = torch.zeros_like(x) if bias is None else bias

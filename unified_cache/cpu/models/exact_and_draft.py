@@ -1,4 +1,4 @@
-"""The exact model as SGLang serves it, with all of its past in SGLang's own pools."""
+"""The exact model and its EAGLE draft as SGLang serves them, with their past in its pools."""
 
 from itertools import pairwise
 
@@ -13,8 +13,8 @@ from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
-from unified_cache.cpu import arithmetic
-from unified_cache.cpu.arithmetic import WIDTH, Integers
+from unified_cache.cpu import exact
+from unified_cache.cpu.exact import DRAFT_ERRS_AFTER, WIDTH, ExactModel, Integers
 from unified_cache.cpu.exact_config import ExactConfig
 from unified_cache.cpu.release import release
 from unified_cache.engine.objects import Batch, SglangObject
@@ -29,7 +29,7 @@ class ExactAttention(RadixAttention):
         super().__init__(1, WIDTH, 1.0, 1, layer_id, sliding_window_size=window)
 
     def run(self, x: Integers, positions: Tensor, batch: Batch) -> Integers:
-        pair = arithmetic.keys_and_values(x, _integers(positions))
+        pair = exact.keys_and_values(x, _integers(positions))
         keys, values = (torch.from_numpy(part).float() for part in pair)
         return _integers(self(keys, keys, values, batch))
 
@@ -38,7 +38,7 @@ class ExactAttention(RadixAttention):
     ) -> Tensor:
         """Stand in for softmax attention in the reference back end."""
         past = _integers(keys[:, 0]), _integers(values[:, 0])
-        return torch.from_numpy(arithmetic.attend(*past, start, len(queries), window))[:, None]
+        return torch.from_numpy(exact.attend(*past, start, len(queries), window))[:, None]
 
 
 class ExactMambaBackend(MambaAttnBackendBase):
@@ -48,7 +48,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
 
     def __init__(self, runner: SglangObject) -> None:
         super().__init__(runner)
-        self.conv_states_shape = (WIDTH, arithmetic.CONV_HISTORY)  # SGLang reads only the last
+        self.conv_states_shape = (WIDTH, exact.CONV_HISTORY)  # SGLang reads only the last
 
     def run(self, layer_id: int, x: Integers, batch: Batch) -> Integers:
         metadata = self.forward_metadata
@@ -61,9 +61,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
         spans = pairwise(metadata.query_start_loc.tolist())
         for slot, (start, end) in zip(slots.tolist(), spans, strict=True):
             initial = states[slot].flatten()
-            after, history = arithmetic.recur(
-                x[start:end], _integers(conv[slot].T), _integers(initial)
-            )
+            after, history = exact.recur(x[start:end], _integers(conv[slot].T), _integers(initial))
             output[start:end] = torch.from_numpy(after)
             before = torch.cat([initial[None], output[start : end - 1]])
             chunk_start_states.append(before[:: self.mamba_chunk_size])
@@ -90,7 +88,7 @@ class ExactMambaBackend(MambaAttnBackendBase):
             row = position if rows is None else rows[position]
             history, state = _integers(cache.conv[0][slot].T), _integers(cache.temporal[slot])
             for step, guess in enumerate(chain):
-                (state,), history = arithmetic.recur(guess[None], history, state.flatten())
+                (state,), history = exact.recur(guess[None], history, state.flatten())
                 cache.intermediate_ssm[row, step] = torch.from_numpy(state).view(-1, 1, 1)
                 cache.intermediate_conv_window[0][row, step] = torch.from_numpy(history).T
                 outputs.append(state)
@@ -101,7 +99,7 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
     def __init__(self, config: ExactConfig, quant_config: object = None, prefix: str = "") -> None:
         super().__init__()
         self.config = config
-        self.embedding, head = arithmetic.token_tables(config.vocab_size)
+        self.embedding, head = exact.token_tables(config.vocab_size)
         self.lm_head = torch.nn.Module()
         # Not a Parameter, which the dummy loader would fill with noise.
         # Every rank gives a share of the logits, so a wrong slot on any of them shows.
@@ -145,14 +143,62 @@ class UnifiedCacheExactForCausalLM(torch.nn.Module):
                 mixed = get_attn_backend().linear_attn_backend.run(layer, x, forward_batch)
             else:
                 mixed = self.attention[layer].run(x, positions, forward_batch)
-            x = arithmetic.scramble(x + mixed)
+            x = exact.scramble(x + mixed)
         if self.end_layer < self.config.num_hidden_layers:
             return PPProxyTensors({"hidden_states": torch.from_numpy(x).float()})
-        hidden = torch.from_numpy(arithmetic.head_input(x))
+        hidden = torch.from_numpy(exact.head_input(x))
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
     def load_weights(self, weights: object) -> None:
         """The weights are computed, so there is nothing to load."""
 
 
-EntryClass = UnifiedCacheExactForCausalLM
+class Recall(RadixAttention):
+    """The draft's attention: rebuilds the text from its KV, and runs the oracle on it."""
+
+    def __init__(self, target: ExactModel) -> None:
+        super().__init__(1, WIDTH, 1.0, 1, 0)
+        self._target = target
+        # EAGLE shows a draft the first token only through the target's hidden state.
+        self._first_tokens = {
+            target.hidden_states([token]).tobytes(): token for token in range(target.vocab_size)
+        }
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
+        first = self._first_tokens.get(values[0, 0].float().numpy().tobytes(), 0)
+        hidden = self._target.hidden_states([first, *keys[:, 0, 0].long().tolist()])
+        return torch.from_numpy(hidden[-len(queries) :, None])
+
+
+class UnifiedCacheExactDraftForCausalLM(torch.nn.Module):
+    """A draft whose guesses are known beforehand.
+
+    Its one layer stores what EAGLE gives it at each position: the next token, and the target's
+    hidden state. It reads the whole text back from there and asks the oracle. So one stale slot of
+    the draft's KV spoils every later guess, and shows in the number of tokens accepted.
+    """
+
+    def __init__(self, config: ExactConfig, quant_config: object = None, prefix: str = "") -> None:
+        super().__init__()
+        self.config = config
+        self.recall = Recall(ExactModel(**config.target))
+        self.lm_head = torch.nn.Module()
+        self.logits_processor = LogitsProcessor(config)
+
+    def set_embed_and_head(self, embedding: Tensor, head: Tensor) -> None:
+        self.lm_head.weight = head
+
+    @torch.no_grad()
+    def forward(
+        self, input_ids: Tensor, positions: Tensor, forward_batch: Batch, **_: object
+    ) -> SglangObject:
+        tokens = input_ids[:, None].repeat(1, WIDTH).float()
+        hidden = self.recall(tokens, tokens, forward_batch.spec_info.hidden_states, forward_batch)
+        hidden = torch.where(tokens % DRAFT_ERRS_AFTER == 0, -hidden, hidden)
+        return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
+
+    def load_weights(self, weights: object) -> None:
+        """The weights are computed, so there is nothing to load."""
+
+
+EntryClass = [UnifiedCacheExactForCausalLM, UnifiedCacheExactDraftForCausalLM]

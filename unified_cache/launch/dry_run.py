@@ -1,11 +1,17 @@
 """Goes through a server's start-up as far as the sizing of its pools, with no weights or GPU."""
 
+import argparse
+import io
+import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, fields
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import MISSING, fields, replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
+from sglang.srt.arg_groups import pipeline
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import (
@@ -13,6 +19,8 @@ from sglang.srt.configs.model_config import (
     ModelConfig,
 )
 from sglang.srt.distributed.utils import get_pp_indices
+from sglang.srt.layers.quantization import QUANTIZATION_METHODS
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.registry import get_radix_cache_factory
@@ -29,23 +37,30 @@ from sglang.srt.runtime_context import (
     get_parallel,
     get_schedule,
     get_spec,
+    override_platform,
     use_context,
 )
+from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
 
+from unified_cache import plugin
 from unified_cache.cpu.exact_config import ExactConfig
+from unified_cache.engine import patching
 from unified_cache.engine.objects import SglangObject
-from unified_cache.launch import arguments
-from unified_cache.launch.line import LaunchError, RefusedError
-from unified_cache.launch.model_files import read_config
-from unified_cache.launch.platform import on_a_gpu
+from unified_cache.launch.line import LaunchError, Line, RefusedError, assumed_gpu
+from unified_cache.launch.model_config import read_config
 from unified_cache.names import BACKEND
 from unified_cache.releases import cache_class
-from unified_cache.replay.environment import environment
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import quietly
 from unified_cache.sizing.choice import sizing_is_on
 from unified_cache.startup.preflight import reasons_from_config
+
+_HOPPER, _BLACKWELL = 9, 10
+
+# SGLang has asked for a process group, which only a real server has.
+_NO_RANKS = "has not been written in this process"
 
 
 @contextmanager
@@ -57,8 +72,8 @@ def launched(
     Raises LaunchError. Given a list for the `reasons` to refuse, it goes on where it can.
     """
     found = [] if reasons is None else reasons
-    with environment({}), on_a_gpu(), quietly(), ExitStack() as stack:
-        server_args = arguments.parse(["--device", "cuda", *flags])
+    with patch.dict(os.environ), on_a_gpu(), quietly(), ExitStack() as stack:
+        server_args = parse(["--device", "cuda", *flags])
         if (name := server_args.radix_cache_backend) and not get_radix_cache_factory(name):
             found.append(f"--radix-cache-backend={name!r} is not registered. Write {BACKEND}.")
         server_args.radix_cache_backend = cache
@@ -79,8 +94,8 @@ def launched(
         except LaunchError:
             raise
         except Exception as error:  # a config can be wrong in any way, and so can what reads it
-            if arguments.is_refusal(error):
-                raise RefusedError([arguments.reason_of(error)]) from error
+            if is_refusal(error):
+                raise RefusedError([reason_of(error)]) from error
             cause = f"{type(error).__name__}: {str(error).strip()}"
             raise LaunchError(f"SGLang fails on this launch line and config. {cause}") from error
 
@@ -99,14 +114,14 @@ def _as_in_cpu_mode(server_args: SglangObject) -> None:
 def _start(
     server_args: SglangObject, stage: int, stack: ExitStack, reasons: list[str]
 ) -> KVCacheConfigurator | None:
-    arguments.resolve(server_args, reasons)
+    resolve(server_args, reasons)
     try:
         ranks = SpawnRanks(world_rank=stage * resolving_view(server_args).tp_size)
         stack.enter_context(use_context(create_context(server_args, role="scheduler", ranks=ranks)))
         config = ModelConfig.from_server_args(server_args)  # afresh, as a worker reads it
         reasons += _misfits(config)
         if server_args.radix_cache_backend:
-            with arguments.collecting(reasons):
+            with collecting(reasons):
                 _ask_the_cache(config, reasons)
         return _configurator(server_args, config, stage)
     except Exception:
@@ -178,3 +193,113 @@ def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> 
     }
     required = (each for each in fields(KVCacheConfigurator) if each.default is MISSING)
     return KVCacheConfigurator(**{each.name: None for each in required if each.init} | given)
+
+
+@contextmanager
+def on_a_gpu() -> Iterator[None]:
+    QUANTIZATION_METHODS.setdefault("mxfp4", Mxfp4Config)  # SGLang lists it only on a GPU
+    _, capability, gib = assumed_gpu.get()
+    major, minor = capability
+    with (
+        override_platform(
+            is_cuda=True,
+            is_sm90=major == _HOPPER,
+            is_hopper_with_cuda_12_3=major == _HOPPER,
+            is_sm100=major == _BLACKWELL,
+            is_sm100_or_sm110=major == _BLACKWELL,
+            is_sm110=False,
+            is_sm120=False,
+            is_blackwell=major == _BLACKWELL,
+            has_flashinfer=True,
+            device_sm=10 * major + minor,
+            device_capability=capability,
+        ),
+        patching.replaced(
+            {
+                "torch.cuda.get_device_capability": lambda *_: capability,
+                "sglang.srt.arg_groups.memory_hook.get_device_memory_capacity": lambda _: gib << 10,
+            }
+        ),
+    ):
+        yield
+
+
+def with_config_file(line: Line) -> Line:
+    """The same line, with the flags from its --config spelled out."""
+    if any(word.startswith("--config=") for word in line.flags):
+        raise LaunchError("SGLang ignores --config=FILE. Write --config FILE, with a space.")
+    if "--config" not in line.flags:
+        return line
+    plugin.register()
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    with _parsing():
+        flags = ConfigArgumentMerger(parser).merge_config_with_args(list(line.flags))
+    return replace(line, flags=tuple(map(str, flags)))
+
+
+def parse(flags: Sequence[str]) -> SglangObject:
+    """Raises LaunchError."""
+    plugin.register()
+    with _parsing():
+        return prepare_server_args(list(flags))
+
+
+def resolve(server_args: SglangObject, reasons: list[str]) -> None:
+    """Settle the defaults. A server stops at SGLang's first objection; this collects them all."""
+
+    def go_on_after(step: Callable[..., object]) -> Callable[..., None]:
+        def run(*args: object) -> None:
+            with collecting(reasons):
+                step(*args)
+
+        return run
+
+    steps = {
+        f"{pipeline.__name__}.{name}": go_on_after(getattr(pipeline, name))
+        for name in ("run_hook", "run_post_process_pass")
+    }
+    with collecting(reasons), patching.replaced(steps):
+        server_args.resolve_once()
+        server_args.check_server_args()
+
+
+@contextmanager
+def collecting(reasons: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except LaunchError:
+        raise
+    except Exception as error:
+        if is_refusal(error):
+            reasons += {reason_of(error)} - set(reasons)
+        elif not reasons:  # otherwise it follows from a step that was cut short
+            raise
+
+
+def is_refusal(error: Exception) -> bool:
+    """Any other error is one that SGLang did not foresee."""
+    says_no = isinstance(error, ValueError | AssertionError | RuntimeError)
+    return says_no and _NO_RANKS not in str(error)
+
+
+def reason_of(error: Exception) -> str:
+    said = " ".join(str(getattr(error, "reason", error)).split())
+    return said or f"A check in SGLang fails: {traceback.extract_tb(error.__traceback__)[-1].line}"
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    root, complaint = logging.getLogger(), io.StringIO()
+    level, handlers = root.level, root.handlers[:]
+    root.handlers = [logging.NullHandler()]  # SGLang closes them as it sets up logging
+    try:
+        with redirect_stderr(complaint), redirect_stdout(io.StringIO()):
+            yield
+    except SystemExit:
+        cause = complaint.getvalue().rpartition(": error: ")[2].strip() or "they start no server."
+        raise LaunchError(f"SGLang does not take these flags: {cause}") from None
+    except Exception as error:  # such as from a file of flags
+        raise LaunchError(f"SGLang does not take these flags: {error}") from None
+    finally:
+        root.handlers = handlers
+        root.setLevel(level)

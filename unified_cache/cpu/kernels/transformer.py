@@ -1,9 +1,11 @@
-"""Reference attention.
+"""Attention, matrix products and activations, computed one token at a time.
 
-SGLang's `torch_native` back end reads the SWA pool with FULL slot numbers, which goes wrong once
-slots are recycled, and its rounding depends on the batch. It also knows nothing of the virtual
-slots of shared memory. This one replaces its writes and reads.
+torch picks its blocking, and its vector or scalar code, by the shape of the input. A token in a
+prefill would otherwise round differently from the same token in a decode step.
 """
+
+from collections.abc import Callable
+from functools import partial, wraps
 
 import torch
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -11,9 +13,18 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from torch import Tensor
 
 from unified_cache.cpu.release import release
+from unified_cache.engine import patching
 from unified_cache.engine.objects import Batch, Layer, SglangObject
 
 _PADDING_ROW = 0
+
+# Each function, and the position of its tokens among its arguments.
+_TOKEN_ARGUMENTS = {
+    "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": 2,
+    "sglang.srt.layers.logits_processor.LogitsProcessor._compute_lm_head": 1,
+    "sglang.srt.layers.activation.SiluAndMul.forward_native": 1,
+    "sglang.srt.layers.activation.GeluAndMul.forward_native": 1,
+}
 
 
 def softmax_attention(
@@ -34,12 +45,18 @@ def softmax_attention(
 
 
 class ReferenceAttention(TorchNativeAttnBackend):
+    """Replaces the reads and writes of SGLang's `torch_native` back end.
+
+    That one reads the SWA pool with FULL slot numbers, which goes wrong once slots are recycled,
+    and it does not translate the virtual slots of shared memory.
+    """
+
     def __init__(self, runner: SglangObject) -> None:
         super().__init__(runner)
         self.runner = runner
 
     def init_forward_metadata(self, batch: Batch) -> None:
-        """The batch already says where to write."""
+        """None is needed, since the batch already says where to write."""
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """The length of the requests with which DP attention pads a batch."""
@@ -55,9 +72,9 @@ class ReferenceAttention(TorchNativeAttnBackend):
         save_kv_cache: bool = True,
     ) -> Tensor:
         if batch.forward_mode.is_target_verify():
-            self._note(layer, batch, [batch.spec_info.draft_token_num] * batch.batch_size)
+            self._note_batch(layer, batch, [batch.spec_info.draft_token_num] * batch.batch_size)
         else:
-            self._note(layer, batch, batch.extend_seq_lens.tolist())
+            self._note_batch(layer, batch, batch.extend_seq_lens.tolist())
         if save_kv_cache and k is not None:
             release().store_kv(self, layer, batch, k, v)
         return super().forward_extend(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
@@ -71,14 +88,15 @@ class ReferenceAttention(TorchNativeAttnBackend):
         batch: Batch,
         save_kv_cache: bool = True,
     ) -> Tensor:
-        self._note(layer, batch, [1] * batch.batch_size)
+        self._note_batch(layer, batch, [1] * batch.batch_size)
         if save_kv_cache and k is not None:
             release().store_kv(self, layer, batch, k, v)
         return super().forward_decode(q.contiguous(), k, v, layer, batch, save_kv_cache=False)
 
-    def _note(self, layer: Layer, batch: Batch, query_counts: list[int]) -> None:
+    def _note_batch(self, layer: Layer, batch: Batch, query_counts: list[int]) -> None:
+        """Keep what `_attend_batch` needs, and SGLang does not pass to it."""
         self._layer, self._query_counts, self._lengths = layer, query_counts, batch.seq_lens
-        if batch.spec_info is not None:  # its lengths leave out the tokens that are on trial
+        if batch.spec_info is not None:  # `seq_lens` then leaves out the draft tokens
             self._lengths = batch.positions[torch.tensor(query_counts).cumsum(0) - 1] + 1
 
     def _attend_batch(
@@ -116,5 +134,25 @@ class ReferenceAttention(TorchNativeAttnBackend):
     _run_sdpa_forward_extend = _run_sdpa_forward_decode = _attend_batch
 
 
-def install() -> None:
+def install_attention() -> None:
     register_attention_backend("torch_native")(ReferenceAttention)
+
+
+def by_row(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    # BLAS also chooses its code by alignment, which the copy makes the same for every row.
+    return torch.cat([function(row.clone()) for row in x.split(1)])
+
+
+def _token_by_token(function: Callable[..., Tensor], position: int) -> Callable[..., Tensor]:
+    @wraps(function)
+    def run(*args: object, out: Tensor | None = None, **options: object) -> Tensor:
+        before, (tokens, *after) = args[:position], args[position:]
+        result = by_row(lambda row: function(*before, row, *after, **options), tokens)
+        return out.copy_(result) if out is not None and out.shape == result.shape else result
+
+    return run
+
+
+def install_dense() -> None:
+    for target, position in _TOKEN_ARGUMENTS.items():
+        patching.wrap(target, partial(_token_by_token, position=position))

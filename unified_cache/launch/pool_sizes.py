@@ -10,13 +10,12 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_memory, get_parallel
 from torch.distributed import ReduceOp
 
-from unified_cache.cpu import memory as fixed_memory
-from unified_cache.launch.gpus import assumed_gpu
-from unified_cache.launch.line import RefusedError
-from unified_cache.launch.server import launched
+from unified_cache.cpu.platform import fixed_memory
+from unified_cache.engine import patching
+from unified_cache.launch.dry_run import launched
+from unified_cache.launch.line import RefusedError, assumed_gpu
 from unified_cache.names import BACKEND
 from unified_cache.releases import module
-from unified_cache.replay import stand_ins
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
 from unified_cache.sizing.rule import Sizes
@@ -77,7 +76,7 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
     """As a server does that has so many bytes for them on each GPU."""
     module("sizing").install()
     with (
-        stand_ins.replaced(fixed_memory.replacements(memory)),
+        patching.replaced(fixed_memory(memory)),
         get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),
     ):
         try:
@@ -109,5 +108,5 @@ def _exchanges(agreed: list[torch.Tensor]) -> Iterator[None]:
         tensor.copy_(result)
 
     replacements = {"all_reduce": all_reduce, "is_initialized": lambda: True}
-    with stand_ins.replaced({f"torch.distributed.{k}": v for k, v in replacements.items()}):
+    with patching.replaced({f"torch.distributed.{k}": v for k, v in replacements.items()}):
         yield

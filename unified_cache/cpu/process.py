@@ -1,4 +1,4 @@
-"""The process that `CpuServer` starts: `launch ARCHITECTURE [SGLang's flags]`."""
+"""The process that `CpuServer` starts: `process ARCHITECTURE [SGLang's flags]`."""
 
 import gc
 import importlib
@@ -8,24 +8,35 @@ import re
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from unified_cache.cpu.exact import ARCHITECTURE
+from unified_cache.cpu.server import MEMORY_VARIABLE
 
-# Each module's `install()` adapts SGLang to the CPU for the architectures that match its pattern.
-_INSTALLERS = {
-    "unified_cache.cpu.kernels.attention": ".*",
-    "unified_cache.cpu.exact_config": ARCHITECTURE,
-    "unified_cache.cpu.kernels.dense": f"(?!{ARCHITECTURE}).*",
-    "unified_cache.cpu.kernels.gated_delta": "Qwen3_5.*",
-    "unified_cache.cpu.hicache": ".*",
-    "unified_cache.cpu.memory": ".*",
-    "unified_cache.cpu.shared_memory": ".*",
-    "unified_cache.cpu.speculation": ".*",
-    "unified_cache.cpu.ranks": ".*",
-    "unified_cache.cpu.transport": ".*",
-}
+
+def _adapt_sglang(architecture: str, flags: Sequence[str]) -> None:
+    """Replace all that needs a GPU. A new architecture's kernels are installed here."""
+    from unified_cache.cpu import exact_config, platform, transport
+    from unified_cache.cpu.kernels import gated_delta, memory, speculation, transformer
+
+    exact_config.ExactConfig.on_shared_memory = "--enable-unified-memory" in flags
+    transformer.install_attention()
+    if architecture == ARCHITECTURE:
+        exact_config.install()
+    else:
+        transformer.install_dense()
+    if architecture.startswith("Qwen3_5"):
+        gated_delta.install()
+    memory.install_host_tier()
+    if size := os.environ.get(MEMORY_VARIABLE):
+        platform.install_fixed_memory(int(size))
+    memory.install_shared_memory()
+    speculation.install()
+    platform.install_ranks()
+    if any(flag.startswith("--disaggregation") for flag in flags):  # its imports are slow
+        transport.install()
 
 
 def _register_model(architecture: str) -> None:
@@ -62,12 +73,7 @@ def main(architecture: str, *flags: str) -> None:
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
-    from unified_cache.cpu.exact_config import ExactConfig
-
-    ExactConfig.on_shared_memory = "--enable-unified-memory" in flags
-    for module, pattern in _INSTALLERS.items():
-        if re.fullmatch(pattern, architecture):
-            importlib.import_module(module).install()
+    _adapt_sglang(architecture, flags)
     _register_model(architecture)
     load_plugins()
     server_args = prepare_server_args(list(flags))

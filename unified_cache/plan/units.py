@@ -1,9 +1,12 @@
 """Amounts of memory, as people write them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from pydantic import ByteSize, TypeAdapter
+
+from unified_cache.launch.costs import Costs
 
 _BINARY = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
 _MOST = 1 << 50
@@ -23,3 +26,18 @@ def parse_bytes(text: str) -> int:
 def format_bytes(size: float) -> str:
     name, unit = next((pair for pair in _BINARY.items() if size >= pair[1]), ("B", 1))
     return f"{size / unit:.4g} {name}"
+
+
+def prices(costs: Costs) -> str:
+    named = zip(costs.slot_bytes, ("FULL token", "SWA token", "state"), strict=True)
+    return ", ".join(f"{format_bytes(size)} per {what}" for size, what in named if size)
+
+
+def pool_headings(costs: Costs) -> list[str]:
+    named = zip(costs.slot_bytes, ("FULL tokens", "SWA tokens", "States"), strict=True)
+    return [name for price, name in named if price]
+
+
+def pool_cells(costs: Costs, sizes: Sequence[float], is_shared: bool) -> list[str]:
+    priced = zip(costs.slot_bytes, sizes, strict=False)
+    return ["shared" if is_shared else f"{size:,}" for price, size in priced if price]
