@@ -50,7 +50,7 @@ def open_engine(settings):
 class Scheduler(scheduler.Scheduler):
     def refuse(self, request):
         """Match and price a waiting request, then turn it down as if memory were short."""
-        self._admission.match(self._adder(self._batch(self.running)), request.req)
+        release().match(self.cache, self._adder(self._batch(self.running)), request.req)
         self.cache.unlock(self.cache.lock(request.req.last_node))
         self._drop_match(request.req)
 
