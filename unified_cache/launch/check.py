@@ -57,9 +57,9 @@ def _notes(facts: Facts, pools: ServerPools | None) -> list[str]:
         notes.append("For more hits, add --enable-unified-memory.")
     if facts.replicas > 1:
         notes.append(f"Each of the {facts.replicas} replicas has pools and a cache of its own.")
-    if pools and not facts.is_shared and 0 < pools.sizes.tokens < facts.costs.context:
+    if pools and not facts.is_shared and 0 < pools.sizes.tokens < facts.needs.context:
         notes.append(
             f"A request can have at most {pools.sizes.tokens:,} tokens, though the model's context"
-            f" is {facts.costs.context:,}."
+            f" is {facts.needs.context:,}."
         )
     return notes

@@ -96,6 +96,8 @@ def launched(
         except Exception as error:  # a config can be wrong in any way, and so can what reads it
             if is_refusal(error):
                 raise RefusedError([reason_of(error)]) from error
+            if found:  # the error follows from a step that a refusal cut short
+                raise RefusedError(found) from error
             cause = f"{type(error).__name__}: {str(error).strip()}"
             raise LaunchError(f"SGLang fails on this launch line and config. {cause}") from error
 

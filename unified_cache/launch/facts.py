@@ -20,15 +20,15 @@ from unified_cache.engine.model import (
     runs_on_transformers,
 )
 from unified_cache.engine.objects import SglangObject
-from unified_cache.launch.costs import Costs
 from unified_cache.launch.dry_run import collecting, launched, parse
 from unified_cache.launch.features import Feature, features_in_use
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pool_sizes import reasons_at_any_size
 from unified_cache.names import BACKEND
-from unified_cache.sizing.budget import has_plain_pools, slot_bytes_of
+from unified_cache.replay.settings import PURE_SWA, shape_of
+from unified_cache.sizing.budget import has_plain_pools, needs_of, slot_bytes_of
 from unified_cache.sizing.report import allows_shared_memory
-from unified_cache.sizing.rule import Sizes
+from unified_cache.sizing.rule import Needs, Sizes
 from unified_cache.startup.refusals import idle_switches
 
 _PLUGIN = "unified_cache"
@@ -49,8 +49,8 @@ class Facts:
     """The line's `ServerArgs`, with no default settled."""
     architecture: str
     layers: Layers
-    costs: Costs
-    """With pipeline stages, each is that of the stage where it is highest."""
+    needs: Needs
+    """As the server's sizing sees them. Of pipeline stages, the highest price of each slot."""
     kv_dtype: str
     page: int
     chunk: int | None
@@ -70,25 +70,39 @@ class Facts:
     late_reasons: list[str]
     """Why SGLang itself would stop, further on in its start-up than `launched` goes."""
 
+    @property
+    def shape(self) -> str:
+        return shape_of(self.needs.slot_bytes)
+
+    @property
+    def has_one_pool(self) -> bool:
+        return _has_one_pool(self.needs.slot_bytes)
+
+
+def _has_one_pool(slot_bytes: Sizes) -> bool:
+    return shape_of(slot_bytes) in ("full", PURE_SWA)
+
 
 def read_facts(flags: Sequence[str], reasons: list[str] | None = None) -> Facts:
     """For a server with this cache. `reasons` and the errors are as for `launched`."""
     facts = _of_first_stage(flags, reasons)
-    costs = facts.costs
+    slot_bytes = facts.needs.slot_bytes
     for stage in range(1, 1 if reasons else facts.given.pp_size):
         with launched(flags, BACKEND, stage) as configurator:
-            slot_bytes = Sizes(*map(max, costs.slot_bytes, slot_bytes_of(configurator)))
-            costs = _costs(configurator, slot_bytes)
+            slot_bytes = Sizes(*map(max, slot_bytes, slot_bytes_of(configurator)))
     shared = [*flags, "--enable-unified-memory"]
     may_share = facts.may_share and not reasons and not reasons_at_any_size(shared, BACKEND)
-    return replace(facts, costs=costs, may_share=may_share)
+    return replace(facts, needs=replace(facts.needs, slot_bytes=slot_bytes), may_share=may_share)
 
 
 def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
     given = parse(flags)
     with launched(flags, BACKEND, 0, reasons) as configurator:
         _check_config(configurator)
-        costs = _costs(configurator, slot_bytes_of(configurator))
+        needs = needs_of(configurator)
+        slot_bytes = needs.slot_bytes
+        if not (slot_bytes.tokens or slot_bytes.window_tokens or configurator.pp_size > 1):
+            raise LaunchError("the model has no layer with attention.")
         memory, parallel = get_memory(), get_parallel()
         chunk, caches = get_schedule().chunked_prefill_size, not memory.disable_radix_cache
         limit = get_schedule().max_running_requests
@@ -96,7 +110,7 @@ def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
             given=given,
             architecture=configurator.model_config.hf_config.architectures[0],
             layers=_layers(configurator),
-            costs=costs,
+            needs=needs,
             kv_dtype=str(configurator.kv_cache_dtype).removeprefix("torch."),
             page=get_schedule().page_size,
             chunk=chunk if chunk and chunk > 0 else None,
@@ -106,25 +120,11 @@ def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
             replicas=parallel.dp_size * parallel.attn_dp_size,
             most_running=limit and limit // parallel.attn_dp_size,
             is_shared=memory.enable_unified_memory,
-            may_share=caches and not costs.has_one_pool and allows_shared_memory(),
-            features=features_in_use(configurator, costs),
+            may_share=caches and not _has_one_pool(slot_bytes) and allows_shared_memory(),
+            features=features_in_use(configurator, slot_bytes),
             warnings=[*_warnings(configurator.model_config), *idle_switches()],
             late_reasons=list(_late_reasons(configurator.model_config)),
         )
-
-
-def _costs(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Costs:
-    full, swa, state = slot_bytes
-    if not (full or swa or configurator.pp_size > 1):
-        raise LaunchError("the model has no layer with attention.")
-    return Costs(
-        full_token=full,
-        swa_token=swa,
-        state=state,
-        window=configurator.sliding_window_size if swa else 0,
-        context=configurator.model_config.context_len,
-        states_per_request=configurator._calculate_mamba_ratio() if state else 0,
-    )
 
 
 def _check_config(configurator: KVCacheConfigurator) -> None:

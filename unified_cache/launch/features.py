@@ -8,8 +8,9 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context
 
 from unified_cache.engine.flags import policy_name
-from unified_cache.launch.costs import Costs
+from unified_cache.replay.settings import shape_of
 from unified_cache.sizing.budget import flag_of, has_plain_pools
+from unified_cache.sizing.rule import Sizes
 from unified_cache.storage.client import TESTED
 
 SERVER, IN_PROCESS, UNTESTED = "server", "in process", "untested"
@@ -51,23 +52,24 @@ _Row = tuple[object, str, str]
 """Whether it is in use, and then a `Feature`."""
 
 
-def features_in_use(configurator: KVCacheConfigurator, costs: Costs) -> list[Feature]:
+def features_in_use(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> list[Feature]:
     settings = get_context().resolved_server_args_dict()
     rows = (
-        *_of_the_model(configurator, costs),
-        *_of_scheduling(configurator, costs),
+        *_of_the_model(configurator, slot_bytes),
+        *_of_scheduling(configurator, slot_bytes),
         *_of_tiers(),
         *((settings.get(name), flag_of(name), how) for name, how in SWITCHES.items()),
     )
     return [Feature(name, evidence) for in_use, name, evidence in rows if in_use]
 
 
-def _of_the_model(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[_Row]:
+def _of_the_model(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Iterator[_Row]:
     model, is_plain = configurator.model_config, has_plain_pools(configurator)
-    yield costs.full_token, "full attention", SERVER
-    yield costs.full_token and costs.swa_token, "sliding windows", SERVER
-    yield not costs.full_token, "sliding windows alone", IN_PROCESS
-    yield costs.state, "recurrent states", SERVER
+    full, window, state = slot_bytes
+    yield full, "full attention", SERVER
+    yield full and window, "sliding windows", SERVER
+    yield not full, "sliding windows alone", IN_PROCESS
+    yield state, "recurrent states", SERVER
     yield configurator.use_mla_backend and is_plain, "latent KV (MLA)", UNTESTED
     yield is_deepseek_dsa(model.hf_config), "sparse attention's index (DSA)", UNTESTED
     yield not is_plain, "compressed KV", UNTESTED
@@ -75,7 +77,7 @@ def _of_the_model(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[_
     yield model.is_multimodal, "images and other media", IN_PROCESS
 
 
-def _of_scheduling(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[_Row]:
+def _of_scheduling(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Iterator[_Row]:
     setting = get_context().config_leaf
     yield setting("tp_size") > 1, "tensor parallelism", SERVER
     yield setting("pp_size") > 1, "pipeline parallelism", SERVER
@@ -87,7 +89,7 @@ def _of_scheduling(configurator: KVCacheConfigurator, costs: Costs) -> Iterator[
         is_chain = algorithm == "EAGLE" and setting("speculative_eagle_topk") == 1
         yield is_chain, "EAGLE or MTP with top-k 1", SERVER
         yield not is_chain, "speculation other than EAGLE or MTP with top-k 1", UNTESTED
-    is_tested = costs.shape == "mamba"
+    is_tested = shape_of(slot_bytes) == "mamba"
     yield setting("enable_mixed_chunk"), "--enable-mixed-chunk", SERVER if is_tested else UNTESTED
     policy, schedule = policy_name(setting("radix_eviction_policy")), setting("schedule_policy")
     yield policy != "adaptive", f"the eviction policy {policy}", IN_PROCESS

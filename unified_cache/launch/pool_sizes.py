@@ -14,7 +14,6 @@ from unified_cache.cpu.platform import fixed_memory
 from unified_cache.engine import patching
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import RefusedError, assumed_gpu
-from unified_cache.names import BACKEND
 from unified_cache.releases import module
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
@@ -64,12 +63,6 @@ def reasons_at_any_size(flags: Sequence[str], cache: str | None) -> list[str]:
     except RefusedError as refusal:
         return refusal.reasons
     return []
-
-
-def window_tokens_for(flags: Sequence[str], room: int) -> int:
-    """The least SWA pool that has that `ServerPools.room`. Raises LaunchError."""
-    with launched(flags, BACKEND) as configurator:
-        return needs_of(configurator).window_tokens_for(room) if room > 1 else 0
 
 
 def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:

@@ -18,7 +18,7 @@ from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pool_sizes import ServerPools, server_pools
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
-from unified_cache.replay.settings import CHECKPOINT_LEVEL, PURE_SWA, Settings
+from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings, shape_of
 from unified_cache.sizing.budget import flag_of, slot_bytes_of
 from unified_cache.sizing.rule import Sizes
 
@@ -68,7 +68,7 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
             backend=cache,
             policy=policy,
             policy_config=memory_flags.radix_eviction_policy_config if policy else None,
-            shape=_shape(slot_bytes, sizes),
+            shape=shape_of(sizes._replace(tokens=slot_bytes.tokens)),
             window=configurator.sliding_window_size or Settings.window,
             strategy=get_exec().mamba.mamba_radix_cache_strategy
             if caches_states
@@ -99,12 +99,6 @@ def differences(flags: Sequence[str], longest: int) -> list[str]:
             if get_context().config_leaf(name) != unset:
                 raise LaunchError(f"a replay cannot play {flag_of(name)}. Remove it.")
         return _notes(configurator, longest)
-
-
-def _shape(slot_bytes: Sizes, sizes: Sizes) -> str:
-    if not slot_bytes.tokens:
-        return PURE_SWA
-    return "+".join(["swa"] * bool(sizes.window_tokens) + ["mamba"] * bool(sizes.states)) or "full"
 
 
 def _policy(configurator: KVCacheConfigurator, cache: str | None) -> str | None:

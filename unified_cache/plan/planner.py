@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from statistics import fmean
 
@@ -11,7 +11,7 @@ import sglang
 
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pool_sizes import ServerPools, server_pools, window_tokens_for
+from unified_cache.launch.pool_sizes import ServerPools, server_pools
 from unified_cache.launch.serving import differences
 from unified_cache.names import BACKEND
 from unified_cache.plan import search
@@ -29,7 +29,7 @@ from unified_cache.plan.trials import (
 )
 from unified_cache.plan.verdict import Kept, best_of, judge
 from unified_cache.replay.outcome import ceiling
-from unified_cache.replay.settings import Settings
+from unified_cache.sizing.budget import CHUNKS_IN_FLIGHT
 
 _CURVE = (0.5, 1, 2, 4)
 """Multiples of the memory."""
@@ -118,22 +118,11 @@ class _Lines:
         self.kept = self._kept(question)
         running = room = min(concurrency, facts.most_running or sys.maxsize)
         self.default_mix = search.USUAL[0]
-        # Without these pools another split may do, or else the splitter says how much memory would.
+        # If the default sizes would not start, another split still may.
         if default := _pools_of(Candidate(self.plain, True, memory)):
             (tokens, window_tokens, states), _, room = default
             self.default_mix = Mix(window_tokens / tokens, states / tokens)
-        chunk = facts.chunk or question.longest + facts.page
-        kept, least_window = self.kept.room, window_tokens_for(self.plain.flags, self.kept.room)
-        for most, window_tokens in (
-            (max(running, kept), least_window),
-            (kept or running, least_window),  # failing all in flight, as many as the line runs now
-            (running, 0),
-            (min(running, room), 0),  # failing all else, as many as the default sizes run
-        ):
-            serving = Settings(page=facts.page, chunk=chunk, max_running=most)
-            self.splitter = Splitter(facts.costs, serving, question.longest, window_tokens)
-            if self.splitter.least_memory <= memory:
-                break
+        self.splitter = _roomiest_splitter(question, running, self.kept.room, room)
         self.least_memory = self.splitter.least_memory
 
     def _kept(self, question: Question) -> Kept:
@@ -196,6 +185,32 @@ class _Lines:
         return limited if after and after != before else None
 
 
+def _roomiest_splitter(question: Question, running: int, kept: int, by_default: int) -> Splitter:
+    """A splitter with room for as many running requests as the memory allows.
+
+    `running` are in flight, the printed line must keep room for `kept`, and the default sizes have
+    room for `by_default`. If the memory is too little even so, the splitter's `split` says so.
+    """
+    facts, needs = question.facts, question.facts.needs
+    # The chunks in flight are no longer than the trace's prompts. Without chunks they are whole.
+    prompts = CHUNKS_IN_FLIGHT * question.longest if needs.window else 0
+    on_trace = replace(needs, prefill_tokens=min(needs.prefill_tokens or prompts, prompts))
+    # The server counts its room beside whole chunks, whatever the trace. One request always runs.
+    kept_window = needs.window_tokens_for(kept) if kept > 1 else 0
+    for requests, window_tokens in (
+        (max(running, kept), kept_window),
+        (kept or running, kept_window),
+        (running, 0),
+        (min(running, by_default), 0),
+    ):
+        least = search.least_sizes(on_trace, requests)
+        least = least._replace(window_tokens=max(least.window_tokens, window_tokens))
+        splitter = Splitter(needs.slot_bytes, facts.page, question.longest, least)
+        if splitter.least_memory <= question.memory:
+            break
+    return splitter
+
+
 def _pools_of(candidate: Candidate) -> ServerPools | None:
     """None if that server would not start."""
     cache = BACKEND if candidate.is_ours else None
@@ -210,7 +225,7 @@ def _spelled_out(line: Line, facts: Facts) -> Line:
     settings = {"--page-size": str(facts.page)}
     if facts.chunk:
         settings["--chunked-prefill-size"] = str(facts.chunk * facts.attention_replicas)
-    if facts.costs.state:
+    if facts.needs.slot_bytes.states:
         settings["--mamba-radix-cache-strategy"] = facts.strategy
     for flag, value in settings.items():
         is_overruled = flag == "--page-size" and line.value_of(flag) != value
@@ -232,7 +247,7 @@ def _search(question: Question, lines: _Lines, replays: Replays) -> tuple[list[T
 
     records = question.traffic.workload.records
     length = fmean(each.input_length + each.output_length for each in records)
-    suited = search.suited_to(length, facts.costs.window + facts.page)
+    suited = search.suited_to(length, facts.needs.window + facts.page)
     start, notes = time.monotonic(), []
     starts = [lines.default_mix, *search.USUAL[1:], suited]
     climb = search.Search(lines.splitter, question.memory, starts, score)
@@ -251,11 +266,11 @@ def _search(question: Question, lines: _Lines, replays: Replays) -> tuple[list[T
 
 def _cautions(question: Question, candidates: Sequence[Trial]) -> list[str]:
     notes = []
-    if question.facts.costs.has_one_pool:
+    if question.facts.has_one_pool:
         notes.append("SGLang gives this model one pool, so there is nothing to split.")
     elif len(candidates) > 1 and len({trial.hit_rate for trial in candidates}) == 1:
         notes.append("Every split did equally well. The trace may be too short to fill the pools.")
-    if not question.facts.costs.has_one_pool:
+    if not question.facts.has_one_pool:
         room, asked = candidates[0].room, question.traffic.concurrency
         if room == question.facts.most_running:
             more = "That is the line's --max-running-requests."

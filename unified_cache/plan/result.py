@@ -72,12 +72,8 @@ class Plan:
         return self.verdict.choice.candidate.line
 
     def as_json(self) -> dict[str, object]:
-        facts, costs, given, best = (
-            self.facts,
-            self.facts.costs,
-            self.facts.given,
-            self.candidates[0],
-        )
+        facts, given, best = self.facts, self.facts.given, self.candidates[0]
+        slot_bytes = facts.needs.slot_bytes
         rows = {(trial.candidate.is_ours, sizes): self._trial(trial) for sizes, trial in self.rows}
         return {
             "format_version": FORMAT_VERSION,
@@ -103,14 +99,14 @@ class Plan:
                 "kv_cache_dtype": given.kv_cache_dtype,
                 "mamba_ssm_dtype": given.mamba_ssm_dtype,
                 "trust_remote_code": given.trust_remote_code,
-                "shape": costs.shape,
-                "window": costs.window or None,
+                "shape": facts.shape,
+                "window": facts.needs.window or None,
             },
             "bytes": {
                 "memory": self.memory,
-                "full_token": costs.full_token,
-                "swa_token": costs.swa_token,
-                "state": costs.state,
+                "full_token": slot_bytes.tokens,
+                "swa_token": slot_bytes.window_tokens,
+                "state": slot_bytes.states,
             },
             "settings": {
                 "page": facts.page,
@@ -142,7 +138,7 @@ class Plan:
     def _trial(self, trial: Trial) -> dict[str, object]:
         return {
             **trial.split._asdict(),
-            "bytes": sum(trial.split.bytes_at(self.facts.costs)),
+            "bytes": trial.split.allocated.bytes_at(self.facts.needs.slot_bytes),
             "hit_rate": trial.hit_rate,
             "miss_tokens": trial.misses,
             "failure": trial.failure,
@@ -159,12 +155,12 @@ def _flags(line: Line) -> list[str]:
 
 
 def summary(plan: Plan) -> list[tuple[str, str]]:
-    costs, given = plan.facts.costs, plan.facts.given
-    window = f", window {costs.window:,}" if costs.window else ""
+    facts, needs, given = plan.facts, plan.facts.needs, plan.facts.given
+    window = f", window {needs.window:,}" if needs.window else ""
     after = f" after a warm-up of {plan.warmup:,}" if plan.warmup else ""
     return [
-        ("Model", f"{printable(given.model_path)} ({costs.shape}{window}), TP {given.tp_size}"),
-        ("Costs", prices(costs)),
+        ("Model", f"{printable(given.model_path)} ({facts.shape}{window}), TP {given.tp_size}"),
+        ("Costs", prices(needs.slot_bytes)),
         ("Memory", f"{format_bytes(plan.memory)} for the pools, on each GPU"),
         ("Trace", f"{printable(plan.trace)}, {plan.requests:,} requests{after}"),
         (
@@ -176,12 +172,12 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
 
 
 def headings(plan: Plan) -> list[str]:
-    return [*pool_headings(plan.facts.costs), "Room", "Running", "Hit rate"]
+    return [*pool_headings(plan.facts.needs.slot_bytes), "Room", "Running", "Hit rate"]
 
 
 def cells(plan: Plan, trial: Trial) -> list[str]:
     running = "" if trial.hit_rate is None else f"{trial.mean_running:.1f}"
-    pools = pool_cells(plan.facts.costs, trial.split, trial.is_shared)
+    pools = pool_cells(plan.facts.needs.slot_bytes, trial.split.sizes, trial.is_shared)
     return [*pools, f"{trial.room:,}", running, trial.shown]
 
 

@@ -1,13 +1,22 @@
-"""Ways to divide memory between the pools, and the SGLang flags that ask for them."""
+"""Looks for the best way to divide memory between the pools, in a small, fixed number of replays.
+
+A `Mix` gives proportions, and `Splitter` turns it into the largest pools that fit the memory. What
+a slot costs and what running requests hold come from the server's own `Needs`. `Search` replays a
+few mixes, and then climbs from the best: each round tries two of its neighbours, in which the SWA
+pool, the state pool or both are larger or smaller by a factor of 2, and later of 1.41.
+
+For example, if 0.2 SWA tokens per FULL token and a state per 8,192 is best so far, the next round
+tries (0.4, one per 4,096) and (0.1, one per 16,384).
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from unified_cache.launch.costs import Costs
 from unified_cache.plan.units import format_bytes
-from unified_cache.replay.settings import Settings
+from unified_cache.sizing.rule import Needs, Sizes
 
 SIZE_FLAGS = (
     "--max-total-tokens",
@@ -16,11 +25,9 @@ SIZE_FLAGS = (
     "--max-mamba-cache-size",
     "--mamba-full-memory-ratio",
 )
-_DECODE_LAG = 128
-"""A decoding request frees the slots behind its window about this often."""
 _RATIO_DIGITS = 4
-_YIELD = 0.99
-"""The step by which the other pools give way, when the FULL pool cannot shrink further."""
+_SHRINK = 0.99
+"""The factor by which a mix is scaled down, again and again, until the least FULL pool fits."""
 _SPARE_TOKENS = 8
 """SGLang refuses a prompt that comes within a few tokens of the size of the FULL pool."""
 
@@ -48,17 +55,18 @@ class Split(NamedTuple):
         states = self.states * attention_replicas  # of the three, SGLang divides only this
         return flags + ["--max-mamba-cache-size", str(states)] * bool(states)
 
-    def bytes_at(self, costs: Costs) -> tuple[int, int, int]:
-        """For each pool. SGLang allocates one state more than it is asked for."""
-        return (
-            self.tokens * costs.full_token,
-            self.window_tokens * costs.swa_token,
-            (self.states + 1) * costs.state,
-        )
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.tokens, self.window_tokens, self.states)
+
+    @property
+    def allocated(self) -> Sizes:
+        """The slots that take memory. SGLang allocates one state more than it is asked for."""
+        return self.sizes._replace(states=self.states + 1)
 
 
 class Mix(NamedTuple):
-    """What goes with each FULL token, whatever the memory."""
+    """The SWA tokens and the states for each FULL token."""
 
     window_tokens: float
     states: float
@@ -68,41 +76,35 @@ USUAL = (Mix(0.8, 1 / 3413), Mix(0.2, 1 / 8192), Mix(0.05, 1 / 32768))
 """From about SGLang's default to nearly all FULL."""
 
 
-class Splitter:
-    """Makes splits in which `serving.max_running` requests can run, and the longest one fits."""
+def least_sizes(needs: Needs, running: int) -> Sizes:
+    """The SWA and state pools in which so many requests can run, by the server's own rule."""
+    return Sizes(0, needs.window_tokens_for(running), running * needs.states_per_request)
 
-    def __init__(
-        self, costs: Costs, serving: Settings, longest: int, least_window: int = 0
-    ) -> None:
-        self.costs, self._page = costs, serving.page
-        # The scheduler plans one chunk while the one before it runs.
-        window = 2 * min(serving.chunk, longest)
-        window += serving.max_running * (costs.window + _DECODE_LAG + 2 * self._page)
-        window = self._round_up(max(window, least_window)) if costs.swa_token else 0
-        # The SWA pool cannot be the larger one.
-        tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + self._page)
-        states = costs.states_per_request * serving.max_running if costs.state else 0
-        self.least = Split(tokens, window, states)
+
+class Splitter:
+    """Makes splits that fit the longest request, and are no smaller than `least`."""
+
+    def __init__(self, slot_bytes: Sizes, page: int, longest: int, least: Sizes) -> None:
+        self._slot_bytes, self._page = slot_bytes, page
+        window = self._round_up(least.window_tokens)
+        # SGLang's SWA pool cannot be larger than its FULL pool.
+        tokens = max(window, self._round_up(longest + _SPARE_TOKENS) + page)
+        self._least = Sizes(tokens, window, least.states)
         self.least_memory = self._price(tokens, Mix(0, 0))
 
     def split(self, memory: int, mix: Mix) -> Split:
-        """The largest pools that fit, as near to `mix` as serving allows."""
+        """The largest pools that fit, as near to `mix` as the least sizes allow."""
         if memory < self.least_memory:
             raise ValueError(
                 f"{format_bytes(memory)} is too little: serving this trace takes at least"
                 f" {format_bytes(self.least_memory)} ({self.least_memory:,} bytes). Give more"
                 " --memory, a lower --concurrency, or smaller chunks."
             )
-        while not self._fits(self.least.tokens, mix, memory):
-            mix = Mix(*(share * _YIELD for share in mix))
-        fits, too_many = self.least.tokens // self._page, memory // self._page + 1
-        while too_many - fits > 1:
-            pages = (fits + too_many) // 2
-            if self._fits(pages * self._page, mix, memory):
-                fits = pages
-            else:
-                too_many = pages
-        return self._sized(fits * self._page, mix)
+        while not self._fits(self._least.tokens, mix, memory):
+            mix = Mix(*(share * _SHRINK for share in mix))
+        sizes = range(self._least.tokens, memory + 1, self._page)
+        too_large = bisect_left(sizes, True, key=lambda tokens: not self._fits(tokens, mix, memory))
+        return self._sized(sizes[too_large - 1], mix)
 
     def _fits(self, tokens: int, mix: Mix, memory: int) -> bool:
         return self._price(tokens, mix) <= memory
@@ -111,18 +113,18 @@ class Splitter:
         """SGLang charges for the window tokens before it rounds them to pages."""
         split = self._sized(tokens, mix)
         charged = split._replace(window_tokens=math.ceil(tokens * split.swa_ratio))
-        return sum(charged.bytes_at(self.costs))
+        return charged.allocated.bytes_at(self._slot_bytes)
 
     def _sized(self, tokens: int, mix: Mix) -> Split:
         ratio, states = 0.0, 0
-        if self.costs.swa_token:
-            # The flag is a short decimal, and the pool follows from the flag.
-            least = (self.least.window_tokens + 1) / tokens
+        if self._slot_bytes.window_tokens:
+            # The operator types the ratio, so it is rounded first, and the pool follows from that.
+            least = (self._least.window_tokens + 1) / tokens
             scale = 10 ** (_RATIO_DIGITS - math.ceil(math.log10(least)))
             wanted = float(f"{mix.window_tokens:.{_RATIO_DIGITS}g}")
             ratio = min(1.0, max(wanted, math.ceil(least * scale) / scale))
-        if self.costs.state:
-            states = max(self.least.states, int(tokens * mix.states))
+        if self._slot_bytes.states:
+            states = max(self._least.states, int(tokens * mix.states))
         return Split(tokens, self._round_down(tokens * ratio), states, ratio)
 
     def _round_down(self, tokens: float) -> int:
@@ -148,7 +150,7 @@ class Search:
 
     @property
     def best(self) -> Split:
-        """The first among equals."""
+        """If several tie, the one that was tried first."""
         return max(self.rates, key=self.rates.__getitem__)
 
     def refine(self) -> bool:
@@ -173,7 +175,7 @@ class Search:
 
 
 def suited_to(length: float, window: int) -> Mix:
-    """A few resume points for each conversation of this length. `USUAL` assumes long ones."""
+    """Two resume points for each conversation of this length. `USUAL` suits long ones."""
     points = _POINTS_PER_CONVERSATION / length
     return Mix(points * window, points)
 
@@ -184,4 +186,4 @@ def mix_of(split: Split) -> Mix:
 
 def _alike(one: Split, other: Split) -> bool:
     """Pools within a tenth of each other are not worth a second replay."""
-    return all(abs(a - b) <= max(a, b) / 10 for a, b in zip(one[:3], other[:3], strict=True))
+    return all(abs(a - b) <= max(a, b) / 10 for a, b in zip(one.sizes, other.sizes, strict=True))

@@ -1,12 +1,11 @@
 """Amounts of memory, as people write them."""
 
 import re
-from collections.abc import Sequence
 from decimal import Decimal
 
 from pydantic import ByteSize, TypeAdapter
 
-from unified_cache.launch.costs import Costs
+from unified_cache.sizing.rule import Sizes
 
 _BINARY = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10}
 _MOST = 1 << 50
@@ -28,16 +27,16 @@ def format_bytes(size: float) -> str:
     return f"{size / unit:.4g} {name}"
 
 
-def prices(costs: Costs) -> str:
-    named = zip(costs.slot_bytes, ("FULL token", "SWA token", "state"), strict=True)
+def prices(slot_bytes: Sizes) -> str:
+    named = zip(slot_bytes, ("FULL token", "SWA token", "state"), strict=True)
     return ", ".join(f"{format_bytes(size)} per {what}" for size, what in named if size)
 
 
-def pool_headings(costs: Costs) -> list[str]:
-    named = zip(costs.slot_bytes, ("FULL tokens", "SWA tokens", "States"), strict=True)
+def pool_headings(slot_bytes: Sizes) -> list[str]:
+    named = zip(slot_bytes, ("FULL tokens", "SWA tokens", "States"), strict=True)
     return [name for price, name in named if price]
 
 
-def pool_cells(costs: Costs, sizes: Sequence[float], is_shared: bool) -> list[str]:
-    priced = zip(costs.slot_bytes, sizes, strict=False)
+def pool_cells(slot_bytes: Sizes, sizes: Sizes, is_shared: bool) -> list[str]:
+    priced = zip(slot_bytes, sizes, strict=True)
     return ["shared" if is_shared else f"{size:,}" for price, size in priced if price]

@@ -124,3 +124,10 @@ class Settings:
     def tracks_states(self) -> bool:
         """Whether requests copy their states aside as they go."""
         return self.has_state and self.strategy != "no_buffer"
+
+
+def shape_of(pools: Sizes) -> str:
+    """The `Settings.shape` of a model that has those pools whose number is not 0."""
+    if not pools.tokens:
+        return PURE_SWA
+    return "+".join(["swa"] * bool(pools.window_tokens) + ["mamba"] * bool(pools.states)) or "full"

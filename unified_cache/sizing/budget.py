@@ -28,7 +28,7 @@ GIB = 1 << 30
 _STEPS = 100_000  # so that a ratio is a short decimal, which an operator can type
 _LARGEST = {WINDOW_RATIO: 1, STATE_RATIO: 100}
 # The scheduler plans one chunk while the one before it runs.
-_CHUNKS_IN_FLIGHT = 2
+CHUNKS_IN_FLIGHT = 2
 
 Ratios = Mapping[str, float]
 """Fields of SGLang's `ServerArgs`."""
@@ -155,7 +155,7 @@ def needs_of(configurator: KVCacheConfigurator) -> Needs:
         window=window,
         usual_window_tokens=most and most - 2 * page,  # a request seldom wastes both end pages
         most_window_tokens=most,
-        prefill_tokens=most and _CHUNKS_IN_FLIGHT * max_prefill_buffer_tokens(),
+        prefill_tokens=most and CHUNKS_IN_FLIGHT * max_prefill_buffer_tokens(),
         states_per_request=configurator._calculate_mamba_ratio() if has_state else 0,
     )
 

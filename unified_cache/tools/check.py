@@ -40,7 +40,7 @@ _ON_A_CPU = "Each feature was tested on a CPU, and not in every combination. Non
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the tables.")
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- LAUNCH_LINE")
 def check(memory: int | None, as_json: bool, words: tuple[str, ...]) -> None:
-    """Say whether a server would start with this cache and LAUNCH_LINE, and what its cache costs.
+    """Say whether a server would start with this cache and LAUNCH_LINE, and what its cache needs.
 
     LAUNCH_LINE is SGLang's flags, alone or after `python -m sglang.launch_server` or `sglang
     serve`. Only the model's config is read: it needs no weights and no GPU.
@@ -81,16 +81,16 @@ def _as_dict(findings: "Findings") -> dict[str, object]:
             "model": facts.given.model_path,
             "architecture": facts.architecture,
             "layers": facts.layers._asdict(),
-            "window": facts.costs.window or None,
-            "context": facts.costs.context,
+            "window": facts.needs.window or None,
+            "context": facts.needs.context,
         },
         "bytes": facts
         and {
             "memory": findings.memory,
-            "full_token": facts.costs.full_token,
-            "swa_token": facts.costs.swa_token,
-            "window": facts.costs.swa_token * facts.costs.window,
-            "state": facts.costs.state,
+            "full_token": facts.needs.slot_bytes.tokens,
+            "swa_token": facts.needs.slot_bytes.window_tokens,
+            "window": facts.needs.slot_bytes.window_tokens * facts.needs.window,
+            "state": facts.needs.slot_bytes.states,
         },
         "settings": facts
         and {
@@ -110,7 +110,7 @@ def _pools(facts: "Facts", pools: "ServerPools | None") -> dict[str, object] | N
     """A pool that the model does not have costs nothing, and its size is None."""
     if pools is None:
         return None
-    priced = zip(pools.sizes._asdict().items(), facts.costs.slot_bytes, strict=True)
+    priced = zip(pools.sizes._asdict().items(), facts.needs.slot_bytes, strict=True)
     sizes = {name: size if price else None for (name, size), price in priced}
     return {**sizes, "running_requests": pools.room, "max_running_requests": pools.rows}
 
@@ -133,10 +133,10 @@ def _print_findings(findings: "Findings") -> None:
         print(paragraph(text, f"{name:10}"))
     if findings.pools:
         rows = (
-            [name, *pool_cells(facts.costs, sizes, facts.is_shared), f"{room:,}"]
+            [name, *pool_cells(facts.needs.slot_bytes, sizes, facts.is_shared), f"{room:,}"]
             for name, (sizes, _, room) in findings.pools.items()
         )
-        print_table(["Cache"], [*pool_headings(facts.costs), "Running requests"], rows)
+        print_table(["Cache"], [*pool_headings(facts.needs.slot_bytes), "Running requests"], rows)
     said = {SERVER: "tested on a server", IN_PROCESS: "tested in process", UNTESTED: "untested"}
     features = ([printable(name), said[evidence]] for name, evidence in facts.features)
     print_table(["Feature", "Evidence"], [], features)
@@ -146,15 +146,16 @@ def _print_findings(findings: "Findings") -> None:
 def _summary(facts: "Facts", memory: int | None) -> list[tuple[str, str]]:
     from unified_cache.plan.units import format_bytes, prices
 
-    costs = facts.costs
-    kinds = "full attention", f"with a window of {costs.window:,} tokens", "recurrent"
+    needs = facts.needs
+    kinds = "full attention", f"with a window of {needs.window:,} tokens", "recurrent"
     layers = (f"{count} {kind}" for count, kind in zip(facts.layers, kinds, strict=True) if count)
-    window = f", {format_bytes(costs.swa_token * costs.window)} per window" * bool(costs.window)
+    window_bytes = needs.slot_bytes.window_tokens * needs.window
+    window = f", {format_bytes(window_bytes)} per window" * bool(needs.window)
     chunks = f"chunks of {facts.chunk:,}" if facts.chunk else "no chunked prefill"
     return [
         ("Model", f"{facts.given.model_path} ({facts.architecture})"),
         ("Layers", ", ".join(layers)),
-        ("Each GPU", prices(costs) + window),
+        ("Each GPU", prices(needs.slot_bytes) + window),
         ("Settings", f"policy {facts.policy}, KV in {facts.kv_dtype}, page {facts.page}, {chunks}"),
         *([("Memory", f"{format_bytes(memory)} for the pools, on each GPU")] if memory else []),
     ]

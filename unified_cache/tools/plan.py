@@ -12,7 +12,6 @@ import click
 
 from unified_cache.launch.line import Line
 from unified_cache.replay.traffic import MOST_REQUESTS, excerpt, one_replica, usual_concurrency
-from unified_cache.sizing.rule import Sizes
 from unified_cache.tools.shared_options import (
     TraceOptions,
     WithLaunchLine,
@@ -145,7 +144,7 @@ def _search(line: Line, options: _Options) -> "Plan":
     numbers = count(1)
 
     def done(trial: "Trial") -> None:
-        pools = "shared memory" if trial.is_shared else str(Sizes(*trial.split[:3])) or "no pools"
+        pools = "shared memory" if trial.is_shared else str(trial.split.sizes) or "no pools"
         if limit := trial.candidate.limit:
             pools += f", at most {limit:,} running"
         print(f"Replay {next(numbers)}: {trial.candidate.cache} with {pools}: {trial.shown}")

@@ -18,8 +18,12 @@ register_cpu_ci(est_time=20, suite="unit")
 CONV_BYTES, RECURRENT_NUMBERS = 2 * 3 * 128 * 2, 2 * 4 * 16 * 16
 
 
-def read_costs(model, flags=""):
-    return read_facts(["--model-path", str(model), *flags.split()]).costs
+def facts_of(model, flags=""):
+    return read_facts(["--model-path", str(model), *flags.split()])
+
+
+def slot_bytes(model, flags=""):
+    return facts_of(model, flags).needs.slot_bytes
 
 
 @pytest.mark.parametrize(
@@ -35,9 +39,9 @@ def read_costs(model, flags=""):
 def test_a_token_of_an_swa_model(tmp_path, flags, per_layer):
     layers = ["sliding_attention"] * 3 + ["full_attention"]
     config = transformers.GptOssConfig(num_hidden_layers=4, layer_types=layers)
-    costs = read_costs(save(tmp_path, config, "GptOssForCausalLM"), flags)
-    assert (costs.full_token, costs.swa_token, costs.state) == (per_layer, 3 * per_layer, 0)
-    assert (costs.shape, costs.window) == ("swa", 128)
+    facts = facts_of(save(tmp_path, config, "GptOssForCausalLM"), flags)
+    assert facts.needs.slot_bytes == (per_layer, 3 * per_layer, 0)
+    assert (facts.shape, facts.needs.window) == ("swa", 128)
 
 
 @pytest.mark.parametrize(
@@ -50,15 +54,15 @@ def test_a_token_of_an_swa_model(tmp_path, flags, per_layer):
 )
 def test_a_state_of_a_mamba_model(tmp_path, flags, state):
     model = save(tmp_path, tiny_models.qwen3_5().config, "Qwen3_5ForCausalLM")
-    costs = read_costs(model, flags)
-    assert (costs.shape, costs.full_token, costs.state) == ("mamba", 2 * 128 * 2, state)
+    facts = facts_of(model, flags)
+    assert (facts.shape, facts.needs.slot_bytes) == ("mamba", (2 * 128 * 2, 0, state))
 
 
 @pytest.mark.parametrize("tp", [1, 8])
 def test_every_gpu_holds_all_of_an_mla_token(tmp_path, tp):
     model = save(tmp_path, transformers.DeepseekV3Config(), "DeepseekV3ForCausalLM")
-    costs = read_costs(model, f"--tp {tp}")
-    assert (costs.shape, costs.full_token) == ("full", 61 * (512 + 64) * 2)
+    facts = facts_of(model, f"--tp {tp}")
+    assert (facts.shape, facts.needs.slot_bytes.tokens) == ("full", 61 * (512 + 64) * 2)
 
 
 def test_an_architecture_can_have_its_own_default_split(tmp_path):
@@ -66,7 +70,7 @@ def test_an_architecture_can_have_its_own_default_split(tmp_path):
 
     config = InklingMMConfig(text_config={"local_layer_ids": [0, 1, 2]})
     model = save(tmp_path, config, "InklingForConditionalGeneration")
-    assert read_costs(model).shape == "swa+mamba"
+    assert facts_of(model).shape == "swa+mamba"
     sizes = server_pools(["--model-path", model], None, 60 << 30).sizes
     assert sizes.window_tokens == pytest.approx(0.1 * sizes.tokens, rel=0.01)
 
@@ -87,7 +91,7 @@ def test_a_config_past_a_limit_is_refused(tmp_path, name, more, cause):
     config = (tmp_path / "config.json").read_text().rstrip()
     (tmp_path / name).write_text(f"{config[:-1]}, {more()}}}")
     with pytest.raises(ValueError, match=f"cannot read the config of .* {name} {cause}"):
-        read_costs(model)
+        facts_of(model)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_a_config_past_a_limit_is_refused(tmp_path, name, more, cause):
 def test_a_config_with_an_impossible_size_is_refused(tmp_path, field, value, cause):
     config = transformers.GptOssConfig(num_hidden_layers=2, **{field: value})
     with pytest.raises(ValueError, match=f"config gives {cause}"):
-        read_costs(save(tmp_path, config, "GptOssForCausalLM"))
+        facts_of(save(tmp_path, config, "GptOssForCausalLM"))
 
 
 def test_the_code_of_a_model_runs_only_when_asked(tmp_path, monkeypatch):
@@ -117,31 +121,31 @@ def test_the_code_of_a_model_runs_only_when_asked(tmp_path, monkeypatch):
     config = {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoConfig": "own.Own"}}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="If you trust it, add --trust-remote-code"):
-        read_costs(folder)
+        facts_of(folder)
     assert not witness.exists()
-    assert read_costs(folder, "--trust-remote-code").full_token == 32 * 32 * 256 * 2
+    assert slot_bytes(folder, "--trust-remote-code").tokens == 32 * 32 * 256 * 2
     assert witness.exists()
 
 
 def test_fp8_kv_that_a_checkpoint_declares(tmp_path):
     model = configs.state_model(tmp_path)
-    assert read_costs(model).full_token == 4096
+    assert slot_bytes(model).tokens == 4096
     declared = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": []}
     quantization = {"producer": {"name": "modelopt"}, "quantization": declared}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(quantization))
-    assert read_costs(model).full_token == 2048
+    assert slot_bytes(model).tokens == 2048
 
 
 def test_a_checkpoint_in_mxfp4(tmp_path):
     model = configs.window_model(tmp_path, quantization_config={"quant_method": "mxfp4"})
-    assert read_costs(model).slot_bytes == (2048, 10240, 0)
+    assert slot_bytes(model) == (2048, 10240, 0)
 
 
 def test_dp_attention_leaves_a_replica_all_of_its_heads(tmp_path):
     model = configs.state_model(tmp_path)
-    whole, divided = read_costs(model), read_costs(model, "--tp 4")
+    whole, divided = facts_of(model).needs, facts_of(model, "--tp 4").needs
     assert divided.slot_bytes == tuple(size // 4 for size in whole.slot_bytes)
-    assert read_costs(model, "--tp 4 --attn-dp-size 4") == whole
+    assert facts_of(model, "--tp 4 --attn-dp-size 4").needs == whole
 
 
 def test_compressed_kv_is_priced_as_sglang_spends_on_it(tmp_path):
@@ -149,7 +153,7 @@ def test_compressed_kv_is_priced_as_sglang_spends_on_it(tmp_path):
     for flags in ("", "--swa-full-tokens-ratio 0.3"):
         line = ["--model-path", model, *flags.split()]
         small, large = (server_pools(line, None, size << 30).sizes for size in (8, 16))
-        cost = read_costs(model, flags).slot_bytes
+        cost = slot_bytes(model, flags)
         assert large.bytes_at(cost) - small.bytes_at(cost) == pytest.approx(8 << 30, rel=0.005)
 
 

@@ -8,15 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from unified_cache.launch.costs import Costs
 from unified_cache.plan import search
 from unified_cache.plan.search import Mix, Splitter
 from unified_cache.plan.units import parse_bytes
-from unified_cache.replay.settings import Settings
+from unified_cache.sizing.rule import Needs, Sizes
 
 register_cpu_ci(est_time=3, suite="unit")
 
-HYBRID = Costs(full_token=1, swa_token=5, state=3072, window=1024, context=1 << 20)
+HYBRID = Needs(
+    slot_bytes=Sizes(1, 5, 3072),
+    context=1 << 20,
+    window=1024,
+    usual_window_tokens=1152,
+    most_window_tokens=1280,
+    prefill_tokens=16_384,
+    states_per_request=5,
+)
+
+
+def splitter_for(longest, page=64, running=8):
+    return Splitter(HYBRID.slot_bytes, page, longest, search.least_sizes(HYBRID, running))
 
 
 @pytest.mark.parametrize(
@@ -46,13 +57,15 @@ def test_doubtful_sizes_are_refused(text):
     longest=st.integers(2, 10**6),
 )
 def test_a_split_fits_serves_and_follows_from_its_flags(spare, mix, page, running, longest):
-    splitter = Splitter(HYBRID, Settings(page=page, max_running=running), longest)
+    splitter = splitter_for(longest, page, running)
     memory = splitter.least_memory + spare
     split = splitter.split(memory, mix)
-    assert 0.98 * memory - 3072 * (page + 1) < sum(split.bytes_at(HYBRID)) <= memory
+    taken = split.allocated.bytes_at(HYBRID.slot_bytes)
+    assert 0.98 * memory - 3072 * (page + 1) < taken <= memory
     assert split.tokens > longest + 6
     assert split.window_tokens > running * 1024 + min(8192, longest)
     assert split.states >= 5 * running
+    assert HYBRID.requests_for(split.sizes) >= running
     tokens, ratio, states = map(float, split.flags()[1::2])
     assert 0 < ratio <= 1
     assert (tokens, int(tokens * ratio) // page * page, states) == split[:3]
@@ -63,7 +76,7 @@ def test_the_search_climbs_from_the_usual_splits_to_a_peak(peak):
     def distance(split):
         return sum(abs(math.log2(a / b)) for a, b in zip(search.mix_of(split), peak, strict=True))
 
-    splitter, memory = Splitter(HYBRID, Settings(), 100_000), 12_000_000
+    splitter, memory = splitter_for(100_000), 12_000_000
     climb = search.Search(splitter, memory, search.USUAL, lambda some: [-distance(s) for s in some])
     usual = [split.tokens for split in climb.rates]
     assert usual == pytest.approx([memory / 5.9, memory / 2.375, memory / 1.34375], rel=0.001)
