@@ -1,4 +1,8 @@
-"""Opt-in CPU mode: a real SGLang server on a machine without a GPU."""
+"""Opt-in CPU mode: a real SGLang server on a machine without a GPU.
+
+`server` starts `process`, which puts `platform`, `kernels` and `transport` in place of what needs a
+GPU. `exact` is a built-in model whose right answers are known.
+"""
 
 
 def platform_class() -> str:

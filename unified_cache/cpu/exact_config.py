@@ -13,7 +13,10 @@ from unified_cache.cpu.exact import CONV_TAPS, MODEL_TYPE, WIDTH
 
 
 def _paired_layers(pattern: str) -> list[int]:
-    """A layer for each letter, such that an M shares one with the F or S beside it."""
+    """A layer id for each letter, such that an M shares one with the F or S beside it.
+
+    For example, "MSFMSF" gives [0, 0, 1, 1, 2, 3].
+    """
     layers = re.findall("M[FS]|[FS]M?|M", pattern)
     if "M" in layers:
         raise ValueError(

@@ -12,7 +12,7 @@ _ATTEMPTS = 100
 
 
 def check_free(port: int) -> None:
-    """Raise what binding the port raises."""
+    """Raises OSError if the port is taken."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind((HOST, port))

@@ -52,7 +52,7 @@ def _register_model(architecture: str) -> None:
 
 
 def _end_with_owner() -> None:
-    """The owner holds our standard input open, so this notices even its SIGKILL."""
+    """Kill the server when standard input closes, as it does even if `CpuServer` is killed."""
     os.read(sys.stdin.fileno(), 1)
     os.killpg(os.getpid(), signal.SIGKILL)
 

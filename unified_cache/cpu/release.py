@@ -47,5 +47,5 @@ class Release(ABC):
 
 @cache
 def release() -> Release:
-    """The installed SGLang's."""
+    """The `Release` for the installed SGLang."""
     return for_release("unified_cache.cpu.{}").RELEASE

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import logging
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +13,7 @@ from unittest.mock import patch
 from sglang.srt.arg_groups import pipeline
 from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import (
-    AttentionArch,
-    ModelConfig,
-)
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
@@ -59,7 +55,7 @@ from unified_cache.startup.preflight import reasons_from_config
 
 _HOPPER, _BLACKWELL = 9, 10
 
-# SGLang has asked for a process group, which only a real server has.
+# An error with this text is no refusal: SGLang wanted a process group, which a dry run lacks.
 _NO_RANKS = "has not been written in this process"
 
 
@@ -67,12 +63,14 @@ _NO_RANKS = "has not been written in this process"
 def launched(
     flags: Sequence[str], cache: str | None, stage: int = 0, reasons: list[str] | None = None
 ) -> Iterator[KVCacheConfigurator]:
-    """Within this, SGLang's settings are those of a server with that cache, or with stock's.
+    """Give SGLang the settings of a server with these flags, and yield what sizes its pools.
 
-    Raises LaunchError. Given a list for the `reasons` to refuse, it goes on where it can.
+    `cache` is our name, or None for stock's. `stage` is the pipeline stage. Raises LaunchError, and
+    RefusedError if a server would not start. Given a list of `reasons`, it adds the refusals to
+    that, and raises only if it cannot go on.
     """
     found = [] if reasons is None else reasons
-    with patch.dict(os.environ), on_a_gpu(), quietly(), ExitStack() as stack:
+    with patch.dict(os.environ), _on_a_gpu(), quietly(), ExitStack() as stack:
         server_args = parse(["--device", "cuda", *flags])
         if (name := server_args.radix_cache_backend) and not get_radix_cache_factory(name):
             found.append(f"--radix-cache-backend={name!r} is not registered. Write {BACKEND}.")
@@ -94,8 +92,8 @@ def launched(
         except LaunchError:
             raise
         except Exception as error:  # a config can be wrong in any way, and so can what reads it
-            if is_refusal(error):
-                raise RefusedError([reason_of(error)]) from error
+            if _is_refusal(error):
+                raise RefusedError([_reason_of(error)]) from error
             if found:  # the error follows from a step that a refusal cut short
                 raise RefusedError(found) from error
             cause = f"{type(error).__name__}: {str(error).strip()}"
@@ -103,7 +101,7 @@ def launched(
 
 
 def _as_in_cpu_mode(server_args: SglangObject) -> None:
-    """The exact model runs nowhere else."""
+    """Take the defaults of `CpuServer`, since the exact model runs only in CPU mode."""
     os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"
     if server_args.dtype == "auto":
         server_args.dtype = "float32"
@@ -116,7 +114,7 @@ def _as_in_cpu_mode(server_args: SglangObject) -> None:
 def _start(
     server_args: SglangObject, stage: int, stack: ExitStack, reasons: list[str]
 ) -> KVCacheConfigurator | None:
-    resolve(server_args, reasons)
+    _resolve(server_args, reasons)
     try:
         ranks = SpawnRanks(world_rank=stage * resolving_view(server_args).tp_size)
         stack.enter_context(use_context(create_context(server_args, role="scheduler", ranks=ranks)))
@@ -127,13 +125,13 @@ def _start(
                 _ask_the_cache(config, reasons)
         return _configurator(server_args, config, stage)
     except Exception:
-        if reasons:  # it follows from one of those
+        if reasons:  # the error follows from a step that a refusal cut short
             return None
         raise
 
 
 def _misfits(model: ModelConfig) -> Iterator[str]:
-    """A server finds these as it builds the model."""
+    """Why the model cannot be divided between the ranks. A server finds that as it builds it."""
     heads, ranks = model.num_attention_heads, get_parallel().attn_tp_size
     if heads % ranks:
         yield f"{ranks} ranks cannot share {heads} attention heads. Change --tp-size."
@@ -148,7 +146,7 @@ def _ask_the_cache(config: ModelConfig, reasons: list[str]) -> None:
 
 
 def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> KVCacheConfigurator:
-    """As a model runner builds it, less the weights and the device."""
+    """Build the configurator as a model runner does, but with no weights and no device."""
     stages = get_parallel().pp_size
     speculation = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
     if not speculation.is_none():
@@ -198,7 +196,8 @@ def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> 
 
 
 @contextmanager
-def on_a_gpu() -> Iterator[None]:
+def _on_a_gpu() -> Iterator[None]:
+    """Let SGLang settle its defaults as it would on the `assumed_gpu`."""
     QUANTIZATION_METHODS.setdefault("mxfp4", Mxfp4Config)  # SGLang lists it only on a GPU
     _, capability, gib = assumed_gpu.get()
     major, minor = capability
@@ -226,6 +225,9 @@ def on_a_gpu() -> Iterator[None]:
         yield
 
 
+# SGLang's parser, and its checks of the flags
+
+
 def with_config_file(line: Line) -> Line:
     """The same line, with the flags from its --config spelled out."""
     if any(word.startswith("--config=") for word in line.flags):
@@ -240,13 +242,13 @@ def with_config_file(line: Line) -> Line:
 
 
 def parse(flags: Sequence[str]) -> SglangObject:
-    """Raises LaunchError."""
+    """The `ServerArgs` that SGLang's own parser makes of the flags. Raises LaunchError."""
     plugin.register()
     with _parsing():
         return prepare_server_args(list(flags))
 
 
-def resolve(server_args: SglangObject, reasons: list[str]) -> None:
+def _resolve(server_args: SglangObject, reasons: list[str]) -> None:
     """Settle the defaults. A server stops at SGLang's first objection; this collects them all."""
 
     def go_on_after(step: Callable[..., object]) -> Callable[..., None]:
@@ -267,41 +269,43 @@ def resolve(server_args: SglangObject, reasons: list[str]) -> None:
 
 @contextmanager
 def collecting(reasons: list[str]) -> Iterator[None]:
+    """If SGLang refuses the launch in this block, add why to `reasons`, and go on after it."""
     try:
         yield
     except LaunchError:
         raise
     except Exception as error:
-        if is_refusal(error):
-            reasons += {reason_of(error)} - set(reasons)
-        elif not reasons:  # otherwise it follows from a step that was cut short
+        if _is_refusal(error):
+            reasons += {_reason_of(error)} - set(reasons)
+        elif not reasons:  # otherwise the error follows from a step that a refusal cut short
             raise
 
 
-def is_refusal(error: Exception) -> bool:
-    """Any other error is one that SGLang did not foresee."""
+def _is_refusal(error: Exception) -> bool:
+    """Whether SGLang raised this on purpose, to refuse a launch."""
     says_no = isinstance(error, ValueError | AssertionError | RuntimeError)
     return says_no and _NO_RANKS not in str(error)
 
 
-def reason_of(error: Exception) -> str:
+def _reason_of(error: Exception) -> str:
     said = " ".join(str(getattr(error, "reason", error)).split())
     return said or f"A check in SGLang fails: {traceback.extract_tb(error.__traceback__)[-1].line}"
 
 
 @contextmanager
 def _parsing() -> Iterator[None]:
-    root, complaint = logging.getLogger(), io.StringIO()
-    level, handlers = root.level, root.handlers[:]
-    root.handlers = [logging.NullHandler()]  # SGLang closes them as it sets up logging
+    """Turn the exit of SGLang's parser into a LaunchError, and keep it from changing logging."""
+    complaint = io.StringIO()
     try:
-        with redirect_stderr(complaint), redirect_stdout(io.StringIO()):
+        with (
+            patching.replaced({"logging.basicConfig": lambda **_: None}),
+            quietly(),
+            redirect_stderr(complaint),
+            redirect_stdout(io.StringIO()),
+        ):
             yield
     except SystemExit:
         cause = complaint.getvalue().rpartition(": error: ")[2].strip() or "they start no server."
         raise LaunchError(f"SGLang does not take these flags: {cause}") from None
     except Exception as error:  # such as from a file of flags
         raise LaunchError(f"SGLang does not take these flags: {error}") from None
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)

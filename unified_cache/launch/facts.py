@@ -50,7 +50,7 @@ class Facts:
     architecture: str
     layers: Layers
     needs: Needs
-    """As the server's sizing sees them. Of pipeline stages, the highest price of each slot."""
+    """As the server's sizing sees them. A slot costs what it does on the dearest stage."""
     kv_dtype: str
     page: int
     chunk: int | None
@@ -60,11 +60,12 @@ class Facts:
     attention_replicas: int
     """SGLang divides the chunk, the states and the running requests between these."""
     replicas: int
-    """Each has a cache of its own."""
+    """Each replica has a cache of its own."""
     most_running: int | None
     """In each replica, if the line or SGLang's defaults for it set a limit."""
     is_shared: bool
     may_share: bool
+    """Whether --enable-unified-memory could be added to the line."""
     features: list[Feature]
     warnings: list[str]
     late_reasons: list[str]
@@ -128,7 +129,7 @@ def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
 
 
 def _check_config(configurator: KVCacheConfigurator) -> None:
-    """SGLang multiplies whatever the config holds."""
+    """Refuse sizes below 1, from which SGLang would compute nonsense without complaint."""
     model = configurator.model_config
     sizes = {"KV heads": model.get_total_num_kv_heads(), "tokens of context": model.context_len}
     sizes["numbers per head"] = model.head_dim
@@ -152,6 +153,10 @@ def _layers(configurator: KVCacheConfigurator) -> Layers:
     return Layers(full, 0, states)
 
 
+# A dry run does not load the plugin, the model or the cache. What a server would find in those
+# steps is worked out here from the config.
+
+
 def _late_reasons(model: ModelConfig) -> Iterator[str]:
     """Why a server would stop. It finds most of these only once it has loaded the weights."""
     allowed = envs.SGLANG_PLUGINS.get()
@@ -170,7 +175,7 @@ def _late_reasons(model: ModelConfig) -> Iterator[str]:
             "SGLang lists --schedule-policy priority, but does not implement it. Use"
             " --enable-priority-scheduling."
         )
-    yield from _against_the_tree(model)
+    yield from _reasons_against_the_cache(model)
 
 
 def _warnings(model: ModelConfig) -> Iterator[str]:
@@ -192,19 +197,22 @@ def _warnings(model: ModelConfig) -> Iterator[str]:
 
 
 def _is_unknown(model: ModelConfig) -> bool:
-    is_exact = isinstance(model.hf_config, ExactConfig)  # CPU mode adds it to SGLang's
+    is_exact = isinstance(model.hf_config, ExactConfig)  # CPU mode registers it
     return not (is_exact or is_native(model) or runs_on_transformers(model))
 
 
 def _cannot_fall_back(model: ModelConfig) -> bool:
-    """SGLang tries anyway if it is told to. Code that comes with the model is not looked at."""
+    """Whether SGLang would fall back on Transformers' code, and find that it cannot run it.
+
+    With --model-impl transformers it tries anyway. Code that comes with a model is not examined.
+    """
     if model.model_impl == ModelImpl.TRANSFORMERS or not runs_on_transformers(model):
         return False
     known: SglangObject = getattr(transformers, model.hf_config.architectures[0], None)
     return hasattr(known, "is_backend_compatible") and not known.is_backend_compatible()
 
 
-def _against_the_tree(model: ModelConfig) -> list[str]:
+def _reasons_against_the_cache(model: ModelConfig) -> list[str]:
     memory, disagg, found = get_memory(), get_disagg(), list[str]()
     has_host = memory.enable_hierarchical_cache
     if model.is_hybrid_swa and model.swa_attention_layer_ids is None:  # its KV is compressed

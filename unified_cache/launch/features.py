@@ -46,6 +46,7 @@ SWITCHES = {
 class Feature(NamedTuple):
     name: str
     evidence: str
+    """How it has been tested: `SERVER`, `IN_PROCESS` or `UNTESTED`."""
 
 
 _Row = tuple[object, str, str]

@@ -1,4 +1,4 @@
-"""A launch line, as people paste it. Importing this does not import SGLang."""
+"""A launch line as people paste it, and the GPU that it is for. This does not import SGLang."""
 
 import re
 import shlex
@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 _COMMAND = "python", "-m", "sglang.launch_server"
 _FLAG = re.compile(r"--?[a-z][\w-]*(=|$)", re.IGNORECASE)
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
-# What is quoted, or else a comment. shlex would also take a # within a word for one.
+# Matches quoted text (group 1, kept) or a comment. shlex would also cut at a # inside a word.
 _COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
 _SECRET = re.compile(r"key|password|secret|token(?!s|izer)|extra-config", re.IGNORECASE)
 
@@ -73,13 +73,13 @@ class Line:
         return self.without(flag) != self
 
     def value_of(self, flag: str) -> str | None:
-        """The last one that is given."""
+        """The flag's value. If the flag is given several times, its last."""
         others = self.without(flag).groups()
         found = [group for group in self.groups() if group not in others]
         return (*found[-1][0].split("=", 1), *found[-1][1:], None)[1] if found else None
 
     def without(self, *flags: str, exactly: bool = False) -> Self:
-        """SGLang also takes the start of a flag's name for the flag."""
+        """Drop these flags and, unless `exactly`, the abbreviations that SGLang takes for them."""
 
         def is_named(word: str) -> bool:
             name = word.partition("=")[0]
@@ -89,12 +89,12 @@ class Line:
         return replace(self, flags=tuple(word for group in kept for word in group))
 
     def plus(self, *words: str) -> Self:
-        """They take the place of the same flags."""
+        """Add flags with their values, in place of any that the line has under those names."""
         others = self.without(*filter(_FLAG.match, words))
         return replace(self, flags=(*others.flags, *words))
 
     def without_secrets(self) -> Self:
-        """For a page that may be passed around."""
+        """Hide keys and passwords, for a report that may be passed around."""
 
         def hide(name: str, *values: str) -> tuple[str, ...]:
             stem, equals, _ = name.partition("=")
@@ -107,7 +107,7 @@ class Line:
         return type(self)(tuple(flags), tuple(command))
 
     def for_shell(self, width: int) -> str:
-        """A flag stays on one line with its values."""
+        """Quote the words and wrap them at `width`. A flag stays on one line with its values."""
         lines = [" ".join(map(_quote_in_command, self.command))]
         for flag in map(shlex.join, self.groups()):
             if len(lines[-1]) + len(flag) < width:
@@ -136,7 +136,7 @@ class Gpu(NamedTuple):
     name: str
     capability: tuple[int, int]
     gib: int
-    """It settles defaults such as the chunk size, and not the pools' memory."""
+    """Its memory, from which SGLang picks defaults such as the chunk size. It sizes no pool."""
 
 
 GPUS = {

@@ -13,21 +13,21 @@ from unified_cache.cpu.exact import MODEL_TYPE
 from unified_cache.launch.line import LaunchError
 from unified_cache.traces.files import count_parts
 
-LARGEST_FILE = 32 << 20
-MOST_PARTS = 1 << 20
+_LARGEST_FILE = 32 << 20
+_MOST_PARTS = 1 << 20
 """Fewer than in a trace: transformers copies a config several times."""
-MOST_LAYERS = 1 << 16
+_MOST_LAYERS = 1 << 16
 
 # transformers builds a list or a table with an entry for each of these.
 _COUNTS = re.compile(r"(n|num)_(\w+_)?(layers?|labels)")
 
 
 def read_config(model: str, revision: str | None, trust_remote_code: bool) -> PretrainedConfig:
-    """Raises LaunchError. What fails later is then a matter of the flags."""
+    """Raises LaunchError. Reading the config first tells its faults from those of the flags."""
     if MODEL_TYPE not in CONFIG_MAPPING:
         exact_config.install()
     try:
-        check_configs(_folder(model, revision))
+        _check_configs(_folder(model, revision))
         return get_config(model, trust_remote_code, revision)
     except Exception as error:  # a config can be wrong in any way, and so can what reads it
         if "trust_remote_code" in str(error) and not trust_remote_code:
@@ -51,8 +51,8 @@ def _folder(model: str, revision: str | None) -> Path:
     return Path(fetched or config).parent
 
 
-def check_configs(folder: Path) -> None:
-    """Raises ValueError, naming the file and the cause."""
+def _check_configs(folder: Path) -> None:
+    """Raise ValueError for a config that transformers would need all of memory to read."""
     for path in sorted(filter(Path.is_file, folder.glob("*config.json"))):
         try:
             _check(path)
@@ -66,12 +66,12 @@ def check_configs(folder: Path) -> None:
 def _check(path: Path) -> None:
     def check_counts(fields: dict[str, object]) -> None:
         for name, value in fields.items():
-            if isinstance(value, int) and value > MOST_LAYERS and _COUNTS.fullmatch(name):
-                raise ValueError(f"{name} in {path.name} is over {MOST_LAYERS:,}.")
+            if isinstance(value, int) and value > _MOST_LAYERS and _COUNTS.fullmatch(name):
+                raise ValueError(f"{name} in {path.name} is over {_MOST_LAYERS:,}.")
 
-    if path.stat().st_size > LARGEST_FILE:
-        raise ValueError(f"{path.name} is larger than {LARGEST_FILE >> 20} MiB.")
+    if path.stat().st_size > _LARGEST_FILE:
+        raise ValueError(f"{path.name} is larger than {_LARGEST_FILE >> 20} MiB.")
     text = path.read_text(encoding="utf-8")
-    if count_parts(text) > MOST_PARTS:
-        raise ValueError(f"{path.name} has over {MOST_PARTS:,} lists, objects and strings.")
+    if count_parts(text) > _MOST_PARTS:
+        raise ValueError(f"{path.name} has over {_MOST_PARTS:,} lists, objects and strings.")
     json.loads(text, object_hook=check_counts)

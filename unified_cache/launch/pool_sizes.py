@@ -29,16 +29,21 @@ class ServerPools(NamedTuple):
 
 
 class _Waiting(BaseException):
-    """A stage has come to an exchange that the others have yet to reach."""
+    """Stops a stage at an all-reduce. As a BaseException, it passes SGLang's error handlers."""
 
     def __init__(self, offer: torch.Tensor, op: ReduceOp) -> None:
         self.offer, self.op = offer, op
 
 
 def server_pools(flags: Sequence[str], cache: str | None, memory: int) -> ServerPools:
-    """Raises LaunchError.
+    """The pools of a server that has `memory` bytes for them on each GPU. Raises LaunchError.
 
-    Pipeline stages agree on their sizes. Here they take turns, and restart after each exchange.
+    Pipeline stages agree on their sizes by all-reduce, but here they share one process. So each
+    stage runs until its first all-reduce whose result is unknown, and stops with its offer. When
+    all have offered, the result is recorded, and they run again from the start.
+
+    For example, stage 0 offers 900 tokens to a MIN, and stage 1 offers 800. Stage 0 then runs
+    again, is given 800, and goes on to the next all-reduce or to its sizes.
     """
     agreed: list[torch.Tensor] = []
     waiting: list[_Waiting] = []
@@ -66,7 +71,7 @@ def reasons_at_any_size(flags: Sequence[str], cache: str | None) -> list[str]:
 
 
 def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
-    """As a server does that has so many bytes for them on each GPU."""
+    """Run SGLang's sizing, with our hooks, on `memory` bytes. Call it inside `launched`."""
     module("sizing").install()
     with (
         patching.replaced(fixed_memory(memory)),
@@ -74,7 +79,7 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
     ):
         try:
             budget = configurator._profile_available_bytes(0)
-        except ZeroDivisionError:  # SGLang's own complaint gives a share of the GPU's memory
+        except ZeroDivisionError:  # SGLang's error message divides by the free memory, here 0
             raise ValueError(
                 "The states leave no memory for KV. Lower --max-mamba-cache-size or"
                 " --max-running-requests, or give more memory."
@@ -93,6 +98,7 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
 
 @contextmanager
 def _exchanges(agreed: list[torch.Tensor]) -> Iterator[None]:
+    """Answer each all-reduce from `agreed`, and raise `_Waiting` when that runs out."""
     results = iter(agreed)
 
     def all_reduce(tensor: torch.Tensor, op: ReduceOp, group: object) -> None:

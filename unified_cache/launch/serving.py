@@ -41,6 +41,7 @@ _IGNORED = (
     "prefill_max_requests",
     "schedule_conservativeness",
 )
+# Features that a replay refuses, each with its value when it is off.
 _NOT_PLAYED = {
     "disaggregation_mode": "null",
     "enable_lmcache": False,
@@ -93,7 +94,10 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
 
 
 def differences(flags: Sequence[str], longest: int) -> list[str]:
-    """Between that server and a replay of requests so long. Raises LaunchError if too great."""
+    """Notes on how a replay differs from that server. `longest` is the trace's longest request.
+
+    Raises LaunchError for a feature without which a replay would mean nothing.
+    """
     with launched(flags, BACKEND, reasons=[]) as configurator:
         for name, unset in _NOT_PLAYED.items():
             if get_context().config_leaf(name) != unset:
@@ -124,7 +128,7 @@ def _server_args(
 
 
 def _is_changed(configurator: KVCacheConfigurator, name: str) -> bool:
-    """From SGLang's default, by the launch line. A release may lack the field."""
+    """Whether the line changes a field from SGLang's default. A release may lack the field."""
     default = ServerArgs(model_path="")
     return getattr(configurator.server_args, name, None) != getattr(default, name, None)
 

@@ -32,10 +32,11 @@ from unified_cache.replay.outcome import ceiling
 from unified_cache.sizing.budget import CHUNKS_IN_FLIGHT
 
 _CURVE = (0.5, 1, 2, 4)
-"""Multiples of the memory."""
+"""The multiples of the memory at which the report's curve is played."""
 _CAUTION = 1.25
+"""The search stops if the remaining replays, slower by this factor, would miss the deadline."""
 _STOCK_COST = 2
-"""A replay of stock's cache, in replays of ours. It misses more, and so has more to prefill."""
+"""How many times longer a replay of stock takes. It misses more, and so has more to prefill."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Question:
     names_concurrency: bool
     """Whether the operator gave the traffic's concurrency, and so allows a limit that low."""
     longest: int
-    """Prompt and output. It may lie beyond the part of the trace that is played."""
+    """The most prompt and output tokens of any request that was read, played or not."""
     line: Line
     facts: Facts
     memory: int
@@ -57,7 +58,11 @@ class Question:
 
 
 def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
-    """`done` is told of each replay. Raises ValueError if the question has no answer."""
+    """Search for the best fixed split, and then compare it with the other ways to use the memory.
+
+    Those are the line as given, and each cache with its default sizes and on shared memory.
+    `done` is called after each replay. Raises ValueError if the question has no answer.
+    """
     facts, traffic = question.facts, question.traffic
     if facts.policy is None:
         raise ValueError(
@@ -126,7 +131,10 @@ class _Lines:
         self.least_memory = self.splitter.least_memory
 
     def _kept(self, question: Question) -> Kept:
-        """Only --concurrency allows fewer than the line runs now, and not against its own limit."""
+        """As many running requests as the given line allows.
+
+        --concurrency lowers that, unless the line has a --max-running-requests of its own.
+        """
         if (pools := _pools_of(self.given)) is None:
             return Kept()
         may_lower = question.names_concurrency and self._facts.given.max_running_requests is None
@@ -134,7 +142,7 @@ class _Lines:
         return Kept(min(pools.rows, most), min(pools.room, most))
 
     def fixed(self, split: Split, memory: int) -> Candidate:
-        """SGLang may need some of the memory for other things, which then comes out of FULL."""
+        """The line for a split. If SGLang finds room for fewer FULL tokens, it asks for those."""
 
         def candidate(split: Split) -> Candidate:
             sizes = split.flags(self._facts.attention_replicas)
@@ -148,6 +156,7 @@ class _Lines:
         return self.fixed(self.splitter.split(memory, mix), memory)
 
     def unsized(self, is_ours: bool) -> dict[str, Candidate]:
+        """The lines that name no sizes: the cache's default split, and shared memory."""
         lines = {"default": self.plain}
         if self._facts.may_share or self._facts.is_shared:
             lines["shared"] = self.plain.plus(SHARED_FLAG)
@@ -157,7 +166,7 @@ class _Lines:
         }
 
     def to_compare(self, planned: Trial, limit: int) -> dict[tuple[bool, str], Candidate]:
-        """For each cache, the smaller changes first.
+        """The lines to compare, by cache and name of the row, with the smaller changes first.
 
         Running fewer requests can raise the hits by itself. So the `limit` that this cache's sizes
         set is also given to stock, and to both on shared memory.
@@ -221,7 +230,7 @@ def _pools_of(candidate: Candidate) -> ServerPools | None:
 
 
 def _spelled_out(line: Line, facts: Facts) -> Line:
-    """With all that the replays assume, since SGLang's defaults vary with the device."""
+    """Add the flags that the replays assume, since SGLang's defaults vary with the device."""
     settings = {"--page-size": str(facts.page)}
     if facts.chunk:
         settings["--chunked-prefill-size"] = str(facts.chunk * facts.attention_replicas)

@@ -1,4 +1,4 @@
-"""A finished plan."""
+"""A finished plan, and its forms: JSON, table cells for the terminal, and an HTML page."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _REASONS = {
 # Where the curve lies in the template's SVG.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 398, 12, 216
 _GRID_STEPS = (1, 2, 5, 10, 20)
-"""In percent."""
+"""The distances that the curve's grid lines may have, in percent."""
 
 
 class Row(NamedTuple):
@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 
 class Point(NamedTuple):
-    """This cache with the plan's proportions, and stock with its default ones."""
+    """A point of the curve: this cache with the plan's mix, and stock with its default split."""
 
     memory: int
     ours: Trial
@@ -55,7 +55,7 @@ class Plan:
     """The most requests that were in flight, running or waiting."""
     versions: Mapping[str, str]
     requests: int
-    """Counted ones: those after the warm-up."""
+    """Those after the warm-up, which alone are counted."""
     warmup: int
     prompt_tokens: int
     ceiling: float
@@ -150,7 +150,7 @@ class Plan:
 
 
 def _flags(line: Line) -> list[str]:
-    """For a caller that names the model itself."""
+    """The line's flags without the model, for a caller that names the model itself."""
     return list(line.without("--model-path").flags)
 
 
@@ -182,6 +182,7 @@ def cells(plan: Plan, trial: Trial) -> list[str]:
 
 
 def render(plan: Plan) -> str:
+    """One HTML page that fetches nothing and runs nothing."""
     pages = Environment(
         loader=PackageLoader("unified_cache.plan", ""),
         autoescape=True,

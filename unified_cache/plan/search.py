@@ -102,7 +102,7 @@ class Splitter:
             )
         while not self._fits(self._least.tokens, mix, memory):
             mix = Mix(*(share * _SHRINK for share in mix))
-        sizes = range(self._least.tokens, memory + 1, self._page)
+        sizes = range(self._least.tokens, self._least.tokens + memory, self._page)
         too_large = bisect_left(sizes, True, key=lambda tokens: not self._fits(tokens, mix, memory))
         return self._sized(sizes[too_large - 1], mix)
 

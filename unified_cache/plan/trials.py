@@ -1,4 +1,4 @@
-"""One launch line, replayed."""
+"""Replays launch lines on one workload, several at a time."""
 
 import gc
 import multiprocessing
@@ -25,6 +25,8 @@ LIMIT_FLAG = "--max-running-requests"
 
 
 class Candidate(NamedTuple):
+    """A launch line to replay, with this cache or with stock's."""
+
     line: Line
     is_ours: bool
     memory: int
@@ -37,7 +39,7 @@ class Candidate(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """It has a hit rate, or else the reason why that server cannot serve the trace."""
+    """A candidate, replayed. It has a hit rate, or else why it cannot serve the trace."""
 
     candidate: Candidate
     split: Split = Split(0)
@@ -48,7 +50,7 @@ class Trial(NamedTuple):
     computed: int = 0
     """Prompt tokens that were not hits."""
     misses: Mapping[str, int] | None = None
-    """Those by reason. Stock's cache tells none."""
+    """The `computed` tokens, by why they missed. None for stock's cache."""
     mean_running: float = 0
     most_running: int = 0
     failure: str | None = None
@@ -79,6 +81,7 @@ class Traffic(NamedTuple):
 
 
 _inherited: Traffic
+"""Set in each worker process."""
 
 
 class Replays:
@@ -147,7 +150,7 @@ def _play(candidate: Candidate) -> Trial:
 
 
 def _without_waste(settings: Settings, workload: Workload) -> Settings:
-    """Slots that the trace can never fill would only take this machine's memory."""
+    """Cut the pools to what the trace can fill. That saves memory here, and changes no hit."""
     sizes, ample = (
         Sizes(settings.tokens, settings.window_tokens, settings.states),
         _ample(workload, settings),

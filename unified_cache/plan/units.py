@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Amounts of memory and sizes of pools, as people write and read them."""
 
 import re
 from decimal import Decimal

@@ -8,7 +8,7 @@ from unified_cache.launch.line import Line
 from unified_cache.plan.trials import Trial
 
 _WORTH_A_CHANGE = 0.01
-"""Of the prompt tokens that are computed."""
+"""A line beats another only if it saves this share of the prompt tokens that are computed."""
 
 
 class Verdict(NamedTuple):
@@ -30,7 +30,14 @@ class Kept(NamedTuple):
 
 
 def judge(given: Trial, others: Sequence[Trial], kept: Kept) -> Verdict:
-    """`others` has the smaller changes first. One of this cache's must have served the trace."""
+    """Choose the line to print, and say what it gains.
+
+    The choice starts at the given line, and moves on to each of the `others` that beats it. So with
+    the smaller changes first, a larger one wins only if it is worth it. For example, of lines that
+    compute 1,000, 900 and 895 tokens, the second is chosen: the third saves under 1% more.
+    Lines that run fewer requests than `kept` are passed over. At least one line with this cache
+    must have served the trace.
+    """
     served = [trial for trial in (given, *others) if trial.hit_rate is not None]
     # If the given line fails, a line that lowers a limit is better than none.
     choice, *rest = [trial for trial in served if kept.holds_for(trial)] or served

@@ -42,7 +42,7 @@ MODEL_CONFIG = SimpleNamespace(
     is_encoder_decoder=False,
     hf_text_config=SimpleNamespace(),
 )
-# A store asks which rank it is for.
+# The storage tier asks for these, which only a real process group sets.
 _ONE_RANK = {"tp_rank": 0, "pp_rank": 0, "attn_cp_rank": 0, "attn_dcp_rank": 0}
 
 
@@ -59,7 +59,7 @@ class LeakError(AssertionError):
 
 
 class Engine:
-    """Valid only while SGLang is `configured`."""
+    """The pools and the cache of one replay. It works only inside `configured`."""
 
     def __init__(self, settings: Settings, server_args: SglangObject) -> None:
         self.settings = settings
@@ -227,7 +227,10 @@ def _without_a_gpu() -> Iterator[None]:
 
 
 def resolve_policy(settings: Settings) -> str:
-    """The name of the policy that will run. Raises ValueError if the cache would refuse it."""
+    """The name of the policy that will run. Raises ValueError if the cache would refuse it.
+
+    A replay needs this check of its own, since SGLang's argument checks do not run in one.
+    """
     if CHECKPOINT_LEVEL in settings.server_args and not release().has_checkpoint_levels:
         raise ValueError(
             f"SGLang {sglang.__version__} has no checkpoint levels: it always works as level 3."

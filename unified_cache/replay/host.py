@@ -58,7 +58,7 @@ class Copy:
 
 class _ForwardStream:
     def wait_event(self, copy: Copy) -> None:
-        """All later work finds the data moved, though the scheduler has not seen the copy end."""
+        """Move the data now, as later GPU work would find it. The scheduler's poll comes later."""
         copy.move_data()
 
 
@@ -86,7 +86,7 @@ class Link:
 
     @property
     def busy(self) -> bool:
-        """Whether the cache has yet to hear of a copy's end. A server is not idle until it has."""
+        """Whether the cache still waits for a copy or for the store. A server is then not idle."""
         cache = self._cache
         copies = self._attached and (cache.ongoing_write_through or cache.ongoing_load_back)
         return bool(copies) or self._uses_store()
@@ -107,7 +107,7 @@ class Link:
             if copy.age > self.delay:
                 copy.synchronize()
         self._cache.check_hicache_events()
-        if self._uses_store():  # a step here stands for many of a server's, and a fetch takes two
+        if self._uses_store():  # a fetch takes two polls, and a server polls far more often
             self._cache.check_hicache_events()
 
     def finish(self, waits_for_store: bool = True) -> None:
@@ -123,7 +123,8 @@ class Link:
         """Start the batch's loads, and wait for their data as its layers would."""
         if not self._attached or self._cache.ready_to_load_host_cache() < 0:
             return
-        if batch.mamba_cow_src_indices is not None:  # restoring a state waits for no load
+        # SGLang copies a hit's state without waiting for the loads, so that copy goes first.
+        if batch.mamba_cow_src_indices is not None:
             states = release().state_pool(batch.req_to_token_pool, batch.token_to_kv_pool_allocator)
             slots = batch.mamba_cow_src_indices, batch.mamba_cow_dst_indices
             states.buffers.copy_from(*map(states.locate, slots))

@@ -22,9 +22,9 @@ class Outcome:
     cache_seconds: float | None = None
     """CPU time inside the cache. None if it was not timed."""
     misses: Mapping[str, int] | None = None
-    """`computed`, by each of `core.misses.REASONS`. None for stock's cache, and for a part."""
+    """The `computed` tokens, by why they missed. None for stock's cache, and in a `part`."""
     mean_running: float | None = None
-    """Requests per decode step, the warm-up included. None for a ceiling, and for a part."""
+    """Requests per decode step, the warm-up included. None in a `ceiling` or a `part`."""
     storage: Mapping[str, int] | None = None
     """The tokens that came from a modelled store, and the bytes moved, the warm-up included."""
     most_running: int | None = None
@@ -51,7 +51,7 @@ class Outcome:
 
 
 def ceiling(workload: Workload, page: int, warmup: int = 0) -> Outcome:
-    """What no cache can beat, whatever its memory."""
+    """The hits of a cache that never evicts, which no cache can beat."""
     return Outcome.of(workload, workload.ceilings(page), warmup)
 
 
@@ -68,7 +68,7 @@ def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:
             f" {settings.states} are too few for {settings.max_running}."
             " Give more states, or lower the concurrency."
         )
-    # A replay holds no KV, but SGLang's pools keep books for every slot. These are the least.
+    # A replay holds no KV, but SGLang's pools spend at least these bytes on each slot's tables.
     needed = settings.most_tokens * (20 if settings.has_window or settings.shared else 4)
     needed += 4 * settings.window_tokens * settings.has_window + 64 * settings.states
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):

@@ -25,10 +25,20 @@ Text = tuple[Iterable[int], Iterable[int]]
 """A prompt and its output."""
 
 _ONE_BATCH_MILLISECONDS = 2
+"""Recorded requests that started this close together count as one batch."""
 
 
 class Pacing:
-    """Otherwise a turn could start before the one that it follows has left anything to hit."""
+    """Says when the next request of a trace may start, as its order on a server requires.
+
+    Without this, a turn could start before the turn that it follows has left anything to hit.
+    So a turn of a whole conversation waits until the turn before it has finished. A recorded
+    request waits for those that had ended on the server when it started, and for the prefill of
+    the others, unless it started in the same batch.
+
+    For example, with A recorded from 0 to 50 ms, B from 10 to 90 and C from 60 on, B starts once A
+    is prefilled, and C once A has finished.
+    """
 
     def __init__(self, scheduler: Scheduler, records: Sequence[Record] = ()) -> None:
         self._scheduler = scheduler
@@ -94,7 +104,7 @@ def play(
     environment = {RECORD_VARIABLE: "", **settings.environment}
     with (
         one_thread(),
-        # A tenth quicker, but it would also flatter the cache's own calls to torch.
+        # Inference mode is a tenth faster, but would understate the cache's own time in torch.
         nullcontext() if timed else torch.inference_mode(),
         open_engine(replace(settings, context=workload.longest, environment=environment)) as engine,
     ):
@@ -126,7 +136,7 @@ def play(
 
 
 def without_advice(engine: Engine) -> None:
-    """The advice in the log names a server's flags."""
+    """Keep the cache from logging advice, which names flags that only a server has."""
     if (monitor := getattr(engine.cache, "monitor", None)) is not None:
         monitor.advice = None
 
@@ -177,7 +187,7 @@ class Stopwatch:
         return timed
 
     def after(self, warmup: int, texts: Iterable[Text]) -> Iterator[Text]:
-        """Pass the texts on, and start afresh at the first one that counts."""
+        """Yield the texts, and discard the times so far when the warm-up ends."""
         for number, text in enumerate(texts):
             if number == warmup:
                 del self.calls[:]
@@ -186,7 +196,7 @@ class Stopwatch:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The tensors are small, so more threads would only spin, and be counted as CPU time."""
+    """Run torch on one thread. On small tensors, more only spin and count as CPU time."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

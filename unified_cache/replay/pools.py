@@ -19,14 +19,14 @@ from unified_cache.replay.settings import Settings
 
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
 ON_CPU = {"device": "cpu", "enable_memory_saver": False}
-# A token of a shared buffer takes a multiple of these bytes: a key and a value of this dimension.
+# A token in shared memory takes a multiple of 32 bytes: a key and a value of 8 float16 numbers.
 _UNIT_BYTES, _UNIT_DIM = 32, 8
 _STATE_ALIGNMENT = 64
 """SGLang 1.0.1 pads each part of a state in shared memory to a multiple of these bytes."""
 
 
 def window_layers(settings: Settings) -> list[int]:
-    """One for each of `settings.windows`."""
+    """The layer id for each of `settings.windows`."""
     more = range(STATE_LAYER + 1, STATE_LAYER + 1 + len(settings.more_windows))
     return [WINDOW_LAYER, *more] if settings.has_window else []
 
@@ -51,7 +51,9 @@ def state_params(heads: int = 1) -> SglangObject:
 def _widths(settings: Settings) -> tuple[int, int, int]:
     """The head dimensions of a FULL and a window token, and the heads of a state.
 
-    For a model's bytes, they are the smallest that have its proportions to within a hundredth.
+    Shared pools trade slots by their bytes, so the tiny layers need a real model's proportions.
+    This finds the smallest sizes that have them to within 1%. For example, if a model's window
+    token costs 2.5 FULL tokens, the head dimensions are 16 and 40.
     """
     if not settings.shared:
         return settings.head_dim, settings.head_dim, 1

@@ -95,7 +95,7 @@ class Release(ABC):
 
     @abstractmethod
     def choose_kernels(self, model_config: SglangObject) -> None:
-        """Do so as a scheduler does before sizing: the scratch space for drafts depends on it."""
+        """Choose the model's kernels, on which the scratch space for drafts may depend."""
 
     @abstractmethod
     def check_shared(self, configurator: SglangObject) -> None:
@@ -194,5 +194,5 @@ class Release(ABC):
 
 @cache
 def release() -> Release:
-    """The installed SGLang's."""
+    """The `Release` for the installed SGLang."""
     return for_release("unified_cache.replay.{}").RELEASE

@@ -28,6 +28,8 @@ DECODE_STEPS = 128
 
 
 class Request:
+    """A request whose output is known beforehand. `req` is SGLang's object for it."""
+
     def __init__(
         self, number: int, prompt: Iterable[int], output: Iterable[int], **fields: object
     ) -> None:
@@ -168,7 +170,7 @@ class Scheduler:
 
     def prefill(self) -> list[Request]:
         """Run one batch of the next chunk and whatever is admitted. Return those requests."""
-        self._store_chunk()
+        self._checkpoint_chunk()
         self.engine.link.poll()
         requests = self._admit() if self.waiting or self.chunked else []
         if not requests:
@@ -187,8 +189,8 @@ class Scheduler:
                     self.running.append(request)
         return requests
 
-    def _store_chunk(self) -> None:
-        """As in a server, a chunk is stored when the next step begins."""
+    def _checkpoint_chunk(self) -> None:
+        """As in a server, a chunk goes into the cache when the next step begins."""
         if self.chunked and self.chunked.req.extend_end > self.chunked.req.prefix_len:
             common.checkpoint_kv_cache(self.chunked.req, self.cache)
 
@@ -201,7 +203,8 @@ class Scheduler:
             chunked = self._continue_chunk(adder, self.chunked.req, queue)
         with self._state_slots_set_aside(adder):
             rows, already = self.engine.rows.available_size(), len(adder.can_run_list)
-            for req in queue if self.engine.has_storage else queue[:rows]:  # some wait for a store
+            # A request that waits for the store is passed over, so any in the queue may get a row.
+            for req in queue if self.engine.has_storage else queue[:rows]:
                 is_full = len(adder.can_run_list) - already >= rows
                 if is_full or release().is_closed(adder) or not self._offer(adder, req, chunked):
                     break
@@ -238,6 +241,7 @@ class Scheduler:
         return verdict == release().verdicts.CONTINUE
 
     def _drop_match(self, req: Req) -> None:
+        """Give back the state slot that matching took for a request that was not admitted."""
         req.kv.mamba_cow_src_index, req.kv.mamba_needs_clear = None, False
         if req.kv.holds_mamba:
             common.release_kv_cache(req, self.cache, checkpoint=False)
@@ -256,6 +260,7 @@ class Scheduler:
 
     @contextmanager
     def _state_slots_set_aside(self, adder: Adder) -> Iterator[None]:
+        """Allocate the waiting requests' state slots as one group, as SGLang's scheduler does."""
         grouped = self.engine.settings.has_state and not release().defers_state_slots(adder)
         if grouped:
             self.engine.states.slots.alloc_group_begin(len(self.waiting))
@@ -267,7 +272,7 @@ class Scheduler:
 
     def decode(self, steps: int = DECODE_STEPS) -> int:
         """Advance every running request, but not past the first to finish. Return how far."""
-        self._store_chunk()
+        self._checkpoint_chunk()
         if not self.running:
             return 0
         batch = self._batch(self.running)
@@ -289,7 +294,7 @@ class Scheduler:
         return steps
 
     def _fit(self, steps: int) -> int:
-        """Take fewer steps if memory is short, and failing that retract the latest requests."""
+        """How many of the steps fit in memory. If none does, retract the latest requests."""
         engine = self.engine
         while True:
             reqs = [request.req for request in self.running]

@@ -1,4 +1,4 @@
-"""What to build. Importing this does not import SGLang."""
+"""What a replay builds. Importing this does not import SGLang."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -32,17 +32,17 @@ class Settings:
     window_gates: bool = True
     """False for a model that rebuilds its window after a hit, as DeepSeek V4 can."""
     window_ring: bool = False
-    """Such a model keeps a ring for each request, in place of a pool of pages."""
+    """Whether each request keeps its window in a ring of its own, and not in a pool of pages."""
     strategy: str = "extra_buffer"
     state_chunk: int = 64
-    """How often the model's prefill kernel has a state to give."""
+    """The model's prefill kernel yields a state every so many tokens."""
     eagle: bool = False
     """Makes keys bigrams. No draft tokens are allocated."""
 
     shared: bool = False
     """--enable-unified-memory: the pools are shares of one buffer, and can trade."""
     slot_bytes: Sizes | None = None
-    """A model's, on one GPU. Shared pools trade at these rates, or else at 1 : 1 : 2."""
+    """A real model's bytes per slot on one GPU. Shared pools trade at these, or at 1 : 1 : 2."""
     page: int = 64
     tokens: int = 1 << 20
     window_tokens: int = 1 << 17
@@ -51,7 +51,7 @@ class Settings:
     """Half-precision numbers in one slot's key, for a stand-in model to write to."""
 
     storage_bytes: float | None = None
-    """A modelled store's room for one GPU, which may be infinite. It brings a host tier."""
+    """Adds a modelled store, and a host tier, with this room for one GPU. May be infinite."""
 
     schedule: str = "fcfs"
     chunk: int = 8192
@@ -88,7 +88,7 @@ class Settings:
 
     @property
     def most_tokens(self) -> int:
-        """That FULL KV can reach. In a model's shared memory it can take the others' bytes."""
+        """The most FULL tokens there can be. In shared memory they can take all of its bytes."""
         if not self.shared or self.slot_bytes is None:
             return self.tokens
         sizes = Sizes(

@@ -34,8 +34,8 @@ class _InstantWorkers(Workers):
         job.is_done = True
 
 
-class _Sizes:
-    """In place of `Objects`. When it is full, the least recently read or written goes."""
+class _SizesOnly:
+    """Stands in for `Objects`, and drops the least recently used object when it is full."""
 
     def __init__(self, capacity: float, metrics: StorageMetrics) -> None:
         self._room = capacity
@@ -73,7 +73,7 @@ def modelled(capacity: float, slot_bytes: Sizes | None) -> Iterator[None]:
         {
             f"{client.__name__}.create_client": lambda _: SimpleNamespace(),
             f"{store.__name__}.Workers": _InstantWorkers,
-            f"{store.__name__}.Objects": lambda _, metrics: _Sizes(capacity, metrics),
+            f"{store.__name__}.Objects": lambda _, metrics: _SizesOnly(capacity, metrics),
             f"{pages.__name__}.Pages.size": size,
             f"{pages.__name__}.Lease.unpack": lambda *_: None,
         }

@@ -1,4 +1,4 @@
-"""The part of a trace that one replica of a server sees, and how much of it is in flight."""
+"""Which requests of a trace are played, and how many at once. This does not import SGLang."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -8,13 +8,13 @@ from unified_cache.traces.trace import Record
 from unified_cache.traces.workload import Workload
 
 MOST_REQUESTS = 10_000
-# Work is counted in microseconds of a typical core, but never measured: the same input must give
-# the same plan on every machine.
+# An excerpt's work is estimated, in microseconds of a typical core. It is never measured, since
+# the same input must give the same plan on every machine.
 _MOST_WORK = 50e6
 _PER_REQUEST, _PER_CHUNK, _PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN = 2000, 900, 0.05, 4
 
 
-def is_recording(workload: Workload) -> bool:
+def _is_recording(workload: Workload) -> bool:
     return all(record.recorded for record in workload.records)
 
 
@@ -28,11 +28,11 @@ def usual_concurrency(workload: Workload) -> int:
 def one_replica(
     workload: Workload, concurrency: int, replicas: int
 ) -> tuple[Workload, int, list[str]]:
-    """Its requests, its concurrency, and notes."""
+    """The requests and the concurrency that one replica of a server sees, and notes."""
     if replicas == 1:
         return workload, concurrency, []
     played = f"one of the {replicas} replicas is played"
-    if is_recording(workload):
+    if _is_recording(workload):
         return workload, concurrency, [f"{played}, with all of the recording: each makes its own."]
     note = (
         f"{played}, with its share of the requests. That assumes a cache-aware router, which keeps"
@@ -42,11 +42,15 @@ def one_replica(
 
 
 def _first_share(workload: Workload, replicas: int) -> list[int]:
-    """A conversation stays where it began, which is on the replica that had been used least."""
+    """The numbers of the requests that a cache-aware router would send to the first replica.
+
+    A conversation begins on the replica with the fewest requests so far, and stays there. With
+    two replicas, the turns A1 B1 A2 C1 B2 go to 0 1 0 1 1, and the result is [0, 2].
+    """
     homes: list[int] = []
     loads, followed = [0] * replicas, set[int | None]()
     for parent in workload.parents():
-        # What several requests go on from is a system prompt, and must not draw them all.
+        # A parent with several children is a shared system prompt. Only the first child follows it.
         homes.append(
             loads.index(min(loads)) if parent is None or parent in followed else homes[parent]
         )
@@ -56,6 +60,8 @@ def _first_share(workload: Workload, replicas: int) -> list[int]:
 
 
 def excerpt(workload: Workload, chunk: int) -> Workload:
+    """The start of a trace, short enough for a plan to replay some twenty times in minutes."""
+
     def work(record: Record) -> float:
         per_token = _PER_PROMPT_TOKEN + _PER_CHUNK / chunk
         decoding = record.output_length * _PER_OUTPUT_TOKEN

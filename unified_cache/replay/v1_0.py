@@ -83,7 +83,7 @@ class Release10(Release):
                 launches_before_result=not get_schedule().disable_overlap_schedule,
             ),
         )
-        return storage.requests, storage._allocator
+        return storage.requests, storage.allocator
 
     def bind(self, layout: Layout, rows: Rows, allocator: Allocator) -> None:
         if layout.state is not None and not layout.shared:

@@ -38,7 +38,7 @@ FOREIGN_PRIVATE_NAMES = {
         _generate_storage_config _evictor
     """,
     "SGLang's pools and settings": """
-        _allocator _radix_eviction_policy_explicitly_set _static_tree_shape
+        _radix_eviction_policy_explicitly_set _static_tree_shape
         _cell_size _full_cell_bytes _swa_cell_bytes _unified
         _calculate_mamba_ratio _handle_max_mamba_cache _profile_available_bytes _unified_sized
         _fused_draft_for_mamba_factory _fused_draft_for_swa_factory _mamba_slot_cost
