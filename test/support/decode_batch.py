@@ -99,8 +99,8 @@ def prefill_at_most(server, tokens, page=None):
     """One prefill batch with a smaller budget. Its chunk is cut to `page`, if that is given."""
     adder = server._adder(server._batch(server.running))
     adder.rem_chunk_tokens, adder.page_size = tokens, page or adder.page_size
-    server._checkpoint_chunk()
-    with patch.object(server, "_adder", lambda _: adder), patch.object(server, "_checkpoint_chunk"):
+    server._store_chunk()
+    with patch.object(server, "_adder", lambda _: adder), patch.object(server, "_store_chunk"):
         assert server.prefill()
 
 

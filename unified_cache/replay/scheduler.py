@@ -170,7 +170,7 @@ class Scheduler:
 
     def prefill(self) -> list[Request]:
         """Run one batch of the next chunk and whatever is admitted. Return those requests."""
-        self._checkpoint_chunk()
+        self._store_chunk()
         self.engine.link.poll()
         requests = self._admit() if self.waiting or self.chunked else []
         if not requests:
@@ -189,7 +189,7 @@ class Scheduler:
                     self.running.append(request)
         return requests
 
-    def _checkpoint_chunk(self) -> None:
+    def _store_chunk(self) -> None:
         """As in a server, a chunk goes into the cache when the next step begins."""
         if self.chunked and self.chunked.req.extend_end > self.chunked.req.prefix_len:
             common.checkpoint_kv_cache(self.chunked.req, self.cache)
@@ -272,7 +272,7 @@ class Scheduler:
 
     def decode(self, steps: int = DECODE_STEPS) -> int:
         """Advance every running request, but not past the first to finish. Return how far."""
-        self._checkpoint_chunk()
+        self._store_chunk()
         if not self.running:
             return 0
         batch = self._batch(self.running)
