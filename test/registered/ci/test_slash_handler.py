@@ -10,6 +10,7 @@ from support.github import HEAD, NUMBER, Link, serve_github
 from support.slash import GOOD, NOT_A_REGISTERED_PATH, SHELL_SYNTAX, SOURCE, Workflow
 
 register_cpu_ci(est_time=10, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 USERS = ".github/slash-command-users.txt"
 ON_GPU = "test/registered/test_gpu.py"

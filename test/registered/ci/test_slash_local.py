@@ -10,6 +10,7 @@ from support.commands import ROOT, run
 from support.slash import GOOD, NOT_A_REGISTERED_PATH, SHELL_SYNTAX, SOURCE
 
 register_cpu_ci(est_time=8, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 RELEASES = "unified_cache/releases"
 TESTS = f"""{SOURCE}

@@ -10,6 +10,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.commands import ROOT
 
 register_cpu_ci(est_time=1, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 FILES = {path.name: path.read_text() for path in (ROOT / ".github/workflows").iterdir()}
 

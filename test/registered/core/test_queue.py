@@ -10,6 +10,7 @@ from support.core import loose_node
 from unified_cache.core.eviction.queue import MOST_FALLEN, EvictionQueue, Protection, Protections
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 
 def queue_of(nodes, protections=None):

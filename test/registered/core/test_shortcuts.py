@@ -12,6 +12,7 @@ from unified_cache.core.tree.integrity import check_integrity
 from unified_cache.core.tree.slots import FULL, STATE
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 SHAPES = [{}, {"has_state": True}, {"has_state": True, "windows": (4,)}]
 

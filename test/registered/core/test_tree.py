@@ -11,6 +11,7 @@ from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.slots import FULL, STATE
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 
 @pytest.mark.parametrize("page", [1, 3, 8])

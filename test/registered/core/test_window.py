@@ -10,6 +10,7 @@ from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.slots import WINDOW
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 
 def with_points(*depths, **shape):

@@ -11,6 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.commands import ROOT
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 PACKAGE = "unified_cache"
 CACHE = {"names", "core", "adapter", "releases"}

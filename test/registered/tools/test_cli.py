@@ -14,6 +14,7 @@ from unified_cache.tools.cli import main
 from unified_cache.tools.terminal import interruptible, track
 
 register_cpu_ci(est_time=3, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 
 def test_version():

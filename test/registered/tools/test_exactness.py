@@ -15,6 +15,7 @@ from unified_cache.tools.conversations import PlayedTurn
 from unified_cache.tools.exactness import matches_cold_run, matches_oracle, matches_oracle_logprobs
 
 register_cpu_ci(est_time=1, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 MODEL = ExactModel()
 PROMPT = list(range(1, 80))

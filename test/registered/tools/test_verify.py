@@ -18,6 +18,7 @@ from support.commands import job
 from unified_cache.tools.verify import Limits, choose_sizes, verify, write_script
 
 register_cpu_ci(est_time=6, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 KEY = "a-secret-key"
 INFO = {

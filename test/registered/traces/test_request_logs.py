@@ -16,6 +16,7 @@ from unified_cache.traces.trace import MOST_KINDS, TraceError
 from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=5, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 TEMPLATE = (
     "{{ mood }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"

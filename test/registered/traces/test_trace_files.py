@@ -18,6 +18,7 @@ from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=20, suite="unit")
+pytestmark = pytest.mark.without_sglang
 
 GOOD = json.dumps(row(600, 5, [7, 8])).encode()
 ROWS = [{"timestamp": 5 * at, **each} for at, each in enumerate(conversations(3, 3))]
