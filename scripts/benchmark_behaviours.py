@@ -24,8 +24,8 @@ from unified_cache.core.eviction.waiting import Waiting
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.history.history import History
 from unified_cache.core.history.usage import Usage
-from unified_cache.core.policies.adaptive import Adaptive
 from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.policies.adaptive.placement import AdaptivePlacement, Footprint
 from unified_cache.core.tree import tier
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Node
@@ -113,6 +113,18 @@ def _forks_from_kv_only() -> AbstractContextManager[Any]:
     return _after(Usage, "look_up", forget)
 
 
+def _snapshots_stay_locked() -> AbstractContextManager[Any]:
+    from unified_cache.cache.decode import RequestWindows
+
+    build = RequestWindows.__init__
+
+    def locking(windows: RequestWindows, **parts: Any) -> None:
+        parts["locks_snapshots"] = True
+        build(windows, **parts)
+
+    return patch.object(RequestWindows, "__init__", locking)
+
+
 _late_freeing = partial(
     patch.dict, os.environ, SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS="0"
 )
@@ -135,10 +147,14 @@ BEHAVIOURS = (
     Behaviour("learning", "adaptive", _returning(Groups, "learn", None)),
     Behaviour("evicted-history", "adaptive", _returning(History, "recall", (0, None))),
     Behaviour("remembered-forks", "adaptive", _forks_from_kv_only),
-    Behaviour("tokens-saved", "adaptive", _returning(Adaptive, "saved_per_slot", 1)),
-    Behaviour("skipped-chunk-ends", "adaptive", _returning(Adaptive, "wants_chunk_end", True)),
-    Behaviour("fork-or-prompt-end", "adaptive", _returning(Adaptive, "prefers_fork", True)),
-    Behaviour("early-unlock", "adaptive", partial(patch.object, Adaptive, "holds_snapshots", True)),
+    Behaviour("tokens-saved", "adaptive", _returning(Footprint, "saved_per_slot", 1)),
+    Behaviour(
+        "skipped-chunk-ends", "adaptive", _returning(AdaptivePlacement, "wants_chunk_end", True)
+    ),
+    Behaviour(
+        "fork-or-prompt-end", "adaptive", _returning(AdaptivePlacement, "prefers_fork", True)
+    ),
+    Behaviour("early-unlock", "adaptive", _snapshots_stay_locked),
     Behaviour("queue-protection", "adaptive", _returning(Waiting, "protect", None)),
 )
 

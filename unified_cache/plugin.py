@@ -1,13 +1,15 @@
-"""The entry point that SGLang calls in each of its processes."""
+"""The entry point that SGLang calls in each of its processes.
 
-from contextlib import suppress
+It imports next to nothing until a launch selects the cache. Then it first has `releases` accept the
+installed SGLang, since our other modules may not even import on another.
+"""
 
+from unified_cache import releases
 from unified_cache.names import BACKEND, OWN_POLICIES
-from unified_cache.releases import cache_class, module
 
 
 def register() -> None:
-    """Make the cache selectable. SGLang swallows errors raised here, so checks wait for `build`."""
+    """Make the cache selectable. SGLang swallows errors raised here, so all checks come later."""
     from sglang.srt.mem_cache import registry
 
     if registry.get_radix_cache_factory(BACKEND) is not None:
@@ -24,46 +26,24 @@ def register() -> None:
 
 
 def _after_publish(*_: object, role: str, **__: object) -> None:
-    """The pools are sized before the cache is built. A process first knows its flags here."""
+    """A process first knows its flags here, long before it loads weights or builds a cache."""
     from sglang.srt.runtime_context import get_memory
 
-    if role == "tokenizer" and get_memory().radix_cache_backend == BACKEND:
-        module("contract")  # refuses an unknown SGLang before we import anything else from it
+    if role not in ("tokenizer", "scheduler") or get_memory().radix_cache_backend != BACKEND:
+        return
+    release = releases.installed()
+    from unified_cache.startup import process
 
-        from unified_cache.engine import salts
-        from unified_cache.settings import StartupError
-        from unified_cache.startup import refusals
-
-        if reasons := refusals.reasons_in_the_launcher():
-            raise StartupError(" ".join(reasons))
-        salts.read_from_requests()
-        with suppress(Exception):  # a scheduler refuses a bad setting
-            from unified_cache import settings
-
-            settings.share_key()  # before the replicas start
-            if settings.explains():
-                from unified_cache.metrics import explanation
-
-                explanation.receive_with_replies()
-    elif role == "scheduler" and get_memory().radix_cache_backend == BACKEND:
-        with suppress(Exception):  # `build` refuses such an SGLang, or says that nothing was sized
-            cache = cache_class()
-            module("sizing").install()
-
-            from unified_cache.startup import preflight
-
-            preflight.install(cache)
+    process.prepare(release, role)
 
 
 def _build(context: object) -> object:
-    cache = cache_class()  # refuses an unknown SGLang before we import anything else from it
-
+    cache_class = releases.cache_class()
     from sglang.srt.runtime_context import publish_role
 
-    from unified_cache.engine import salts
+    from unified_cache.startup import process
     from unified_cache.startup.build import build
 
     if publish_role() == "scheduler":
-        module("retraction").install(context)
-        salts.give_to_requests()
-    return build(cache, context)
+        process.confirm_scheduler(releases.installed())
+    return build(cache_class, context)

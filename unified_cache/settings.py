@@ -3,12 +3,19 @@
 import json
 import os
 import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from math import inf
 from pathlib import Path
+from typing import Annotated
 
-from sglang.srt.environ import envs
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+NO_TENANT, OTHER_TENANTS = "none", "other"
+_PREFIX = "UNIFIED_CACHE_"
+_MOST_NAMES = 256
+_LONGEST_NAME = 128
+_LARGEST_FILE = 1 << 20
+_YEAR = 365 * 86400
+
+_Switch = Annotated[bool, Field(description="1 or 0")]
 
 
 class StartupError(ValueError):
@@ -19,100 +26,66 @@ class StartupError(ValueError):
         self.reason = message
 
 
-EXPLAIN_VARIABLE = "UNIFIED_CACHE_EXPLAIN"
-SHARE_VARIABLE = "UNIFIED_CACHE_TENANT_SHARE"
-NAMES_VARIABLE = "UNIFIED_CACHE_TENANT_NAMES"
-KEY_VARIABLE = "UNIFIED_CACHE_TENANT_KEY"
-PRIORITY_VARIABLE = "UNIFIED_CACHE_PRIORITY"
-RETAIN_SHARE_VARIABLE = "UNIFIED_CACHE_RETAIN_SHARE"
-RETAIN_SECONDS_VARIABLE = "UNIFIED_CACHE_RETAIN_MAX_SECONDS"
-RUST_SERVER_VARIABLE = "UNIFIED_CACHE_ALLOW_RUST_SERVER"
+class Variables(BaseModel):
+    """`explain` is UNIFIED_CACHE_EXPLAIN, and so on. docs/configuration.md says what each does.
 
-NO_TENANT, OTHER_TENANTS = "none", "other"
-_MOST_NAMES = 256
-_LONGEST_NAME = 128
-_LARGEST_FILE = 1 << 20
-_YEAR = 365 * 86400
+    A description ends the error message for a bad value: "Give ...".
+    """
 
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, hide_input_in_errors=True)
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Tenancy:
-    explains: bool
-    tenant_share: float | None
-    names: Mapping[str, str]
-    """By salt."""
-    key: bytes
-    counts_priority: bool | None
-    """Whether a request's `priority` steers eviction. None leaves that to the launch line."""
-    retained_share: float
-    longest_retention: float
-    """In seconds."""
+    allow_untested_sglang: _Switch = False
+    allow_rust_server: _Switch = False
+    eviction_policy: str = ""
+    size_pools: _Switch = True
 
+    explain: _Switch = False
+    record: str = ""
+    record_max_mib: int = Field(default=1024, ge=1, description="a whole number, at least 1")
 
-def read_tenancy() -> Tenancy:
-    """Raises `StartupError`, whose text has no salt in it."""
-    share = _number(SHARE_VARIABLE, 1, "above 0 and at most 1", lambda x: 0 < x <= 1)
-    return Tenancy(
-        explains=explains(),
-        tenant_share=share if share < 1 else None,
-        names=_read_names(),
-        key=os.fsencode(share_key()),
-        counts_priority=_switch(PRIORITY_VARIABLE),
-        retained_share=_number(RETAIN_SHARE_VARIABLE, 0, "from 0 to 1", lambda x: 0 <= x <= 1),
-        longest_retention=_number(
-            RETAIN_SECONDS_VARIABLE, 3600, f"above 0 and at most {_YEAR}", lambda x: 0 < x <= _YEAR
-        ),
+    tenant_share: float = Field(default=1, gt=0, le=1, description="a number above 0 and at most 1")
+    tenant_names: str = ""
+    tenant_key: str = Field(default="", repr=False)
+    priority: bool | None = Field(default=None, description="1 or 0")
+    """None leaves it to the launch line whether a request's `priority` steers eviction."""
+    retain_share: float = Field(default=0, ge=0, le=1, description="a number from 0 to 1")
+    retain_max_seconds: float = Field(
+        default=3600, gt=0, le=_YEAR, description=f"a number above 0 and at most {_YEAR}"
     )
 
-
-def check_front_end() -> None:
-    """No Python sees the body of a request to the Rust server, so no hook can rescue its salt."""
-    if not _switch(RUST_SERVER_VARIABLE) and envs.SGLANG_RUST_SERVER.get():
-        raise StartupError(
-            "SGLANG_RUST_SERVER drops cache_salt on /v1/completions and other routes, so tenants"
-            " would share hits. Unset it. Or, if clients send salts only to /generate and"
-            f" /v1/chat/completions, or none at all, set {RUST_SERVER_VARIABLE}=1."
-        )
+    weights_name: str = ""
+    migrate_store: str = ""
 
 
-def explains() -> bool:
-    return bool(_switch(EXPLAIN_VARIABLE))
-
-
-def share_key() -> str:
-    """The key of the tenants' hashes. Processes that start after this call inherit it."""
-    if not _setting(KEY_VARIABLE):
-        os.environ[KEY_VARIABLE] = secrets.token_hex()
-    return _setting(KEY_VARIABLE)
-
-
-def _setting(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
-
-
-def _switch(variable: str) -> bool | None:
-    value = _setting(variable)
-    if value.lower() not in ("", "0", "false", "1", "true"):
-        raise StartupError(f"{variable} is {value!r}. Give 1 or 0.")
-    return value.lower() in ("1", "true") if value else None
-
-
-def _number(variable: str, default: float, span: str, allows: Callable[[float], bool]) -> float:
-    text = _setting(variable)
+def read_variables() -> Variables:
+    """An empty variable counts as unset. Raises `StartupError`, which names every bad one."""
+    fields = Variables.model_fields
+    given = {name: os.environ.get(_PREFIX + name.upper(), "").strip() for name in fields}
     try:
-        number = float(text or default)
-    except ValueError:
-        number = inf
-    if not allows(number):
-        raise StartupError(f"{variable} is {text!r}. Give a number {span}.")
-    return number
+        return Variables.model_validate({name: text for name, text in given.items() if text})
+    except ValidationError as error:
+        faults = (
+            f"{_PREFIX}{name.upper()} is {given[name]!r}. Give {fields[name].description}."
+            for name in (str(fault["loc"][0]) for fault in error.errors())
+        )
+        raise StartupError(" ".join(faults)) from None
 
 
-def _read_names() -> dict[str, str]:
-    if not (path := _setting(NAMES_VARIABLE)):
+def share_tenant_key() -> str:
+    """The key of the tenants' hashed labels. Processes that start after this call inherit it."""
+    key = read_variables().tenant_key or secrets.token_hex()
+    os.environ["UNIFIED_CACHE_TENANT_KEY"] = key
+    return key
+
+
+def read_tenant_names() -> dict[str, str]:
+    """Each salt's name. Raises `StartupError`, whose text has no salt in it."""
+    if not (path := read_variables().tenant_names):
         return {}
     if path.startswith("{"):
-        raise StartupError(f"{NAMES_VARIABLE} holds JSON. Put that in a file, and give its path.")
+        raise StartupError(
+            "UNIFIED_CACHE_TENANT_NAMES holds JSON. Put that in a file, and give its path."
+        )
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -128,7 +101,9 @@ def _read_names() -> dict[str, str]:
         fault = "it is not UTF-8"
     except ValueError as error:
         fault = str(error)
-    raise StartupError(f"cannot read tenant names from {path}: {fault}. Check {NAMES_VARIABLE}.")
+    raise StartupError(
+        f"cannot read tenant names from {path}: {fault}. Check UNIFIED_CACHE_TENANT_NAMES."
+    )
 
 
 def _names_by_salt(entries: object) -> dict[str, str]:

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from unified_cache.core.policies.adaptive import policy as adaptive
+from unified_cache.core.policies.adaptive import placement as adaptive
 
 
 def pytest_collection_finish():

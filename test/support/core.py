@@ -42,7 +42,7 @@ class ListTier(Tier):
                 window.fill(holder, start)
         node.used = next(self._clock)
         needs_state = self.shape.has_state and node.state is None
-        self.mark(node, starts, [f"state {node.end}"] if needs_state else None)
+        self.make_point(node, starts, [f"state {node.end}"] if needs_state else None)
         check_integrity(self)
         return node
 

@@ -98,13 +98,13 @@ def check_hints(contents):
             assert (books.nodes, books.tokens) == (Counter(books.priorities.values()), lengths)
         if retention is None:
             continue
-        held, needed = retention.held[tier], retained(tier)
-        assert all(point in nodes and point.resumable for point in held.holds)
+        held, needed = retention.tiers[tier], retained(tier)
+        assert all(point in nodes and point.resumable for point in held.retains)
         protected = {point for hold in held.protected for point in held.points[hold]}
         assert protected == {n for n in nodes if tier.protections.amount(n, Protection.RETAINED)}
         charged = [
-            sum(pool) for pool in zip([0] * len(needed), *held.holdings.slots.values(), strict=True)
+            sum(pool) for pool in zip([0] * len(needed), *held.sizes.slots.values(), strict=True)
         ]
         assert charged[FULL] == held.tokens == needed[FULL]
         assert all(a >= b for a, b in zip(charged[STATE:], needed[STATE:], strict=True))
-        assert all(r.total <= n for r, n in zip(held.holdings.rankings, held.limits, strict=True))
+        assert all(r.total <= n for r, n in zip(held.sizes.rankings, held.limits, strict=True))

@@ -150,7 +150,7 @@ class Reference:
 
     def _sent_duplicates(self, active):
         """The FULL slots, and the number of window slots, held for transfers that still run."""
-        held = self.cache.contents.reclaimer.held
+        held = self.cache.contents.reclaimer.in_transit
         duplicates = [each for request in active for each in held.get(request.req, ())]
         windows = sum(len(slots) for each in duplicates for slots in each.windows.values())
         return [each.kv for each in duplicates], windows
@@ -235,7 +235,7 @@ class Reference:
         tier, clocks = self.cache.contents.device, self._clocks
         if tier is not self._watched:  # a point that is stored anew, or loaded, has another past
             self._watched = tier
-            tier.on_drop.append(lambda point, _: self._clocks.pop(point, None))
+            tier.on_drop.append(lambda _, point, __: self._clocks.pop(point, None))
             tier.observe(observer := TierObserver())
             observer.copied = lambda _, point, __: self._clocks.pop(point, None)
         self._clocks = {node: node.used for node in device.nodes if node.resumable}

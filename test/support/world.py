@@ -170,7 +170,7 @@ class World:
         if self._sends:
             self._sends.check()
             self.seen["sends"] += bool(self._sends.in_flight)
-            self.seen["holds"] += bool(self.engine.cache.contents.reclaimer.held)
+            self.seen["holds"] += bool(self.engine.cache.contents.reclaimer.in_transit)
         if self.reference:
             self.reference.check()
             check_hints(self.engine.cache.contents)

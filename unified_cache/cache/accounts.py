@@ -11,7 +11,7 @@ from unified_cache.engine.pools import Pools
 
 
 class Accounts:
-    def __init__(self, tiers: list[Tier], pools: Pools, reclaimer: Reclaimer) -> None:
+    def __init__(self, *, tiers: list[Tier], pools: Pools, reclaimer: Reclaimer) -> None:
         """The device's tier comes first."""
         self.evictable = tiers[0].evictable
         self._tiers = tiers
@@ -20,7 +20,7 @@ class Accounts:
         self._reclaimer = reclaimer
 
     def protected(self, pool: int) -> int:
-        return self._device.components[pool].locked + self._reclaimer.held_sizes.get(pool, 0)
+        return self._device.components[pool].locked + self._reclaimer.in_transit_sizes.get(pool, 0)
 
     def total(self) -> tuple[int, int]:
         """FULL tokens, and the slots of all other pools."""
@@ -29,8 +29,10 @@ class Accounts:
 
     def kv_slots(self) -> Tensor:
         cached = [node.kv for node in self._device.tree.nodes()]
-        held = [each.kv for duplicates in self._reclaimer.held.values() for each in duplicates]
-        return torch.cat([self._pools.no_slots, *cached, *self._device.freed, *held])
+        sent = [
+            each.kv for duplicates in self._reclaimer.in_transit.values() for each in duplicates
+        ]
+        return torch.cat([self._pools.no_slots, *cached, *self._device.freed, *sent])
 
     def state_slots(self) -> Tensor:
         cached = [node.state for node in self._device.tree.nodes() if node.state is not None]

@@ -1,29 +1,29 @@
-"""A request's way in: its match is reserved while it waits, and counts as a use once it runs."""
+"""A request's way in: find where it can resume, reserve that while it waits, and bring it there.
 
-from dataclasses import dataclass
-from functools import partial
+SGLang matches a waiting request again in every round, and may turn it down each time. So a match
+only reserves the resume point. It counts as a use once the request has its slots.
+"""
 
 from torch import Tensor
 
+from unified_cache.cache.checkpoint import Planner
 from unified_cache.cache.hints import Hints
 from unified_cache.cache.reclaim import Reclaimer
-from unified_cache.cache.states import Snapshots
+from unified_cache.cache.setup import Setup
+from unified_cache.cache.states import RequestStates
 from unified_cache.core.eviction.priorities import Priorities
 from unified_cache.core.eviction.tenants import TenantCap
 from unified_cache.core.eviction.waiting import Waiting
-from unified_cache.core.history.attempt import Attempt, Margin
-from unified_cache.core.history.misses import Misses
+from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.history.usage import Usage
-from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Node, previous_point
 from unified_cache.core.tree.slots import Untracked
 from unified_cache.core.tree.tier import Match, Tier
-from unified_cache.engine.pools import Pools, concatenate
-from unified_cache.engine.request import Hint, Req, Row, attempt_of, record_of
+from unified_cache.engine.pools import concatenate
+from unified_cache.engine.request import Hint, Req, Row, attempt_of, notes_of
 from unified_cache.engine.role import Role
 from unified_cache.host.tier import HostHit, HostTier
-from unified_cache.metrics.monitor import Monitor
 from unified_cache.storage.tier import StorageTier
 
 Handle = Node | Match
@@ -43,13 +43,13 @@ class Hit(Untracked):
 
 
 class Matcher:
-    def __init__(
-        self, device: Tier, host: HostTier | None, state_grid: int, no_slots: Tensor
-    ) -> None:
-        self._device = device
-        self._host = host
-        self._state_grid = state_grid
-        self._no_slots = no_slots
+    """Finds where a prompt can resume, and changes nothing."""
+
+    def __init__(self, *, device: Tier, host: HostTier | None, setup: Setup) -> None:
+        self.device = device
+        self.host = host
+        self._state_grid = setup.state_grid
+        self._no_slots = setup.pools.no_slots
 
     def probe(self, key: Key) -> Hit:
         """For a caller that brings no request."""
@@ -63,16 +63,16 @@ class Matcher:
         return Hit(handle, depth, on_host, kv_depth, self.on_state_grid(kv_depth))
 
     def on_device(self, key: Key) -> Match:
-        match = self._device.match(key)
-        if self._host is None or not self._device.shape.has_state:
+        match = self.device.match(key)
+        if self.host is None or not self.device.shape.has_state:
             return match
         node = match.node
-        while node in self._host.loading:  # its state cannot be copied yet
+        while node in self.host.loading:  # its state cannot be copied yet
             node = previous_point(node)
         return Match(node, node.end, match.kv_depth)
 
     def on_host(self, key: Key) -> Match | None:
-        return None if self._host is None else self._host.tier.match(key)
+        return None if self.host is None else self.host.tier.match(key)
 
     def on_state_grid(self, depth: int) -> int:
         """The last position at which the scheduler can track a state. 0 if the model has none."""
@@ -81,58 +81,31 @@ class Matcher:
     def slots(self, handle: Handle, length: int | None = None) -> Tensor:
         """The FULL slots down to a handle, or the first `length` of them."""
         node, depth = handle[:2] if isinstance(handle, Match) else (handle, handle.end)
-        path = concatenate(self._device.tree.pieces(node) or [self._no_slots])
+        path = concatenate(self.device.tree.pieces(node) or [self._no_slots])
         length = depth if length is None else length
         return path if length == node.end else path[:length]
 
 
-# Keeps a prompt's resume point clear of the tokens that the next request may not repeat.
-#
-# A chat template ends a prompt with tokens that open the reply, and often renders them differently
-# in the next turn. A request for the same prompt must compute the last token again.
-
-_TOKENS = 16
-
-
-class Margins:
-    def __init__(self, pools: Pools, policy: Policy, state_grid: int) -> None:
-        self._pools = pools
-        self._policy = policy
-        self._step = state_grid or pools.page
-
-    def place(self, req: Req, attempt: Attempt, start: int) -> None:
-        """The request's prefill goes on from `start`, from where the grid of states is counted."""
-        prompt, step = len(req.origin_input_ids) - self._pools.bigram, self._step
-        early = prompt - _TOKENS - (prompt - _TOKENS - start) % step
-        late = prompt - (prompt - start) % step
-        if start < early < late and not req.output_ids:
-            attempt.margin = Margin(early, late, self._policy.wants_margin())
-        elif attempt.margin is not None and attempt.margin.early > start:
-            attempt.margin = None
-
-
-@dataclass(eq=False)
 class Restorer:
-    _device: Tier
-    _host: HostTier | None
-    _pools: Pools
-    _snapshots: Snapshots
-    _reclaimer: Reclaimer
-    _role: Role
+    """Brings a hit to its request: a copy of the state, or the whole resume point from the host."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, *, reclaimer: Reclaimer, states: RequestStates, role: Role) -> None:
+        self._device = reclaimer.device
+        self._host = reclaimer.host
+        self._reclaimer = reclaimer
+        self._states = states
         # On a decode server, the request's slot is receiving the state after the whole prompt.
-        self._loads_state = self._pools.has_state and self._role is not Role.DECODE
+        self._loads_state = self._device.shape.has_state and role is not Role.DECODE
 
     def stage_state(self, kv: Row, point: Node, has_slot_coming: bool) -> Node:
         """Have the next forward pass copy the point's state. With no slot to copy it to, the match
         is a miss, and this returns the root.
         """
         if point.end and not (kv.holds_mamba or has_slot_coming):
-            slot = self._snapshots.unused_slot()
+            slot = self._states.unused_slot()
             if slot is None:
                 lock = self._device.lock(point)
-                slot = self._snapshots.new_slot()
+                slot = self._states.new_slot()
                 self._device.unlock(lock)
             if slot is None:
                 point = self._device.tree.root
@@ -157,9 +130,10 @@ class Restorer:
         device_lock, host_lock = self._device.lock(anchor), host.tier.lock(source)
         point = working = fresh = None
         if self._loads_state:
-            fresh = None if kv.holds_mamba else self._snapshots.new_slot()
+            fresh = None if kv.holds_mamba else self._states.new_slot()
             working = kv.mamba_pool_idx.unsqueeze(0) if kv.holds_mamba else fresh
         if working is not None or not self._loads_state:
+            self._reclaimer.free_all()  # the load may give a waiting window's FULL slots another
             point = host.load(source, anchor, working)
         self._device.unlock(device_lock)
         host.tier.unlock(host_lock)
@@ -173,27 +147,31 @@ class Restorer:
         return point
 
 
-@dataclass(eq=False)
 class Admission:
-    _device: Tier
-    _host: HostTier | None
-    _pools: Pools
-    _matcher: Matcher
-    _restorer: Restorer
-    _usage: Usage
-    _policy: Policy
-    _margins: Margins | None
-    _misses: Misses
-    _monitor: Monitor
-    _priorities: Priorities
-    _counts_priority: bool
-    _hints: Hints
-    _caps: list[TenantCap]
-    _one_state_within: float
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        matcher: Matcher,
+        restorer: Restorer,
+        planner: Planner,
+        usage: Usage,
+        priorities: Priorities,
+        hints: Hints,
+        setup: Setup,
+    ) -> None:
         self.storage: StorageTier | None = None
+        self._matcher = matcher
+        self._restorer = restorer
+        self._planner = planner
+        self._usage = usage
+        self._priorities = priorities
+        self._hints = hints
+        self._setup = setup
+        self._pools = setup.pools
+        self._device, self._host = matcher.device, matcher.host
         self._waiting = Waiting(self._device)
+        tiers = [self._device] if self._host is None else [self._device, self._host.tier]
+        self._caps = [tier.tenants for tier in tiers if isinstance(tier.tenants, TenantCap)]
 
     def protect(self, match: Match) -> Node:
         """A queued request would resume there, so make it a resume point that goes last."""
@@ -229,9 +207,7 @@ class Admission:
             # The scheduler must know now where to track; other forks can wait for admission.
             self._usage.look_up(attempt, key, point, depth)
             state_fork = self._choose_state_fork(req, attempt)
-            if self._margins is not None:
-                attempt.margin = None
-                self._margins.place(req, attempt, depth)
+            self._planner.place_margin(req, attempt, depth)
             if state_fork <= depth:
                 state_fork = attempt.kept_margin
         else:
@@ -239,40 +215,37 @@ class Admission:
         return Hit(point, point.end, on_host, kv_depth, state_fork)
 
     def _choose_state_fork(self, req: Req, attempt: Attempt) -> int:
-        """Where to track a state for other requests, or 0."""
+        """Where to track a state for other requests, or 0.
+
+        On some releases a fork near the prompt's end gets a state only in place of that end.
+        """
         fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
         attempt.passed_fork = attempt.passed_end = 0
-        if fork > attempt.hit and attempt.length - fork < self._one_state_within:
+        if fork > attempt.hit and attempt.length - fork < self._setup.traits.one_state_within:
             hint = self._hint_of(req)
             will_return = hint is not None and hint.lifetime and end > fork
             is_wanted = attempt.is_third_at(fork) or not will_return
-            if not (is_wanted and self._policy.prefers_fork(attempt, fork)):
+            if not (is_wanted and self._usage.policy.placement.prefers_fork(attempt, fork)):
                 fork, attempt.passed_fork = 0, fork
             elif end > fork:
                 attempt.passed_end = end
         return fork
 
     def _hint_of(self, req: Req) -> Hint | None:
-        record = record_of(req)
-        if req.kv_hints is not None and not record.has_read_hint:
-            record.hint, record.has_read_hint = self._hints.read(req.kv_hints), True
-        return record.hint
+        notes = notes_of(req)
+        if req.kv_hints is not None and not notes.has_read_hint:
+            notes.hint, notes.has_read_hint = self._hints.read(req.kv_hints), True
+        return notes.hint
 
     def allocated(self, req: Req) -> None:
         """A chunk has its slots: the first sure sign that a match is really used."""
-        record = record_of(req)
+        notes = notes_of(req)
         if req.kv_hints is not None:
             self._hint_of(req)
         # A streaming session's turn resumes from the session, whatever the tree has.
         attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
-        if record.misses is None:  # a request counts at its first admission only
-            record.misses = ()
-            if self._monitor.counts_request(req):
-                prompt = len(req.origin_input_ids)
-                hit = req.prefix_len if req.prefix_len < prompt else prompt
-                key_of = partial(self._pools.request_key, req)
-                record.misses = self._misses.explain(attempt, prompt, hit, key_of)
-                self._monitor.admitted(req, record, hit, attempt.seen, key_of)
+        if notes.misses is None:  # a request counts at its first admission only
+            self._setup.monitor.admitted(req, notes, attempt)
 
     def admit(self, req: Req) -> Attempt:
         """Record that the request resumes from its last node, unless that has been done."""
@@ -287,18 +260,18 @@ class Admission:
             self._waiting.admitted(attempt.awaited or point)
             if not point.resumable:  # a lock that kept only the KV: nothing is restored from there
                 point = self._device.tree.root
-            if self._margins is not None and not pools.has_state:
-                self._margins.place(req, attempt, point.end)
-            if attempt.priority and not self._counts_priority:
+            if not pools.has_state:
+                self._planner.place_margin(req, attempt, point.end)
+            if attempt.priority and not self._setup.counts_priority:
                 attempt.priority = 0
-                self._monitor.ignored_priority()
+                self._setup.monitor.ignored_priority()
             self._priorities.admitting(attempt)
             self._usage.admit(attempt, key, point)
             self._priorities.admitted(attempt)
             if self._host is not None:
-                self._host.restored(attempt, point)
+                self._host.keep(point)
             for cap in self._caps:
                 cap.admitted(pools.tenant(key.namespace))
             if req.kv_hints is not None or self._hints.retention is not None:
-                self._hints.admitted(record_of(req).hint, attempt, key, point)
+                self._hints.admitted(notes_of(req).hint, attempt, key, point)
         return attempt

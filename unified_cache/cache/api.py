@@ -34,14 +34,14 @@ from sglang.srt.session.streaming_session import StreamingSession
 from torch import Tensor
 
 from unified_cache.cache.admit import Handle, Hit
-from unified_cache.cache.contents import Contents, Setup, Traits
+from unified_cache.cache.contents import Contents
+from unified_cache.cache.setup import Setup, Traits
 from unified_cache.core.tree.node import Node
 from unified_cache.core.tree.slots import FULL, STATE
 from unified_cache.core.tree.tier import Lock, Match
-from unified_cache.engine import ranks as clock
 from unified_cache.engine.flags import choose_policy, counts_priority
 from unified_cache.engine.pools import Pools
-from unified_cache.engine.ranks import Ranks
+from unified_cache.engine.ranks import Ranks, SharedClock
 from unified_cache.engine.request import Req, RequestLock, Row
 from unified_cache.engine.role import Role, current_role
 from unified_cache.host.pools import HostPools, build_host_pools, describe_components
@@ -49,7 +49,7 @@ from unified_cache.host.retraction import Retraction
 from unified_cache.host.tier import HostHit
 from unified_cache.metrics.monitor import Monitor
 from unified_cache.metrics.storage import StorageMetrics
-from unified_cache.settings import read_tenancy
+from unified_cache.settings import read_variables
 from unified_cache.storage.store import Attachment
 
 C = TypeVar("C", bound="Cache")
@@ -67,6 +67,15 @@ def then_free(call: Callable[Concatenate[C, P], R]) -> Callable[Concatenate[C, P
         return result
 
     return call_and_free
+
+
+def _finished_turn_of(req: Req) -> str | None:
+    """The id of the session in which the request has finished a turn, if it has."""
+    if not req.finished() or req.finished_reason.to_json()["type"] == "abort":
+        return None
+    if req.session_id is None and req.session is not None:
+        return req.session.session_id
+    return req.session_id
 
 
 class Receipt(NamedTuple):
@@ -107,17 +116,17 @@ class Cache(BasePrefixCache):
             lora_names=params.kv_event_lora_names,
         )
         # A bad setting must not leave a recording behind.
-        new_policy, tenancy = choose_policy(params), read_tenancy()
+        new_policy, variables = choose_policy(params), read_variables()
         self.pools = pools
-        self.monitor = Monitor(params, pools, tenancy)
+        self.monitor = Monitor(params, pools, variables)
         self._setup = Setup(
             pools=pools,
             traits=traits,
             new_policy=new_policy,
             monitor=self.monitor,
-            tenancy=tenancy,
-            counts_priority=counts_priority(tenancy, params.eviction_policy),
-            clock=clock.SharedClock(Ranks(params, clock.LAG, traits.isend, clock.TAG)),
+            variables=variables,
+            counts_priority=counts_priority(params.eviction_policy),
+            clock=SharedClock(params, traits.isend),
             sessions=self.session,
             kv_events=self.kv_events,
             state_grid=mamba_checkpoint_grid(self.page_size) if pools.has_state else 0,
@@ -178,8 +187,8 @@ class Cache(BasePrefixCache):
     # Match
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
-        if self.session.slots and (held := self.session.try_match_prefix(params)) is not None:
-            return held
+        if self.session.slots and (turn := self.session.try_match_prefix(params)) is not None:
+            return turn
         self._follow_role()
         contents, key = self.contents, self.pools.key(params.key)
         if params.req is None:
@@ -281,8 +290,8 @@ class Cache(BasePrefixCache):
                 contents.checkpoints.take(req, attempt, up_to)
         else:
             contents.checkpoints.take(req, attempt, up_to)
-        if self.enable_session_radix_cache:
-            contents.radix_sessions.checkpointed(req)
+        if self.enable_session_radix_cache and (session_id := _finished_turn_of(req)) is not None:
+            contents.radix_sessions.advance(session_id, req.session_generation, req.last_node)
 
     @then_free
     def advance_unpublished_req(self, req: Req) -> None:
@@ -291,7 +300,7 @@ class Cache(BasePrefixCache):
     @then_free
     def insert(self, params: InsertParams) -> InsertResult:
         self._follow_role()
-        return self.contents.store.insert(self.pools.key(params.key), params)
+        return self.contents.inserter.insert(self.pools.key(params.key), params)
 
     # Decode
 
@@ -306,11 +315,11 @@ class Cache(BasePrefixCache):
     def release_swa_prefix_lock(self, req: Req) -> None:
         self.contents.windows.unpin_decoded(req)
 
-    # Release
+    # Finish
 
     @then_free
     def claim_kv_row(self, req: Req) -> bool:
-        return self.contents.release.begin(req)
+        return self.contents.finish.begin(req)
 
     @then_free
     def free_kv_row(self, /, kv: Row, ranges: list[tuple[int, int]], **_: object) -> None:
@@ -318,7 +327,7 @@ class Cache(BasePrefixCache):
 
     @then_free
     def on_release(self, req: Req, *, checkpointed: bool) -> None:
-        self.contents.release.end(req, checkpointed)
+        self.contents.finish.end(req, checkpointed)
 
     # Sessions
 

@@ -1,35 +1,33 @@
-"""A running or finished request's checkpoint: ask where, store there, and move the request on.
+"""A request's checkpoints, after each chunk of its prefill and when it finishes.
 
-The work is in proportion to what is new since the request's last checkpoint.
+`Planner` decides where they go, `Inserter` hands the request's slots to the tree, and `Checkpoints`
+runs the two. The work is in proportion to what is new since the request's last checkpoint.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import torch
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, InsertResult, TreeLock
 from torch import Tensor
 
-from unified_cache.cache.admit import Margins
 from unified_cache.cache.decode import RequestWindows
 from unified_cache.cache.evict import Evictor
 from unified_cache.cache.hints import Hints
 from unified_cache.cache.reclaim import Duplicates, Reclaimer
-from unified_cache.cache.states import Snapshot, Snapshots
-from unified_cache.core.counters import Counters
+from unified_cache.cache.setup import Setup
+from unified_cache.cache.states import RequestStates, TrackedState
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.history.usage import Usage
-from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Kind, Node
 from unified_cache.core.tree.slots import WINDOW, Untracked
-from unified_cache.core.tree.tier import Lock, Tier
+from unified_cache.core.tree.tier import Lock
 from unified_cache.core.tree.tree import undo_shortcut
-from unified_cache.engine.pools import Pools, concatenate, own_copy
+from unified_cache.engine.pools import concatenate, own_copy
 from unified_cache.engine.request import Req
 from unified_cache.engine.role import Role
-from unified_cache.host.tier import HostTier
 
 
 class Checkpoint(Untracked):
@@ -37,33 +35,64 @@ class Checkpoint(Untracked):
     kind: Kind | None
     """None hands over the KV without making a resume point."""
     window_starts: list[int]
-    snapshot: Snapshot | None = None
+    state: TrackedState | None = None
     """The state to take from the request, unless the tree has one there."""
 
 
-@dataclass(eq=False)
-class Placement:
-    _device: Tier
-    _pools: Pools
-    _windows: RequestWindows
-    _snapshots: Snapshots
-    _usage: Usage
-    _policy: Policy
-    _counters: Counters
-    _role: Role
-    _tracking_grid: int
-    """A shorter chunk tracks no state. 0 where none is tracked."""
+class Planner:
+    """Works out which checkpoints are possible, and asks the policy which it wants.
+
+    With states, only the position at which the scheduler has tracked one is possible. Without, a
+    request leaves one at a fork, at its prompt's end, and at the end of its chunk or output.
+    """
+
+    def __init__(
+        self,
+        *,
+        windows: RequestWindows,
+        states: RequestStates,
+        usage: Usage,
+        setup: Setup,
+        role: Role,
+    ) -> None:
+        self.role = role
+        self._windows = windows
+        self._states = states
+        self._usage = usage
+        self._device = windows.device
+        self._pools = setup.pools
+        self._counters = setup.monitor.counters
+        self._placement = usage.policy.placement
+        # A chunk that is shorter than this tracks no state.
+        self._tracking_grid = setup.state_grid if setup.tracks_states else 0
+        shape = self._device.shape
+        can_choose = setup.tracks_states if shape.has_state else not shape.resumes_anywhere
+        has_margins = can_choose and not usage.policy.keeps_to_stock
+        self._margin_step = setup.checkpoint_step if has_margins else 0
+
+    def place_margin(self, req: Req, attempt: Attempt, start: int) -> None:
+        """Let the policy move the prompt's point back from its end. The prefill is at `start`."""
+        if self._margin_step:
+            prompt = 0 if req.output_ids else len(req.origin_input_ids) - self._pools.bigram
+            self._placement.place_margin(attempt, prompt, start, self._margin_step)
+
+    def track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
+        """The scheduler tracks one position for us at a time, and a fork comes first."""
+        tracked = req.mamba_branching_seqlen or 0
+        if self._margin_step and (tracked <= start or tracked == attempt.kept_margin):
+            self.place_margin(req, attempt, start)
+            req.mamba_branching_seqlen = attempt.kept_margin or None
 
     def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterable[Checkpoint]:
-        """Shallowest first. Store each before asking for the next, which builds on it."""
-        if self._role is Role.UNCACHED_DECODE:
+        """Shallowest first. Insert each before asking for the next, which builds on it."""
+        if self.role is Role.UNCACHED_DECODE:
             return ()
         if self._pools.has_state:
-            checkpoint = self._at_snapshot(req, attempt, key, finished)
+            checkpoint = self._at_state(req, attempt, key, finished)
             points: Iterable[Checkpoint] = () if checkpoint is None else (checkpoint,)
         else:
             points = self._anywhere(req, attempt, key, finished)
-        if self._role is Role.PREFILL and not finished:
+        if self.role is Role.PREFILL and not finished:
             return chain(points, self._before_sending(req, key))
         return points
 
@@ -75,14 +104,11 @@ class Placement:
             if (starts := self._window_starts(req, end, earliest)) is not None:
                 yield Checkpoint(end, None, starts)
 
-    def _at_snapshot(
-        self, req: Req, attempt: Attempt, key: Key, finished: bool
-    ) -> Checkpoint | None:
-        """With states, only the position that the scheduler has tracked is possible."""
-        snapshot = self._snapshots.latest(req, key.length, finished)
-        if snapshot is None or snapshot.depth <= req.kv.cache_protected_len:
+    def _at_state(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Checkpoint | None:
+        state = self._states.latest(req, key.length, finished)
+        if state is None or state.depth <= req.kv.cache_protected_len:
             return None
-        depth, prompt = snapshot.depth, len(req.origin_input_ids)
+        depth, prompt = state.depth, len(req.origin_input_ids)
         if depth == attempt.kept_margin and depth > attempt.fork:
             kind = Kind.PROMPT_END
         elif depth == req.mamba_branching_seqlen:
@@ -99,7 +125,7 @@ class Placement:
             return None
         node, shared = self._device.tree.descend(req.last_node, key, depth)
         has_point = node.resumable and node.end == shared == depth
-        return Checkpoint(depth, kind, starts, None if has_point else snapshot)
+        return Checkpoint(depth, kind, starts, None if has_point else state)
 
     def _anywhere(
         self, req: Req, attempt: Attempt, key: Key, finished: bool
@@ -138,7 +164,7 @@ class Placement:
             if self._device.shape.needs_windows:
                 own, wanted = self._pools.window_start(req.kv, number), window.start_for(earliest)
                 if not self._windows.frees_early or (
-                    keep_all and not self._policy.is_short(WINDOW + number)
+                    keep_all and not self._placement.is_short(WINDOW + number)
                 ):
                     wanted = min(wanted, own)
                 if own == req.kv.cache_protected_len:
@@ -151,110 +177,58 @@ class Placement:
         return starts
 
 
-# Moves the slots of a row into the tree, and returns those that the tree had already.
-#
-#     0            anchor          shared            end
-#     | the tree's | both have it  | only the request | the request's, still
-#                    its copy is     the tree adopts
-#                    a duplicate     these slots
-#
-# The tree adopts window slots too wherever it has none, the middle part included.
+class Inserter:
+    """The one way into the device's tree. It moves a row's slots there, and gives up duplicates.
 
+        0            anchor          shared            end
+        | the tree's | both have it  | only the request | the request's, still
+                       its copy is     the tree adopts
+                       a duplicate     these slots
 
-class Adoption:
-    def __init__(self, tier: Tier, move_window: Callable[[int, Tensor, Tensor], None]) -> None:
-        self._tier = tier
-        self._move_window = move_window
+    The tree adopts window slots too wherever it has none, the middle part included.
+    """
 
-    def adopt(
-        self, anchor: Node, key: Key, end: int, row: Tensor, window_starts: Sequence[int]
-    ) -> tuple[Node, Duplicates | None]:
-        """Return the node at `end`. The row has window slots from `window_starts` on."""
-        tree = self._tier.tree
-        node = tree.cut(*tree.descend(anchor, key, end))
-        shared, duplicates = node.end, None
-        if shared > anchor.end:
-            duplicates = self._share(anchor.end, node, row, window_starts)
-        if shared < end:
-            node = tree.append(node, key, end, own_copy(row[shared:end]))
-            for number, start in enumerate(window_starts):
-                if start < end:
-                    self._tier.windows[number].fill(node, max(start, shared))
-        return node, duplicates
-
-    def _share(
-        self, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
-    ) -> Duplicates:
-        """Point the row at the tree's slots, from `start` to the node's end."""
-        tier = self._tier
-        kv, windows = own_copy(row[start : node.end]), {}
-        for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
-            covered, doubled = node.end, []
-            for holder, low, high in window.gaps(node, first):
-                if high < covered:
-                    doubled.append(kv[high - start : covered - start])
-                covered = low
-                self._fill_gap(number, holder, low, kv[low - start : high - start])
-            if first < covered:
-                doubled.append(kv[first - start : covered - start])
-            if doubled:
-                windows[number] = concatenate(doubled)
-        row[start : node.end] = concatenate(tier.tree.pieces(node, start))
-        return Duplicates(start, kv, windows)
-
-    def _fill_gap(self, window: int, holder: Node, start: int, ours: Tensor) -> None:
-        """Give a node the window slots of `ours`, which then names FULL slots without any."""
-        undo_shortcut(holder)
-        head = start - holder.start
-        tail = head + ours.numel()
-        theirs = holder.kv[head:tail]
-        if holder.locks or len(self._tier.windows) > 1:
-            self._move_window(window, ours, theirs)
-        else:
-            # Trading FULL slots leaves the mapping that a running forward pass may be reading.
-            holder.kv = torch.cat([holder.kv[:head], ours, holder.kv[tail:]])
-            ours.copy_(theirs)
-        self._tier.windows[window].fill(holder, start)
-
-
-class Store:
     def __init__(
-        self, device: Tier, usage: Usage, reclaimer: Reclaimer, locks_states: bool
+        self, *, reclaimer: Reclaimer, windows: RequestWindows, states: RequestStates, usage: Usage
     ) -> None:
-        self._device = device
-        self._usage = usage
+        self.device, self.host = reclaimer.device, reclaimer.host
+        self.usage = usage
         self._reclaimer = reclaimer
-        self._locks_states = locks_states
-        self._adoption = Adoption(device, reclaimer.move_window)
+        self._pools = reclaimer.pools
+        self._windows = windows
+        self._states = states
+        skips_lock = envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
+        self._locks_states = windows.locks_snapshots and not skips_lock
 
-    def put(
-        self,
-        checkpoint: Checkpoint,
-        attempt: Attempt,
-        key: Key,
-        anchor: Node,
-        row: Tensor,
-        own_window_starts: Sequence[int],
-        state: Tensor | None,
-        req: Req | None = None,
-    ) -> Lock:
-        """The tree takes the row from `anchor` on, and the state. Return a lock on the new end."""
-        device, depth, kind = self._device, checkpoint.depth, checkpoint.kind
-        node, duplicates = self._adoption.adopt(anchor, key, depth, row, own_window_starts)
-        if duplicates is not None:
-            self._reclaimer.give_up_duplicates(duplicates, req)
-        if kind is None:
-            return device.lock(node, False, checkpoint.window_starts)
-        self._usage.checkpoint(attempt, key, node, kind)
-        if state is not None:
-            device.states.put(node, state)
-        lock = device.lock(node, self._locks_states)  # first, so that the point is not queued
-        device.mark(node, checkpoint.window_starts)
-        return lock
+    def hand_over(
+        self, req: Req, attempt: Attempt, key: Key, checkpoint: Checkpoint, finished: bool
+    ) -> Node | None:
+        """Take a checkpoint, and move the request's lock there. None if no state slot is free."""
+        kv, state = req.kv, None
+        if checkpoint.state is not None:
+            self.unlock_state(req)  # so that the old state can be evicted to make room
+            if (state := self._states.take(req, checkpoint.state, finished)) is None:
+                return None
+        starts = []
+        for number, start in enumerate(checkpoint.window_starts):
+            starts.append(self._windows.retire(kv, number, start))
+        row = self._pools.row(kv)
+        lock = self._put(checkpoint, attempt, key, req.last_node, row, starts, state, req)
+
+        before, req.lock, req.last_node = req.lock, TreeLock(lock.node, lock), lock.node
+        self._pools.protect(kv, checkpoint.depth)
+        if before is not None:
+            self.device.unlock(before.receipt)
+        return lock.node
+
+    def unlock_state(self, req: Req) -> None:
+        """By its first checkpoint, a request's copy of the state has been issued."""
+        if req.lock is not None:
+            self.device.unlock_state(req.lock.receipt)
 
     def insert(self, key: Key, params: InsertParams) -> InsertResult:
-        """Store a prefix that no request holds. The cache owns the given slots afterwards."""
-        device, tree = self._device, self._device.tree
+        """Cache a prefix that belongs to no request. The cache owns the given slots afterwards."""
+        device, tree = self.device, self.device.tree
         end = key.length - key.length % device.shape.page
         if device.shape.has_state and (params.mamba_value is None or end != key.length):
             raise ValueError("insert needs the mamba state at the end of a key of whole pages.")
@@ -273,100 +247,155 @@ class Store:
                 self._reclaimer.give_up_window(number, row[anchor.end : start])
         checkpoint = Checkpoint(end, Kind.PROMPT_END, starts)
         state = None if had_state else params.mamba_value
-        lock = self.put(checkpoint, Attempt(params.priority), key, anchor, row, own_starts, state)
+        lock = self._put(checkpoint, Attempt(params.priority), key, anchor, row, own_starts, state)
         device.unlock(lock)
         return InsertResult(prefix_len=shared, last_device_node=lock.node, mamba_exist=had_state)
 
+    def _put(
+        self,
+        checkpoint: Checkpoint,
+        attempt: Attempt,
+        key: Key,
+        anchor: Node,
+        row: Tensor,
+        own_window_starts: Sequence[int],
+        state: Tensor | None,
+        req: Req | None = None,
+    ) -> Lock:
+        """The tree takes the row from `anchor` on, and the state. Return a lock on the new end."""
+        device, depth, kind = self.device, checkpoint.depth, checkpoint.kind
+        node, duplicates = self._adopt(anchor, key, depth, row, own_window_starts)
+        if duplicates is not None:
+            self._reclaimer.give_up_duplicates(duplicates, req)
+        if kind is None:
+            return device.lock(node, False, checkpoint.window_starts)
+        self.usage.checkpoint(attempt, key, node, kind)
+        if state is not None:
+            device.states.put(node, state)
+        lock = device.lock(node, self._locks_states)  # first, so that the point is not queued
+        device.make_point(node, checkpoint.window_starts)
+        return lock
 
-@dataclass(eq=False)
+    def _adopt(
+        self, anchor: Node, key: Key, end: int, row: Tensor, window_starts: Sequence[int]
+    ) -> tuple[Node, Duplicates | None]:
+        """Return the node at `end`, and the duplicates. The row has window slots from
+        `window_starts` on.
+        """
+        tree = self.device.tree
+        node = tree.cut(*tree.descend(anchor, key, end))
+        shared, duplicates = node.end, None
+        if shared > anchor.end:
+            duplicates = self._share(anchor.end, node, row, window_starts)
+        if shared < end:
+            node = tree.append(node, key, end, own_copy(row[shared:end]))
+            for number, start in enumerate(window_starts):
+                if start < end:
+                    self.device.windows[number].fill(node, max(start, shared))
+        return node, duplicates
+
+    def _share(
+        self, start: int, node: Node, row: Tensor, window_starts: Sequence[int]
+    ) -> Duplicates:
+        """Point the row at the tree's slots, from `start` to the node's end."""
+        tier = self.device
+        kv, windows = own_copy(row[start : node.end]), {}
+        for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
+            covered, doubled = node.end, []
+            for owner, low, high in window.gaps(node, first):
+                if high < covered:
+                    doubled.append(kv[high - start : covered - start])
+                covered = low
+                self._fill_gap(number, owner, low, kv[low - start : high - start])
+            if first < covered:
+                doubled.append(kv[first - start : covered - start])
+            if doubled:
+                windows[number] = concatenate(doubled)
+        row[start : node.end] = concatenate(tier.tree.pieces(node, start))
+        return Duplicates(start, kv, windows)
+
+    def _fill_gap(self, window: int, owner: Node, start: int, ours: Tensor) -> None:
+        """Give a node the window slots of `ours`, which then names FULL slots without any."""
+        undo_shortcut(owner)
+        head = start - owner.start
+        tail = head + ours.numel()
+        theirs = owner.kv[head:tail]
+        if owner.locks or len(self.device.windows) > 1:
+            self._reclaimer.move_window(window, ours, theirs)
+        else:
+            # Trading FULL slots leaves the mapping that a running forward pass may be reading.
+            owner.kv = torch.cat([owner.kv[:head], ours, owner.kv[tail:]])
+            ours.copy_(theirs)
+        self.device.windows[window].fill(owner, start)
+
+
 class Checkpoints:
-    _device: Tier
-    _host: HostTier | None
-    _pools: Pools
-    _placement: Placement
-    _margins: Margins | None
-    _store: Store
-    _windows: RequestWindows
-    _snapshots: Snapshots
-    _evictor: Evictor
-    _hints: Hints
-    _policy: Policy
-    _counters: Counters
-    _role: Role
-
-    def __post_init__(self) -> None:
-        self._states_per_path = self._pools.states_per_path() if self._pools.has_state else -1
+    def __init__(
+        self,
+        *,
+        planner: Planner,
+        inserter: Inserter,
+        windows: RequestWindows,
+        evictor: Evictor,
+        hints: Hints,
+        setup: Setup,
+    ) -> None:
+        self._planner = planner
+        self._inserter = inserter
+        self._windows = windows
+        self._evictor = evictor
+        self._hints = hints
+        self._pools = pools = setup.pools
+        self._counters = setup.monitor.counters
+        self._states_per_path = pools.states_per_path() if pools.has_state else -1
 
     def take(self, req: Req, attempt: Attempt, up_to: int) -> None:
-        pools, finished = self._pools, req.finished()
+        """The request has computed its first `up_to` tokens."""
+        pools, inserter, finished = self._pools, self._inserter, req.finished()
         key = pools.request_key(req, pools.cacheable_length(req, up_to))
         if finished:
             attempt.generated = len(req.output_ids)
-        elif self._role is Role.DECODE:
+        elif self._planner.role is Role.DECODE:
             self._windows.retire_unwritten(req.kv)
+
         if req.last_node.end != req.kv.cache_protected_len:
             self._counters.no_room += 1  # its row does not continue from its lock
         else:
-            for checkpoint in self._placement.plan(req, attempt, key, finished):
-                self._hand_over(req, attempt, key, checkpoint, finished)
+            for checkpoint in self._planner.plan(req, attempt, key, finished):
+                if (node := inserter.hand_over(req, attempt, key, checkpoint, finished)) is None:
+                    self._counters.no_room += 1
+                elif checkpoint.kind is not None:
+                    self._after_point(attempt, node)
             self._clear_marks(req, key.length - key.length % pools.page)
             if finished:
                 prompt = len(req.origin_input_ids) - pools.bigram
-                self._policy.completed(attempt, req.last_node, prompt - prompt % pools.page)
+                inserter.usage.policy.completed(
+                    attempt, req.last_node, prompt - prompt % pools.page
+                )
         if not finished:
-            self._windows.retire_passed(req, key.length)
-            if (left := len(req.origin_input_ids) - up_to) > 0:
-                self._evictor.expect(left - (up_to - req.prefix_len))
-                if pools.has_state:
-                    self._track_margin(req, attempt, up_to)
-            if not self._policy.holds_snapshots:
-                self._unlock_state(req)
-                self._windows.unpin_passed(req)
-
-    def _hand_over(
-        self, req: Req, attempt: Attempt, key: Key, checkpoint: Checkpoint, finished: bool
-    ) -> None:
-        kv, state = req.kv, None
-        if checkpoint.snapshot is not None:
-            self._unlock_state(req)  # so that the old state may pay for the new one
-            state = self._snapshots.take(req, checkpoint.snapshot, finished)
-            if state is None:
-                self._counters.no_room += 1
-                return
-        starts = []
-        for number, start in enumerate(checkpoint.window_starts):
-            starts.append(self._windows.retire(kv, number, start))
-        row = self._pools.row(kv)
-        lock = self._store.put(checkpoint, attempt, key, req.last_node, row, starts, state, req)
-        before, req.lock, req.last_node = req.lock, TreeLock(lock.node, lock), lock.node
-        self._pools.protect(kv, checkpoint.depth)
-        if before is not None:
-            self._device.unlock(before.receipt)
-        if checkpoint.kind is not None:
-            self._after_point(attempt, lock.node)
+            self._go_on(req, attempt, key.length, up_to)
 
     def _after_point(self, attempt: Attempt, point: Node) -> None:
-        if self._host is not None:
-            self._host.stored(attempt, point)
+        if self._inserter.host is not None:
+            self._inserter.host.checkpointed(attempt, point)
         if self._hints.retention is not None:
-            self._hints.stored(attempt, point)
+            self._hints.checkpointed(attempt, point)
         if self._states_per_path > 0:
-            self._device.cap_path(point, self._states_per_path)
+            self._inserter.device.cap_path(point, self._states_per_path)
 
-    def _track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
-        """The scheduler tracks one position for us at a time, and a fork comes first."""
-        tracked = req.mamba_branching_seqlen or 0
-        if self._margins is not None and (tracked <= start or tracked == attempt.kept_margin):
-            self._margins.place(req, attempt, start)
-            req.mamba_branching_seqlen = attempt.kept_margin or None
-
-    def _unlock_state(self, req: Req) -> None:
-        """By its first checkpoint, a request's copy of the state has been issued."""
-        if req.lock is not None:
-            self._device.release_state(req.lock.receipt)
+    def _go_on(self, req: Req, attempt: Attempt, key_length: int, up_to: int) -> None:
+        """Prepare for the request's next chunk, or for decoding."""
+        self._windows.retire_passed(req, key_length)
+        if (left := len(req.origin_input_ids) - up_to) > 0:
+            self._evictor.expect(left - (up_to - req.prefix_len))
+            if self._pools.has_state:
+                self._planner.track_margin(req, attempt, up_to)
+        if not self._windows.locks_snapshots:
+            self._inserter.unlock_state(req)
+            self._windows.unpin_passed(req)
 
     def _clear_marks(self, req: Req, end: int) -> None:
-        """SGLang's notes of where a checkpoint was due."""
+        """Clear SGLang's notes of where a checkpoint was due."""
         if self._pools.has_state:
             req.kv.mamba_last_track_seqlen = req.kv.mamba_prev_track_seqlen = None
         elif req.swa_branching_seqlen is not None and req.swa_branching_seqlen <= end:

@@ -1,200 +1,186 @@
-"""All that a flush discards, wired together for one role. Each part is given those above it."""
+"""Builds all that a flush discards: the tiers, the history, the policy and a request's steps."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from sglang.srt.disaggregation.kv_events import StorageMedium
-from sglang.srt.environ import envs
-from sglang.srt.mem_cache.events import KVCacheEventRecorder
 from sglang.srt.runtime_context import get_schedule
-from torch import Stream, distributed
 
 from unified_cache.cache.accounts import Accounts
-from unified_cache.cache.admit import Admission, Margins, Matcher, Restorer
-from unified_cache.cache.checkpoint import Checkpoints, Placement, Store
+from unified_cache.cache.admit import Admission, Matcher, Restorer
+from unified_cache.cache.checkpoint import Checkpoints, Inserter, Planner
 from unified_cache.cache.decode import RequestWindows
 from unified_cache.cache.evict import Evictor
-from unified_cache.cache.finish import Release, StreamingTurns
+from unified_cache.cache.finish import Finish
 from unified_cache.cache.hints import Hints
 from unified_cache.cache.reclaim import Reclaimer
-from unified_cache.cache.states import Snapshots
+from unified_cache.cache.setup import Setup
+from unified_cache.cache.states import RequestStates
 from unified_cache.core.counters import Counters
 from unified_cache.core.eviction.priorities import Priorities
 from unified_cache.core.eviction.sessions import RadixSessions
 from unified_cache.core.eviction.tenants import TenantCap
 from unified_cache.core.history.history import History
 from unified_cache.core.history.misses import Misses
-from unified_cache.core.history.usage import Usage
-from unified_cache.core.policies.base import Policy
+from unified_cache.core.history.usage import Usage, note_eviction
 from unified_cache.core.tree.tier import Shape, Tier
-from unified_cache.engine.pools import Pools
-from unified_cache.engine.ranks import SharedClock
-from unified_cache.engine.request import Sessions
 from unified_cache.engine.role import Role
 from unified_cache.host.pools import HostPools
 from unified_cache.host.tier import HostTier
 from unified_cache.host.transfers import Transfers
 from unified_cache.metrics.kv_events import Events
-from unified_cache.metrics.monitor import Monitor
-from unified_cache.settings import Tenancy
 from unified_cache.storage.identity.weights import Provenance
-from unified_cache.storage.store import Store as AttachedStore
+from unified_cache.storage.store import Store
 from unified_cache.storage.tier import StorageTier
 
 
-@dataclass(frozen=True, kw_only=True)
-class Traits:
-    """How one release's scheduler behaves."""
-
-    one_state_within: float
-    """A fork's state takes the place of the prompt end's, if they are closer than this."""
-    sessions_resume_from_checkpoints: bool
-    """Whether a streaming session can resume from a state other than its working one."""
-    streams_to_fence: Callable[[], list[Stream]]
-    """Those that could write to an evicted slot, if they may wait for its write-back in place of
-    the scheduler."""
-    pipeline_lag: int
-    """How many rounds the next pipeline stage may run behind."""
-    isend: Callable[..., distributed.Work]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    pools: Pools
-    traits: Traits
-    new_policy: Callable[[], Policy]
-    monitor: Monitor
-    tenancy: Tenancy
-    counts_priority: bool
-    clock: SharedClock
-    sessions: Sessions
-    kv_events: KVCacheEventRecorder
-    state_grid: int
-    """The spacing of the positions at which a prefill can track a state, or 0."""
-    tracks_states: bool
-    """Whether requests copy their states aside as they go."""
-    replays_window: bool
-
-    # These take the route of SGLang's own allocations, which knows how its pools share memory.
-    make_room_for_state: Callable[[], None]
-    make_room_for_load: Callable[[int], bool]
-    """Evicts until that many FULL slots are free. False if they cannot be."""
-
-
 class Contents:
+    """Wired for one role. `api.Cache` passes each of SGLang's calls to one of these parts."""
+
     def __init__(self, setup: Setup, role: Role, host_pools: HostPools | None) -> None:
         self.role = role
         self.storage: StorageTier | None = None
+        self._setup = setup
+        self._host_pools = host_pools
         self._provenance = Provenance()
-        self._pools, self._host_pools = setup.pools, host_pools
-        self._tenant_share = setup.tenancy.tenant_share
-        pools, traits, monitor = setup.pools, setup.traits, setup.monitor
-        counters = monitor.counters
+        self._build_tiers()
+        self._build_steps()
+        self._connect_listeners()
 
-        # The trees, and what is known of their past.
-        needs_windows, slot_bytes = pools.needs_windows(role), pools.slot_bytes()
+    def _build_tiers(self) -> None:
+        setup, host_pools = self._setup, self._host_pools
+        pools, counters = setup.pools, setup.monitor.counters
+        needs_windows, slot_bytes = pools.needs_windows(self.role), pools.slot_bytes()
         shape = Shape(pools.page, pools.windows, pools.has_state, needs_windows, slot_bytes)
-        self.policy = policy = setup.new_policy()
-        rank = policy.rank_in_shared_memory if slot_bytes else policy.rank
-        self.device = device = Tier(shape, rank, torch.cat, counters, self._new_cap(shape))
-        device.observe(policy)
-        policy.attach(device)
         history = History(pools.page, max(pools.tokens(), host_pools.tokens if host_pools else 0))
-        self.usage = usage = Usage(device, history, policy, counters)
 
-        # The host tier, and the way back to the pools.
+        self.policy = setup.new_policy()
+        self.device = self._new_tier(shape, counters)
+        self.usage = Usage(history, self.policy, counters)
+        self.host: HostTier | None = None
         if host_pools is not None and host_pools.cache_prefixes:
-            reclaimer, host = self._build_host(setup, host_pools)
+            self.host = self._build_host(host_pools)
         else:
-            reclaimer, host = Reclaimer(device, pools, role, None), None
-        self.reclaimer, self.host = reclaimer, host
-        tiers = [device] if host is None else [device, host.tier]
-        self.evictor = Evictor(device, host, policy, reclaimer, monitor)
-        self.accounts = Accounts(tiers, pools, reclaimer)
+            self.policy.attach(self.device, None, False)
+        self._tiers = [self.device] if self.host is None else [self.device, self.host.tier]
+        misses = Misses(shape, history, setup.checkpoint_step, pools.bigram)
+        setup.monitor.watch(self._tiers, self.usage, misses)
 
-        # What clients say of their requests.
+    def _new_tier(self, shape: Shape, counters: Counters) -> Tier:
+        policy, share, cap = self.policy, self._setup.variables.tenant_share, None
+        if share < 1:
+            cap = TenantCap(share, self._setup.pools.tenant, shape.pools, shape.slot_bytes)
+        rank = policy.rank_in_shared_memory if shape.slot_bytes else policy.rank
+        tier = Tier(shape, rank, torch.cat, counters, cap)
+        tier.observe(policy)
+        return tier
+
+    def _build_host(self, host_pools: HostPools) -> HostTier:
+        setup, device, pools = self._setup, self.device, self._setup.pools
+        windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
+        shape = replace(device.shape, windows=pools.windows if windows else (), slot_bytes=())
+        tier = self._new_tier(shape, Counters())  # the metrics count only the device's
+        # A decode server's slots are written from the network, and shared memory moves its pages.
+        is_plain = self.role in (Role.STANDALONE, Role.PREFILL) and not device.shape.slot_bytes
+        transfers = Transfers(
+            host_pools,
+            pools=pools,
+            windows=windows,
+            make_room_for_load=setup.make_room_for_load,
+            monitor=setup.monitor,
+            streams_to_fence=setup.traits.streams_to_fence if is_plain else list,
+        )
+        self.policy.attach(device, tier, transfers.write_policy == "write_back")
+        host = HostTier(
+            device=device, tier=tier, pools=pools, transfers=transfers, usage=self.usage
+        )
+        host.on_lost = setup.monitor.loss_counter(transfers.write_policy)
+        return host
+
+    def _build_steps(self) -> None:
+        setup, role, policy, usage = self._setup, self.role, self.policy, self.usage
+        device, host, pools = self.device, self.host, setup.pools
+
+        self.reclaimer = reclaimer = Reclaimer(device=device, host=host, pools=pools, role=role)
+        self.evictor = Evictor(reclaimer=reclaimer, policy=policy, monitor=setup.monitor)
+        self.accounts = Accounts(tiers=self._tiers, pools=pools, reclaimer=reclaimer)
+
         lowest_first = get_schedule().schedule_low_priority_values_first
-        self.priorities = Priorities(
-            tiers if policy.yields_to_priority else [], usage, lowest_first
-        )
-        self.hints = hints = Hints(
-            device, host, pools, usage, setup.tenancy, setup.clock, counters.hints
-        )
+        prioritised = [] if policy.keeps_to_stock else self._tiers
+        self.priorities = Priorities(prioritised, usage, lowest_first)
+        self.hints = hints = Hints(device=device, host=host, usage=usage, setup=setup)
+        self.radix_sessions = RadixSessions(*self._tiers)
 
-        # A request's way in.
-        snapshots = Snapshots(pools, reclaimer, setup.tracks_states, setup.make_room_for_state)
-        self.matcher = matcher = Matcher(device, host, setup.state_grid, pools.no_slots)
-        self.restorer = restorer = Restorer(device, host, pools, snapshots, reclaimer, role)
-        misses = Misses(shape, history, setup.state_grid or pools.page, pools.bigram)
-        can_choose = setup.tracks_states if shape.has_state else not shape.resumes_anywhere
-        leaves_margins = policy.leaves_margins and can_choose
-        margins = Margins(pools, policy, setup.state_grid) if leaves_margins else None
-        self.admission = Admission(
-            device,
-            host,
-            pools,
-            matcher,
-            restorer,
-            usage,
-            policy,
-            margins,
-            misses,
-            monitor,
-            self.priorities,
-            setup.counts_priority,
-            hints,
-            [tier.holdings for tier in tiers if isinstance(tier.holdings, TenantCap)],
-            traits.one_state_within,
-        )
-
-        # Its checkpoints.
+        states = RequestStates(reclaimer=reclaimer, setup=setup)
         self.windows = windows = RequestWindows(
-            device,
-            pools,
-            reclaimer,
-            setup.sessions,
-            holds_snapshots=policy.holds_snapshots,
-            replays_window=setup.replays_window,
-            host_has_windows=host is not None and bool(host.tier.windows),
+            reclaimer=reclaimer, setup=setup, locks_snapshots=policy.keeps_to_stock
         )
-        grid = setup.state_grid if setup.tracks_states else 0
-        placement = Placement(
-            device, pools, windows, snapshots, usage, policy, counters, role, grid
+        planner = Planner(windows=windows, states=states, usage=usage, setup=setup, role=role)
+        self.matcher = Matcher(device=device, host=host, setup=setup)
+        self.restorer = Restorer(reclaimer=reclaimer, states=states, role=role)
+        self.admission = Admission(
+            matcher=self.matcher,
+            restorer=self.restorer,
+            planner=planner,
+            usage=usage,
+            priorities=self.priorities,
+            hints=hints,
+            setup=setup,
         )
-        locks_states = policy.holds_snapshots and not envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK.get()
-        self.store = store = Store(device, usage, reclaimer, locks_states)
+        self.inserter = Inserter(reclaimer=reclaimer, windows=windows, states=states, usage=usage)
         self.checkpoints = Checkpoints(
-            device,
-            host,
-            pools,
-            placement,
-            margins,
-            store,
-            windows,
-            snapshots,
-            self.evictor,
-            hints,
-            policy,
-            counters,
-            role,
+            planner=planner,
+            inserter=self.inserter,
+            windows=windows,
+            evictor=self.evictor,
+            hints=hints,
+            setup=setup,
         )
-
-        # Its way out.
-        turns = StreamingTurns(setup.sessions, pools, traits.sessions_resume_from_checkpoints)
-        self.release = Release(device, host, usage, policy, turns, reclaimer, monitor, hints)
-
-        # Those who watch.
-        monitor.watch(tiers, usage)
-        self.radix_sessions = RadixSessions(*tiers)
+        self.finish = Finish(reclaimer=reclaimer, usage=usage, hints=hints, setup=setup)
         self.events = [
             Events(tier.tree, setup.kv_events, medium, pools.radix_key, pools.bigram)
-            for tier, medium in zip(tiers, (StorageMedium.GPU, StorageMedium.CPU), strict=False)
+            for tier, medium in zip(
+                self._tiers, (StorageMedium.GPU, StorageMedium.CPU), strict=False
+            )
             if setup.kv_events.enabled
         ]
 
+    def _connect_listeners(self) -> None:
+        """Who is told, and in which order, that a tier is about to drop a resume point."""
+        host, policy = self.host, self.policy
+        # Sessions and hints come last: they move on to the copy that the host may just have made.
+        protections = [self.radix_sessions.dropping, self.hints.dropping]
+        self.device.on_drop += [
+            note_eviction,
+            policy.dropping,  # before the host, whose copy gets the worth that the policy passes on
+            *([host.device_dropping] if host else []),
+            self._setup.monitor.dropping,
+            *protections,
+        ]
+        if host is not None:
+            host.tier.on_drop += [policy.dropping, host.host_dropping, *protections]
+
+    def use_storage(self, store: Store | None) -> None:
+        """None stops using the one that is attached."""
+        if self.storage is not None:
+            self.storage.close()
+        self.storage, host, pools = None, self.host, self._setup.pools
+        # What a decode server keeps without its windows would be of no use to the others.
+        is_partial = self.role is Role.DECODE and pools.windows and host and not host.tier.windows
+        if store and host and self._host_pools and not is_partial:
+            self.storage = StorageTier(
+                store,
+                host=host,
+                host_pools=self._host_pools,
+                pools=pools,
+                usage=self.usage,
+                provenance=self._provenance,
+                priorities=self.priorities,
+            )
+        self.admission.storage = self.storage
+
     def close(self) -> None:
-        """Break the parts' cycles, so that they are freed as soon as this is dropped.
+        """Break the cycles between the parts, so that they are freed as soon as this is dropped.
 
         The garbage collector would come late or never: it cannot see the nodes, so their number
         does not wake it, and a server freezes all that exists at start-up.
@@ -204,40 +190,3 @@ class Contents:
         self.device.close()
         if self.host is not None:
             self.host.close()
-
-    def use_storage(self, store: AttachedStore | None) -> None:
-        """Or stop using it."""
-        if self.storage is not None:
-            self.storage.close()
-        self.storage, host, pools = None, self.host, self._pools
-        # What a decode server keeps without its windows would be of no use to the others.
-        is_partial = self.role is Role.DECODE and pools.windows and host and not host.tier.windows
-        if store and host and self._host_pools and not is_partial:
-            self.storage = StorageTier(
-                store, host, self._host_pools, pools, self.usage, self._provenance, self.priorities
-            )
-        self.admission.storage = self.storage
-
-    def _new_cap(self, shape: Shape) -> TenantCap | None:
-        if self._tenant_share is None:
-            return None
-        return TenantCap(self._tenant_share, self._pools.tenant, shape.pools, shape.slot_bytes)
-
-    def _build_host(self, setup: Setup, host_pools: HostPools) -> tuple[Reclaimer, HostTier]:
-        device, pools, policy = self.device, setup.pools, self.policy
-        windows = host_pools.window_pools(pools) if device.shape.needs_windows else []
-        shape = replace(device.shape, windows=pools.windows if windows else (), slot_bytes=())
-        counters = Counters()  # the metrics are the device's
-        tier = Tier(shape, policy.rank, torch.cat, counters, self._new_cap(shape))
-        tier.observe(policy)
-        # A decode server's slots are written from the network, and shared memory moves its pages.
-        is_plain = self.role in (Role.STANDALONE, Role.PREFILL) and not device.shape.slot_bytes
-        streams = setup.traits.streams_to_fence if is_plain else list
-        transfers = Transfers(
-            host_pools, pools, windows, setup.make_room_for_load, setup.monitor, streams
-        )
-        policy.attach_host(tier, is_exclusive=transfers.write_policy == "write_back")
-        reclaimer = Reclaimer(device, pools, self.role, (tier, transfers))
-        host = HostTier(device, tier, pools, transfers, reclaimer, self.usage)
-        host.on_lost = setup.monitor.loss_counter(transfers.write_policy)
-        return reclaimer, host

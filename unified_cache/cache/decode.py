@@ -1,36 +1,31 @@
-"""A running request's own window slots, and the window that its lock pins."""
+"""The sliding window of a running request, which moves on as the request prefills and decodes.
+
+The request owns the window slots that it has computed, and *retires* those that it has passed. Its
+lock *pins* the window of the point that it resumed from, until its own window has left that one.
+"""
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_triton
 
 from unified_cache.cache.reclaim import Reclaimer
-from unified_cache.core.tree.tier import Tier
-from unified_cache.engine.pools import Pools
-from unified_cache.engine.request import Req, RequestLock, Row, Sessions, record_of
+from unified_cache.cache.setup import Setup
+from unified_cache.engine.request import Req, RequestLock, Row, notes_of
 
 
 class RequestWindows:
-    def __init__(
-        self,
-        device: Tier,
-        pools: Pools,
-        reclaimer: Reclaimer,
-        sessions: Sessions,
-        *,
-        holds_snapshots: bool,
-        replays_window: bool,
-        host_has_windows: bool,
-    ) -> None:
+    def __init__(self, *, reclaimer: Reclaimer, setup: Setup, locks_snapshots: bool) -> None:
+        """With `locks_snapshots`, a request keeps its last checkpoint's window and state locked."""
+        self.device = device = reclaimer.device
+        self.locks_snapshots = locks_snapshots
         self.frees_early: bool = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
-        self._device = device
-        self._pools = pools
+        self._pools = setup.pools
         self._reclaimer = reclaimer
-        self._sessions = sessions
-        self._holds_snapshots = holds_snapshots
-        self._replays_window = replays_window
+        self._sessions = setup.sessions
+        self._replays_window = replays_window = setup.replays_window
+        host_has_windows = reclaimer.host is not None and reclaimer.host.tier.windows
         self._rebuilds_window = is_unified_kv_triton() and not host_has_windows
         is_plain = device.shape.needs_windows and not (replays_window or self._rebuilds_window)
-        self._pins_slide = is_plain and self.frees_early and not holds_snapshots
+        self._pins_slide = is_plain and self.frees_early and not locks_snapshots
 
     # What a request must keep
 
@@ -46,13 +41,13 @@ class RequestWindows:
 
     def earliest_hit(self, req: Req, key_length: int) -> int:
         """The shallowest position that a prompt's window must serve."""
-        depth, attempt = self.resent_hit(req, key_length), record_of(req).attempt
+        depth, attempt = self.resent_hit(req, key_length), notes_of(req).attempt
         if attempt is None or self._pools.has_state:
             return depth
         return min(depth, attempt.kept_margin or depth)
 
     def retain_floor(self, kv: Row, window: int | None) -> int | None:
-        """A tracked state is only worth storing with the window before it."""
+        """A tracked state is only worth caching with the window before it."""
         pools, tracked = self._pools, kv.mamba_last_track_seqlen
         if tracked is None or not (pools.has_state and pools.windows):
             return None
@@ -72,9 +67,9 @@ class RequestWindows:
 
     def retire_passed(self, req: Req, key_length: int) -> None:
         """Give up the window slots that a prefill has left behind."""
-        if self.frees_early and self._device.windows:
+        if self.frees_early and self.device.windows:
             depth = self.earliest_hit(req, key_length)
-            for number, window in enumerate(self._device.windows):
+            for number, window in enumerate(self.device.windows):
                 self.retire(req.kv, number, window.start_for(depth))
 
     def retire_unwritten(self, kv: Row) -> None:
@@ -86,9 +81,9 @@ class RequestWindows:
     # The pinned window
 
     def unpin(self, lock: RequestLock | None) -> None:
-        if lock is not None and self._device.windows:
+        if lock is not None and self.device.windows:
             lock.swa_released = True
-            self._device.release_snapshot(lock.receipt)
+            self.device.unlock_snapshot(lock.receipt)
 
     def unpin_decoded(self, req: Req) -> None:
         """The scheduler has counted a window of decode steps, but the lock may have moved since."""
@@ -111,8 +106,8 @@ class RequestWindows:
         depth = self.resent_hit(req, min(kv.kv_committed_len, req.seqlen - 1))
         if pools.has_state and (tracked := kv.mamba_last_track_seqlen) is not None:
             depth = min(depth, tracked - tracked % pools.page)
-        start = min(self._device.windows[number].start_for(depth), lock.node.end)
-        self._device.narrow(lock, number, start)
+        start = min(self.device.windows[number].start_for(depth), lock.node.end)
+        self.device.narrow(lock, number, start)
         if start == lock.node.end:
             return False
         name = pools.window_names[number]
@@ -120,11 +115,11 @@ class RequestWindows:
         return True
 
     def unpin_passed(self, req: Req) -> None:
-        """If the policy allows it, once the request's window lies wholly past the pinned one."""
-        if self._holds_snapshots or req.lock is None or not req.lock.receipt.window_starts:
+        """Unpin the lock's window once the request's own lies wholly past it."""
+        if self.locks_snapshots or req.lock is None or not req.lock.receipt.window_starts:
             return
         lock = req.lock.receipt
         for number in range(len(lock.window_starts)):
             if self._pools.window_start(req.kv, number) <= lock.node.end:
                 return
-        self._device.release_snapshot(lock)
+        self.device.unlock_snapshot(lock)

@@ -1,23 +1,24 @@
-"""Gives up cached slots when SGLang needs room."""
+"""Drops the lowest-ranked resume points when SGLang needs room.
+
+Freeing many window slots costs little more than freeing one. So unless the policy keeps to stock's
+ways, an allocation evicts a few more points than it must, and the next ones need no eviction.
+"""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from operator import attrgetter, mul
 from time import perf_counter
 
 from unified_cache.cache.reclaim import Reclaimer
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.slots import FULL
-from unified_cache.core.tree.tier import Tier
-from unified_cache.host.tier import HostTier
 from unified_cache.metrics.monitor import Monitor
 
-# Freeing window slots costs the same for one victim as for several, and more than all the rest.
+# A batch has at most this many more victims, and this part of what is evictable.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory every free is costly, and so is asking whether an allocation fits.
+# In shared memory every free can move pages, so eviction goes in steps of this part of the bytes.
 _BYTES_SHARE = 256
 _CACHED, _WAITING = attrgetter("size"), attrgetter("freed.size")
 
@@ -25,22 +26,20 @@ Amounts = list[tuple[int, int]]
 """Pools, in the order in which to evict from them, each with a number of slots."""
 
 
-@dataclass(eq=False)
 class Evictor:
-    _device: Tier
-    _host: HostTier | None
-    _policy: Policy
-    _reclaimer: Reclaimer
-    _monitor: Monitor
-
-    def __post_init__(self) -> None:
+    def __init__(self, *, reclaimer: Reclaimer, policy: Policy, monitor: Monitor) -> None:
+        self._device, self._host = reclaimer.device, reclaimer.host
+        self._reclaimer = reclaimer
+        self._policy = policy
+        self._monitor = monitor
         self._upcoming = 0
-        self._in_batches = bool(self._device.windows) and self._policy.frees_in_batches
-        self._slot_bytes = self._device.shape.slot_bytes if self._policy.ranks_per_byte else ()
+        self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
+        # Such a policy's ranks are per byte, so in shared memory any pool can pay for another.
+        self._slot_bytes = () if policy.keeps_to_stock else self._device.shape.slot_bytes
 
     def expect(self, tokens: int) -> None:
         """After its next chunk, a prefill will need that many more FULL slots."""
-        if self._policy.frees_in_batches:
+        if not self._policy.keeps_to_stock:
             self._upcoming = min(tokens, _MOST_UPCOMING)
 
     def evict(
@@ -93,7 +92,9 @@ class Evictor:
             self._reclaimer.let_frees_wait()
 
     def _take_bytes(self, amounts: Amounts, satisfied: Callable[[], bool]) -> bool:
-        """Return whether that was enough. It may not be while a transfer keeps pages in place."""
+        """Evict the amounts' bytes from whichever pools rank lowest. Return whether that was
+        enough, which it may not be while a transfer keeps pages in place.
+        """
         device = self._device
         wanted = sum(self._slot_bytes[pool] * amount for pool, amount in amounts)
         batch = self._bytes(part.size - part.locked for part in device.components) // _BYTES_SHARE
@@ -126,6 +127,7 @@ class Evictor:
         return sum(map(mul, self._slot_bytes, slots))
 
     def _next_pool(self, sizes: Amounts) -> int | None:
+        """The pool to evict from next, of those that are still above their sizes."""
         device, ranks = self._device, []
         for pool, size in sizes:
             queue = device.queues.get(pool) if device.components[pool].size > size else None

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 
-from unified_cache.core.eviction.release_hint import Releases
-from unified_cache.core.eviction.retain_hint import LONGEST_REPLY, Hold, Retention
+from unified_cache.cache.setup import Setup
+from unified_cache.core.eviction.release_hint import ReleaseHints
+from unified_cache.core.eviction.retain_hint import LONGEST_REPLY, Retain, Retention
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.history.usage import Usage
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Kind, Node, previous_point
 from unified_cache.core.tree.tier import Tier
-from unified_cache.engine.pools import Pools
-from unified_cache.engine.ranks import SharedClock
 from unified_cache.engine.request import Hint, HintAction, HintEnvelope, Req
 from unified_cache.host.tier import HostTier
-from unified_cache.settings import RETAIN_SHARE_VARIABLE, Tenancy
+from unified_cache.settings import Variables
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ RETAIN, RELEASE = "unified-cache.retain", "unified-cache.release"
 _VERSIONS = "1.0", "1"
 
 
-def read_hint(envelope: HintEnvelope, tenancy: Tenancy, outcomes: Counter[str]) -> Hint | None:
+def read_hint(envelope: HintEnvelope, variables: Variables, outcomes: Counter[str]) -> Hint | None:
     """A request has one hint at most. Every other action is counted in `outcomes`."""
     hint = None
     for action in envelope.actions:
@@ -39,10 +38,12 @@ def read_hint(envelope: HintEnvelope, tenancy: Tenancy, outcomes: Counter[str]) 
             hint = Hint(0)
         elif (seconds := _ttl_of(action)) is None:
             _ignore(outcomes, "malformed", f"{RETAIN} needs ttl_seconds, a number above 0")
-        elif not tenancy.retained_share:
-            _ignore(outcomes, "disabled", f"{RETAIN} needs {RETAIN_SHARE_VARIABLE} on the server")
+        elif not variables.retain_share:
+            _ignore(
+                outcomes, "disabled", f"{RETAIN} needs UNIFIED_CACHE_RETAIN_SHARE on the server"
+            )
         else:
-            hint = Hint(ceil(1000 * min(seconds, tenancy.longest_retention)))
+            hint = Hint(ceil(1000 * min(seconds, variables.retain_max_seconds)))
     return hint
 
 
@@ -53,43 +54,39 @@ def _ttl_of(action: HintAction) -> float | None:
 
 def _ignore(outcomes: Counter[str], outcome: str, fault: str) -> None:
     outcomes[outcome] += 1
-    if (count := outcomes[outcome]).bit_count() == 1:  # ever more seldom
+    if (count := outcomes[outcome]).bit_count() == 1:  # the 1st, 2nd, 4th, 8th and so on
         logger.warning("unified-cache: a hint was ignored (%d so far): %s.", count, fault)
-
-
-# Follows requests through the cache for the sake of their hints. Before the first hint, it has
-# built nothing and is told nothing.
 
 
 @dataclass(slots=True)
 class _Running:
-    hold: Hold | None
+    retain: Retain | None
     """None for a release."""
-    answers: Hold | None
-    """That of its conversation's last turn."""
+    answers: Retain | None
+    """The retain of its conversation's last turn, which this request makes needless."""
 
 
-@dataclass(eq=False)
 class Hints:
-    _device: Tier
-    _host: HostTier | None
-    _pools: Pools
-    _usage: Usage
-    _tenancy: Tenancy
-    _clock: SharedClock
-    _outcomes: Counter[str]
+    """Follows requests for the sake of their hints. It builds nothing before the first hint."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, *, device: Tier, host: HostTier | None, usage: Usage, setup: Setup) -> None:
+        self._device = device
+        self._host = host
+        self._usage = usage
+        self._pools = setup.pools
+        self._variables = setup.variables
+        self._clock = setup.clock
+        self._outcomes = setup.monitor.counters.hints
         self.retention: Retention | None = None
         self._running: dict[int, _Running] = {}
-        # Holds whose requests have ended, each with this rank's time of that.
-        self._starting: dict[Hold, int] = {}
+        # Retains whose requests have ended, each with this rank's reading of the clock then.
+        self._starting: dict[Retain, int] = {}
 
     def read(self, envelope: HintEnvelope) -> Hint | None:
-        return read_hint(envelope, self._tenancy, self._outcomes)
+        return read_hint(envelope, self._variables, self._outcomes)
 
     def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
-        """Call for every request once there is a `retention`, as with `stored` and `ended`."""
+        """Once there is a `retention`, call this, `checkpointed` and `ended` for every request."""
         retention = self._retention
         if hint is not None or retention.needs_time():
             self._read_clock()
@@ -97,14 +94,14 @@ class Hints:
         retention.charge(attempt)
         if hint is None:
             return
-        hold = None
+        retain = None
         if hint.lifetime:
-            hold = retention.open(self._pools.tenant(key.namespace), hint.lifetime)
+            retain = retention.open(self._pools.tenant(key.namespace), hint.lifetime)
         else:
-            self._releases.expect(attempt)
-        self._running[attempt.mark] = _Running(hold, answers)
+            self._release_hints.expect(attempt)
+        self._running[attempt.mark] = _Running(retain, answers)
 
-    def stored(self, attempt: Attempt, point: Node) -> None:
+    def checkpointed(self, attempt: Attempt, point: Node) -> None:
         """The next turn may need the prompt's end, which nothing locks while the request runs."""
         running = self._running.get(attempt.mark)
         stands_in = point.kind == Kind.FORK and attempt.passed_end
@@ -117,46 +114,51 @@ class Hints:
         if hint is not None and is_over:
             self._outcomes[outcome] += 1
 
+    def dropping(self, tier: Tier, point: Node, _: int | None) -> None:
+        if self.retention is not None:
+            self.retention.dropping(tier, point)
+
     def _follow(self, attempt: Attempt, req: Req, is_over: bool) -> str:
         """Do what the request's hint asks, if it has one. Return the outcome."""
         running = self._running.pop(attempt.mark, None)
-        if running is not None and running.hold is None and is_over:
+        if running is not None and running.retain is None and is_over:
             if running.answers is not None:
                 self._retention.end(running.answers)
-            return "released" if self._releases.ended(attempt, releases=True) else "refused"
-        self._releases.ended(attempt, releases=False)
-        if running is None or running.hold is None:
+            return "released" if self._release_hints.ended(attempt, releases=True) else "refused"
+        self._release_hints.ended(attempt, releases=False)
+        if running is None or running.retain is None:
             return "refused"
         if not is_over:
-            self._retention.end(running.hold)
+            self._retention.end(running.retain)
             return "refused"
-        return "retained" if self._grant(running, running.hold, attempt, req) else "refused"
+        return "retained" if self._grant(running, running.retain, attempt, req) else "refused"
 
-    def _grant(self, running: _Running, hold: Hold, attempt: Attempt, req: Req) -> bool:
+    def _grant(self, running: _Running, retain: Retain, attempt: Attempt, req: Req) -> bool:
         prompt, point = len(req.origin_input_ids) - self._pools.bigram, attempt.point
         if point is not None and point.end and point.resumable:
             self._keep(running, point)
             while point.end > prompt:
                 point = previous_point(point)
-            # A short turn makes no point of its own. Others keep a fork that they share in use.
+            # A short turn makes no point of its own, so retain the one that it resumed from.
+            # A fork that others share needs no retain: their use keeps it.
             is_shared = point.kind == Kind.FORK and point.record and point.record.reuses > 1
             if point.end and not is_shared:
                 self._keep(running, point)
-        self._starting[hold] = self._clock.local()
+        self._starting[retain] = self._clock.local()
         reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()
-        return self._retention.grant(hold, prompt, reply, attempt.turn > 0)
+        return self._retention.grant(retain, prompt, reply, attempt.turn > 0)
 
     def _keep(self, running: _Running, point: Node) -> None:
-        if running.hold is not None:
+        if running.retain is not None:
             retention = self._retention
-            if running.answers is not None:  # only now, or another could have taken its share
+            if running.answers is not None:  # not sooner, or another could take its room
                 retention.end(running.answers)
-            retention.keep(running.hold, point, self._host.keep(point) if self._host else None)
+            retention.keep(running.retain, point, self._host.keep(point) if self._host else None)
 
     def _read_clock(self) -> None:
         now, starts = self._clock.agree(list(self._starting.values()))
-        for hold, start in zip(self._starting, starts, strict=True):
-            self._retention.start_lifetime(hold, start)
+        for retain, start in zip(self._starting, starts, strict=True):
+            self._retention.start_lifetime(retain, start)
         self._starting.clear()
         self._retention.advance(now)
 
@@ -170,9 +172,9 @@ class Hints:
         return self.retention
 
     @cached_property
-    def _releases(self) -> Releases:
+    def _release_hints(self) -> ReleaseHints:
         tiers = [self._device] if self._host is None else [self._device, self._host.tier]
-        return Releases(tiers, self._usage, self._retention.is_held)
+        return ReleaseHints(tiers, self._usage, self._retention.is_retained)
 
     def _limits(self, capacity: Iterable[int]) -> list[float]:
-        return [size * self._tenancy.retained_share for size in capacity]
+        return [size * self._variables.retain_share for size in capacity]

@@ -1,9 +1,9 @@
-"""The one place that frees the slots of trees and rows, and so asks who may still read them:
+"""The one place that frees the device's slots, and so asks who may still read them:
 
 - A forward pass. It runs before anything that could be given the slot, so it needs no waiting for.
-- A copy to the host. Under write-through it holds a lock. Under write-back it is guarded here.
+- A copy to the host. Under write-through it has a lock. Under write-back it is guarded here.
 - A transfer to a decode server. It reads what its request has locked, and the request's
-  duplicates, which are held here until the release.
+  duplicates, which wait here until the request ends.
 """
 
 from collections import Counter
@@ -18,11 +18,11 @@ from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.pools import Pools, concatenate, own_copy
 from unified_cache.engine.request import Req, Row
 from unified_cache.engine.role import Role
-from unified_cache.host.transfers import Transfers
+from unified_cache.host.tier import HostTier
 
 
 class Duplicates(NamedTuple):
-    """Slots that now belong to nobody."""
+    """A request's slots for tokens that the tree has already."""
 
     start: int
     """The position of the first."""
@@ -31,22 +31,21 @@ class Duplicates(NamedTuple):
     """For each window that has any, the FULL slots that name them."""
 
 
+# Once the pools have been full, up to this many slots of each wait for the next eviction. They
+# count as evictable and are freed before any point is dropped, so waiting changes no hit.
 _MOST_WAITING = 1 << 15
 _MOST_SPARE_STATES = 8
 _CACHED_PER_SPARE_STATE = 32
 
 
 class Reclaimer:
-    def __init__(
-        self, device: Tier, pools: Pools, role: Role, host: tuple[Tier, Transfers] | None
-    ) -> None:
-        self.held: dict[Req, list[Duplicates]] = {}
-        self.held_sizes: Counter[int] = Counter()
+    def __init__(self, *, device: Tier, host: HostTier | None, pools: Pools, role: Role) -> None:
+        self.device, self.host, self.pools = device, host, pools
+        self.in_transit: dict[Req, list[Duplicates]] = {}
+        """Duplicates that a decode server may still be reading."""
+        self.in_transit_sizes: Counter[int] = Counter()
         """For each pool. SGLang is told that these slots are protected."""
-        self._device = device
-        self._pools = pools
-        self._host = host
-        tiers = [device] if host is None else [device, host[0]]
+        tiers = [device] if host is None else [device, host.tier]
         self._backlogs = [component.freed for tier in tiers for component in tier.components]
         self._sends = role is Role.PREFILL
         self._sent_early = False
@@ -61,27 +60,27 @@ class Reclaimer:
 
     def give_up_duplicates(self, duplicates: Duplicates, req: Req | None) -> None:
         if self._sent_early and req is not None:
-            self._hold(req, duplicates)
+            self._keep_in_transit(req, duplicates)
             return
         start, kv, windows = duplicates
         if self._sends and req is not None:
             # Only the last chunk's transfer reads windows, and no checkpoint comes between.
-            sent = self._pools.sent(req)
+            sent = self.pools.sent(req)
             if sent and sent.start < start + len(kv) and sent.stop > start:
-                self._hold(req, Duplicates(start, kv[: sent.stop - start], {}))
+                self._keep_in_transit(req, Duplicates(start, kv[: sent.stop - start], {}))
                 kv = kv[sent.stop - start :]
         self._add(kv, windows)
 
     def give_up_window(self, window: int, partners: Tensor) -> None:
         """`partners` may be a view of a row."""
-        self._device.windows[window].freed.add(own_copy(partners), partners.numel())
+        self.device.windows[window].freed.add(own_copy(partners), partners.numel())
 
     def give_up_state(self, slot: Tensor) -> None:
-        self._device.states.freed.add(slot, 1)
+        self.device.states.freed.add(slot, 1)
 
     def give_up_row(self, kv: Row, ranges: list[tuple[int, int]]) -> None:
         """The end of a row joins whatever waits. With nothing waiting it is freed at once."""
-        device, pools = self._device, self._pools
+        device, pools = self.device, self.pools
         if not (device.freed.slack or (device.windows and device.windows[0].freed)):
             pools.free_row(kv, ranges)
         elif len(ranges) != 1 or pools.window_floor(kv) > ranges[0][0]:
@@ -99,9 +98,9 @@ class Reclaimer:
 
     def _add(self, kv: Tensor, windows: dict[int, Tensor]) -> None:
         for number, partners in windows.items():
-            self._device.windows[number].freed.add(partners, partners.numel())
+            self.device.windows[number].freed.add(partners, partners.numel())
         if count := kv.numel():
-            self._device.freed.add(kv, count)
+            self.device.freed.add(kv, count)
 
     # Transfers to a decode server
 
@@ -115,19 +114,19 @@ class Reclaimer:
             self._sent_early = before
 
     def transfer_ended(self, req: Req) -> None:
-        for duplicates in self.held.pop(req, ()):
-            self.held_sizes.subtract(_sizes(duplicates))
+        for duplicates in self.in_transit.pop(req, ()):
+            self.in_transit_sizes.subtract(_sizes(duplicates))
             self._add(duplicates.kv, duplicates.windows)
 
-    def _hold(self, req: Req, duplicates: Duplicates) -> None:
-        self.held.setdefault(req, []).append(duplicates)
-        self.held_sizes.update(_sizes(duplicates))
+    def _keep_in_transit(self, req: Req, duplicates: Duplicates) -> None:
+        self.in_transit.setdefault(req, []).append(duplicates)
+        self.in_transit_sizes.update(_sizes(duplicates))
 
     # Back to the pools
 
     def let_frees_wait(self) -> None:
         """The pools are full, so other frees can go with the next eviction."""
-        device = self._device
+        device = self.device
         if self._can_wait and not device.freed.slack:
             device.freed.slack = _MOST_WAITING
             for window in device.windows:
@@ -137,24 +136,24 @@ class Reclaimer:
         """Shared memory is full. To free a state there and take another moves pages about, so a
         few wait to be the next checkpoints.
         """
-        states = self._device.states
+        states = self.device.states
         if self._evicts:
             states.freed.slack = min(states.size // _CACHED_PER_SPARE_STATE, _MOST_SPARE_STATES)
             states.freed.is_due = states.freed.size > states.freed.slack
         self.free_due()
 
     def take_spare_state(self) -> Tensor | None:
-        spares = self._device.states.freed
+        spares = self.device.states.freed
         if not (spares and spares.slack):
             return None
-        if self._host is not None:
-            self._host[1].guard_write_backs()
+        if self.host is not None:
+            self.host.transfers.guard_write_backs()
         return spares.take_one()
 
     def free_due(self) -> None:
         """This ends every call from SGLang that can give something up."""
-        device = self._device
-        is_idle = not device.tree.locked  # and then it holds nothing but what it can serve
+        device = self.device
+        is_idle = not device.tree.locked  # an idle cache keeps only what it can serve
         for backlog in self._backlogs:  # SGLang makes some of these calls at every step
             if backlog.is_due or (is_idle and backlog):
                 self._free(everything=is_idle or device.freed.is_due, spares_too=is_idle)
@@ -165,10 +164,10 @@ class Reclaimer:
 
     def _free(self, everything: bool, spares_too: bool) -> None:
         """One call for each pool."""
-        device, pools = self._device, self._pools
-        if self._host is not None:
-            self._host[1].guard_write_backs()
-            self.free_host()
+        device, pools = self.device, self.pools
+        if self.host is not None:
+            self.host.transfers.guard_write_backs()
+            self.host.free_backlogs()
         # Windows first: they are named by their FULL partners.
         for number, window in enumerate(device.windows):
             if window.freed and (everything or window.freed.is_due):
@@ -184,21 +183,13 @@ class Reclaimer:
             for slot in spares:
                 states.add(slot, 1)
 
-    def free_host(self) -> None:
-        assert self._host is not None
-        tier, transfers = self._host
-        for pool, component in enumerate(tier.components):
-            if component.freed:
-                transfers.free_host_slots(pool, concatenate(component.freed))
-                component.freed.clear()
-
     def free_request_states(self, req: Req, keep: int | None = None) -> None:
         """The working and tracking slots, but for the tracking slot `keep`."""
-        self._pools.free_request_states(req, keep)
+        self.pools.free_request_states(req, keep)
 
     def move_window(self, window: int, source: Tensor, target: Tensor) -> None:
         self.free_all()  # `target` may still name window slots that wait
-        self._pools.move_window(window, source, target)
+        self.pools.move_window(window, source, target)
 
 
 def _sizes(duplicates: Duplicates) -> dict[int, int]:

@@ -1,30 +1,28 @@
 """Moves mamba states between requests and the tree."""
 
-from collections.abc import Callable
-
 from sglang.srt.runtime_context import get_exec, mamba_track_grid
 from torch import Tensor, float32
 
 from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.cache.setup import Setup
 from unified_cache.core.tree.slots import Untracked
-from unified_cache.engine.pools import Pools
 from unified_cache.engine.request import Req
 
 
-class Snapshot(Untracked):
+class TrackedState(Untracked):
     depth: int
     tracking_slot: int | None
-    """Which tracking slot holds it, or None for the working slot."""
+    """Which tracking slot has it, or None for the working slot."""
 
 
-class Snapshots:
-    def __init__(
-        self, pools: Pools, reclaimer: Reclaimer, extra_buffer: bool, make_room: Callable[[], None]
-    ) -> None:
-        self._pools = pools
+class RequestStates:
+    """A request computes in its *working* slot, and copies its state aside to *tracking* slots."""
+
+    def __init__(self, *, reclaimer: Reclaimer, setup: Setup) -> None:
+        self._pools = setup.pools
         self._reclaimer = reclaimer
-        self._extra_buffer = extra_buffer
-        self._make_room = make_room
+        self._extra_buffer = setup.tracks_states
+        self._make_room = setup.make_room_for_state
 
     def new_slot(self) -> Tensor | None:
         slot = self.unused_slot()
@@ -34,18 +32,18 @@ class Snapshots:
         return slot
 
     def unused_slot(self) -> Tensor | None:
-        """This evicts nothing."""
+        """A slot that can be had without an eviction."""
         slot = self._reclaimer.take_spare_state()
         return self._pools.take_state() if slot is None else slot
 
-    def latest(self, req: Req, up_to: int, finished: bool) -> Snapshot | None:
+    def latest(self, req: Req, up_to: int, finished: bool) -> TrackedState | None:
         """The request's deepest state within `up_to` tokens, if a key can end exactly there."""
         kv, rows = req.kv, self._pools.rows
         if not self._extra_buffer:
             if finished and self._is_torn(req):
                 return None
             end = kv.kv_committed_len if finished else req.extend_end
-            return Snapshot(end, None) if end <= up_to else None
+            return TrackedState(end, None) if end <= up_to else None
 
         depth, slot = kv.mamba_last_track_seqlen, kv.mamba_last_track_idx
         if finished and depth is not None and self._was_overwritten(req, depth):
@@ -58,7 +56,7 @@ class Snapshots:
         # In a mixed batch a chunk may start, and so be tracked, off the page grid.
         if depth is None or depth > up_to or depth % self._pools.page:
             return None
-        return None if kv.mamba_ping_pong_empty[slot] else Snapshot(depth, slot)
+        return None if kv.mamba_ping_pong_empty[slot] else TrackedState(depth, slot)
 
     def _is_torn(self, req: Req) -> bool:
         """Whether ReplaySSM has left the working state's two parts at different positions.
@@ -91,14 +89,14 @@ class Snapshots:
             and not get_exec().mamba.enable_mamba_extra_buffer_lazy
         )
 
-    def take(self, req: Req, snapshot: Snapshot, finished: bool) -> Tensor | None:
+    def take(self, req: Req, tracked: TrackedState, finished: bool) -> Tensor | None:
         """Get the state for the tree to own. None if a running request has no slot to spare."""
         kv, pools = req.kv, self._pools
         if finished:
-            if snapshot.tracking_slot is None:
+            if tracked.tracking_slot is None:
                 state, kv.mamba_pool_idx = kv.mamba_pool_idx.unsqueeze(0).clone(), None
             else:
-                at = snapshot.tracking_slot
+                at = tracked.tracking_slot
                 state = kv.mamba_ping_pong_track_buffer[at : at + 1].clone()
                 self._reclaimer.free_request_states(req, keep=at)
             return state

@@ -22,6 +22,21 @@ _MEMBER = re.compile(r"(\w+)(?:\(([^)]*)\))?")
 _POSITIONAL = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 
 
+def revised(before: Uses, *, new: Uses, gone: Uses | None = None) -> Uses:
+    """The contract of a release, given how it differs from another.
+
+    For example, `gone={"mem_cache.common": "free_row"}` drops that member, and
+    `new={"mem_cache.common": "free_rows(rows)"}` adds one, or replaces one of the same name.
+    """
+    members: dict[str, dict[str, str]] = {}
+    for path, text in [*before.items(), *new.items()]:
+        members.setdefault(path, {}).update({each[1]: each[0] for each in _MEMBER.finditer(text)})
+    for path, names in (gone or {}).items():
+        for name in names.split():
+            del members[path][name]
+    return {path: " ".join(each.values()) for path, each in members.items() if each}
+
+
 def unmet_uses(uses: Uses) -> Iterator[str]:
     """Describe each use that the installed SGLang does not allow."""
     for path, members in uses.items():

@@ -1,7 +1,6 @@
-"""What the operator's launch line says about the cache."""
+"""Works out which policy the operator has asked for, from the flags and the variables."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,29 +11,13 @@ from sglang.srt.runtime_context import get_context, get_memory, get_schedule, ge
 from unified_cache.core.policies import make_policy
 from unified_cache.core.policies.base import Policy
 from unified_cache.names import BACKEND, OWN_POLICIES
-from unified_cache.settings import StartupError, Tenancy, check_front_end, read_tenancy
+from unified_cache.settings import StartupError, read_variables
 
 logger = logging.getLogger(__name__)
 
 POLICY_VARIABLE = "UNIFIED_CACHE_EVICTION_POLICY"
 DEFAULT_POLICY = "adaptive"
-RECORD_VARIABLE = "UNIFIED_CACHE_RECORD"
-RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD_MAX_MIB"
-DEFAULT_RECORD_CAP = "1024"
 _FLAG = "--radix-eviction-policy"
-
-
-def faults_in_settings() -> list[str]:
-    """What reading them would raise, but for the recording's path."""
-    memory, faults = get_memory(), []
-    options = memory.radix_eviction_policy_config
-    make = partial(_policy_maker, memory.radix_eviction_policy, options)
-    for check in make, recording_cap, read_tenancy, check_front_end:
-        try:
-            check()
-        except StartupError as error:
-            faults.append(error.reason)
-    return faults
 
 
 def policy_name(flag: str) -> str:
@@ -44,7 +27,7 @@ def policy_name(flag: str) -> str:
 
 def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
     flag = params.eviction_policy
-    new_policy = _policy_maker(flag, params.eviction_policy_config)
+    new_policy = policy_maker(flag, params.eviction_policy_config)
     name, source = _requested_policy(flag)
     if flag == "lru" != name and source == _FLAG and get_server_args().launch_command is None:
         logger.info(
@@ -59,10 +42,10 @@ def choose_policy(params: CacheInitParams) -> Callable[[], Policy]:
     return new_policy
 
 
-def counts_priority(tenancy: Tenancy, flag: str) -> bool:
+def counts_priority(flag: str) -> bool:
     """Whether the operator lets clients' priorities steer eviction."""
-    if tenancy.counts_priority is not None:
-        return tenancy.counts_priority
+    if (given := read_variables().priority) is not None:
+        return given
     if get_schedule().enable_priority_scheduling:
         return True
     # SGLang picks that policy by itself for some models, which is no choice of the operator's.
@@ -74,7 +57,8 @@ def counts_priority(tenancy: Tenancy, flag: str) -> bool:
     )
 
 
-def _policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:
+def policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:
+    """Raises `StartupError` for an unknown policy or option."""
     name, source = _requested_policy(flag)
     new_policy = partial(make_policy, name, options or {})
     try:
@@ -92,7 +76,7 @@ def _requested_policy(name: str) -> tuple[str, str]:
         name = "lru"  # SGLang takes it for unset, and may have put a model's default in its place
     elif name == "lru" and not get_memory()._radix_eviction_policy_explicitly_set:
         # The flag reads "lru" when nobody has set it.
-        name = os.environ.get(POLICY_VARIABLE, "").strip()
+        name = read_variables().eviction_policy
         name, source = (name, POLICY_VARIABLE) if name else (DEFAULT_POLICY, source)
     return "".join(name.split()).lower(), source
 
@@ -106,13 +90,3 @@ def _engine_was_given_lru(command: str) -> bool:
 def names_every_field(command: str) -> bool:
     """A call of `Engine` that spreads a whole `ServerArgs` names the defaults too."""
     return "_radix_eviction_policy_explicitly_set=" in command
-
-
-def recording_cap() -> int:
-    """In bytes."""
-    cap = os.environ.get(RECORD_CAP_VARIABLE, "").strip() or DEFAULT_RECORD_CAP
-    if not os.environ.get(RECORD_VARIABLE, "").strip():
-        return 0
-    if not (cap.isdecimal() and int(cap)):
-        raise StartupError(f"{RECORD_CAP_VARIABLE} is {cap!r}. Give a whole number, at least 1.")
-    return int(cap) << 20

@@ -1,27 +1,60 @@
-"""Whose code SGLang runs a model with, told without importing any of its models.
+"""What a model's config says about its cache, and whose code SGLang runs it with.
 
-Its registry imports them all, which is slow, and leaves out any that this machine cannot import.
+None of SGLang's models is imported: its registry imports them all, which is slow, and leaves out
+any that this machine cannot import.
 """
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Self
 
 import transformers
-from sglang.srt.configs.model_config import ModelConfig, ModelImpl
+from sglang.srt.configs.model_config import (
+    ModelConfig,
+    ModelImpl,
+    get_dsa_index_kpool,
+    get_dsa_index_kpool_compress,
+    is_deepseek_dsa,
+)
 from sglang.srt.environ import envs
+from sglang.srt.layers.attention.qsa.config import parse_qsa_profile
 from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
+from sglang.srt.runtime_context import get_device
 
 
-class Model(NamedTuple):
+@dataclass(frozen=True)
+class Model:
+    """What the refusals ask about a model. The server and `unified-cache check` both use this."""
+
+    config: ModelConfig
     has_state: bool
     all_window: bool
-    keeps_keys_by_row: bool
-    """An indexer that compresses keys in groups keeps the open group by request, not by slot."""
-    has_c128_table: bool
-    compress_ratios: tuple[int, ...]
+    """Whether no layer has full attention."""
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        """Before SGLang has built the pools, and said itself which kinds there are."""
+        all_window = config.is_hybrid_swa and config.full_attention_layer_ids == []
+        return cls(config, uses_ssm_state(config), all_window)
+
+    @property
+    def keeps_keys_by_row(self) -> bool:
+        """An indexer that compresses keys in groups keeps the open group by request, not slot."""
+        config = self.config.hf_config
+        in_groups = get_dsa_index_kpool(config) > 1 and get_dsa_index_kpool_compress(config)
+        return parse_qsa_profile(config) is not None or (is_deepseek_dsa(config) and in_groups)
+
+    @property
+    def compress_ratios(self) -> tuple[int, ...]:
+        """Of DeepSeek V4's layers. Other models have none."""
+        return tuple(getattr(self.config, "compress_ratios", None) or ())
+
+    @property
+    def has_c128_table(self) -> bool:
+        return bool(self.compress_ratios) and get_device().device == "npu"
 
 
 _ADD_NO_MODELS = {"unified_cache", "smg_grpc_servicer"}

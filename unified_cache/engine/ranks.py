@@ -51,16 +51,16 @@ def _with_peers(*groups: distributed.ProcessGroup | None) -> list[distributed.Pr
     return [g for g in groups if g is not None and distributed.get_world_size(group=g) > 1]
 
 
-TAG = int.from_bytes(b"UcTm")
+_CLOCK_TAG = int.from_bytes(b"UcTm")
 # A pipeline stage reads the clock once for each request of a batch before the next stage does.
-LAG = 1 << 14
+_CLOCK_LAG = 1 << 14
 
 
 class SharedClock:
-    """It counts milliseconds, at the pace of the slowest rank."""
+    """The time by which a hint's lifetime ends: milliseconds, at the pace of the slowest rank."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, params: CacheInitParams, isend: Callable[..., distributed.Work]) -> None:
+        self._ranks = Ranks(params, _CLOCK_LAG, isend, _CLOCK_TAG)
         self._start = monotonic()
 
     def local(self) -> int:

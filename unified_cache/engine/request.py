@@ -1,4 +1,4 @@
-"""SGLang's requests as the cache uses them on every release, and its own record of each."""
+"""SGLang's requests as the cache uses them on every release, and its own notes on each."""
 
 from __future__ import annotations
 
@@ -138,9 +138,11 @@ class Hint(NamedTuple):
 _ATTRIBUTE = "unified_cache"
 
 
-class RequestRecord(Untracked):
+class RequestNotes(Untracked):
+    """All that the cache knows of one request."""
+
     attempt: Attempt | None = None
-    """None between a release and the next match."""
+    """None between a retraction and the next match."""
     misses: Sequence[int] | None = None
     """Tokens for each reason, from the first admission on. Empty if the request does not count."""
     found: tuple[int, int] | None = None
@@ -152,16 +154,16 @@ class RequestRecord(Untracked):
     """When it was first admitted and under which namespace, if traffic is being recorded."""
 
 
-def record_of(req: Req) -> RequestRecord:
+def notes_of(req: Req) -> RequestNotes:
     # Kept on the request, since nothing tells us when one is dropped from the queue.
-    record = getattr(req, _ATTRIBUTE, None)
-    if record is None:
-        setattr(req, _ATTRIBUTE, record := RequestRecord())
-    return record
+    notes = getattr(req, _ATTRIBUTE, None)
+    if notes is None:
+        setattr(req, _ATTRIBUTE, notes := RequestNotes())
+    return notes
 
 
 def attempt_of(req: Req) -> Attempt:
-    record = record_of(req)
-    if record.attempt is None:
-        record.attempt = Attempt(req.priority or 0)
-    return record.attempt
+    notes = notes_of(req)
+    if notes.attempt is None:
+        notes.attempt = Attempt(req.priority or 0)
+    return notes.attempt

@@ -12,29 +12,22 @@ token. So the slot must hold the state just before that token. Twice it does not
 The request's wrong KV and states would then be cached, and spoil each later prompt that hits them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Protocol
 
 from sglang.srt.configs.hybrid_arch import hybrid_gdn_config
 from sglang.srt.configs.mamba_utils import mamba2_state_dtype
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.mem_cache.registry import TreeCacheBuildContext
-from sglang.srt.plugins.hook_registry import HookType
 from sglang.srt.runtime_context import get_disagg, get_exec, get_schedule
 from torch import float32
-
-from unified_cache.engine.hooks import require_hook
-
-_UPDATE = "sglang.srt.managers.scheduler.Scheduler.update_running_batch"
-_STATE_AHEAD = "a retracted request resumes from a wrong state. Add --disable-overlap-schedule"
 
 _step_in_flight = ContextVar("step_in_flight", default=False)
 
 
 class Scheduler(Protocol):
+    is_hybrid_ssm: bool
     last_batch: object
 
     def process_batch_result(self, batch: object, result: object, /) -> None: ...
@@ -44,46 +37,39 @@ class _StepInFlightError(Exception):
     """SGLang was about to retract under a step whose result it has not processed."""
 
 
-@dataclass(frozen=True)
-class DecodeRetraction:
-    """The mend, given where one release keeps what it needs."""
+def update_running_batch(
+    steps_in_flight: Callable[[], Sized],
+    pop_step: Callable[[], tuple[object, object]],
+    update: Callable[[Scheduler, object], object],
+    scheduler: Scheduler,
+    batch: object,
+) -> object:
+    """If SGLang would retract, finish the step in flight and let it decide again.
 
-    retract: str
-    """The function that picks a batch's victims and releases them."""
-    steps_in_flight: Callable[..., int]
-    """Of a scheduler."""
-    pop_step: Callable[..., tuple[object, object]]
-    """Takes a scheduler's oldest step in flight, and gives its batch and result."""
-
-    def install(self, context: TreeCacheBuildContext) -> None:
-        """A prefill server gets the hooks too, if it may become a decode server."""
-        role, may_switch = get_disagg().disaggregation_mode, get_disagg().enable_pd_role_switch
-        may_decode = role == "decode" or (role == "prefill" and may_switch)
-        if context.is_hybrid_ssm and may_decode and not get_schedule().disable_overlap_schedule:
-            require_hook(_UPDATE, self._update_running_batch, HookType.AROUND, _STATE_AHEAD)
-            require_hook(self.retract, _before_retracting, HookType.BEFORE, _STATE_AHEAD)
-
-    def _update_running_batch(
-        self, update: Callable[[Scheduler, object], object], scheduler: Scheduler, batch: object
-    ) -> object:
-        """If SGLang would retract, finish the step in flight and let it decide again.
-
-        It has changed nothing by then, and a request that the step finishes may leave room enough.
-        """
-        mark = _step_in_flight.set(self.steps_in_flight(scheduler) > 0)
-        try:
-            with suppress(_StepInFlightError):
-                return update(scheduler, batch)
-        finally:
-            _step_in_flight.reset(mark)
-        scheduler.process_batch_result(*self.pop_step(scheduler))
-        scheduler.last_batch = None  # tells the event loop that no result is left to process
-        return update(scheduler, batch)
+    It has changed nothing by then, and a request that the step finishes may leave room enough.
+    `pop_step` takes the oldest step in flight, and gives its batch and its result.
+    """
+    may_be_ahead = scheduler.is_hybrid_ssm and not get_schedule().disable_overlap_schedule
+    mark = _step_in_flight.set(may_be_ahead and len(steps_in_flight()) > 0)
+    try:
+        with suppress(_StepInFlightError):
+            return update(scheduler, batch)
+    finally:
+        _step_in_flight.reset(mark)
+    scheduler.process_batch_result(*pop_step())
+    scheduler.last_batch = None  # tells the event loop that no result is left to process
+    return update(scheduler, batch)
 
 
-def _before_retracting(*_: object, **__: object) -> None:
+def retract(pick_victims: Callable[..., object], *args: object, **options: object) -> object:
     if _step_in_flight.get():
         raise _StepInFlightError
+    return pick_victims(*args, **options)
+
+
+def backs_up_to_host() -> bool:
+    """Whether a decode server parks its retracted requests in SGLang's host pools."""
+    return bool(get_disagg().disaggregation_decode_retraction_backup == "host_pool")
 
 
 def reasons_against_retraction(model: ModelConfig) -> list[str]:

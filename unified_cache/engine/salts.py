@@ -3,69 +3,26 @@
 Every route ends in `TokenizerManager.generate_request`, where the salt is read from the body that
 the client sent. An embedding request has no field for it, so there it travels to the scheduler in
 the sampling parameters, which such a request does not use.
-
-SGLang's hook registry only logs a hook that fails, and skips a target that another plugin has
-hooked. Tenants would then share hits, so these wrap their targets directly, or stop the launch.
 """
 
 import json
-import pkgutil
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from contextvars import ContextVar, copy_context
 from copy import copy
-from functools import cache, wraps
-from importlib.util import find_spec
 from typing import Any
 
-from sglang.srt.runtime_context import get_serving
 from starlette.requests import Request
 
-from unified_cache.settings import StartupError
+from unified_cache.engine import hooks
 
 FIELD = "cache_salt"
 _PARAMETER = "unified_cache_salt"
 _FORMS = "multipart/form-data", "application/x-www-form-urlencoded"
-_MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
-_GRPC = "sglang.srt.entrypoints.grpc_bridge"
-
 _grpc_body: ContextVar[bytes] = ContextVar("grpc_body", default=b"{}")
 
 
-def read_from_requests() -> None:
-    """In a tokenizer's process."""
-    _wrap(_MANAGER, "generate_request", _generate)
-    if get_serving().tokenizer_worker_num > 1:
-        for module in "engine", "http_server":
-            _wrap(f"sglang.srt.entrypoints.{module}", "write_data_for_multi_tokenizer", _to_workers)
-    if find_spec(_GRPC) is not None:  # 1.0.1 has no gRPC server of its own
-        for call in "embed", "classify", "score", "rerank":
-            _wrap(f"{_GRPC}:RuntimeHandle", f"submit_openai_{call}", _submit_with_body)
-
-
-def give_to_requests() -> None:
-    """In a scheduler."""
-    _wrap("sglang.srt.managers.scheduler:Req", "__init__", _new_request)
-
-
-@cache
-def _wrap(owner_name: str, name: str, around: Callable[..., object]) -> None:
-    try:
-        original = getattr(owner := pkgutil.resolve_name(owner_name), name)
-    except (ImportError, AttributeError) as error:
-        raise StartupError(
-            f"cannot keep tenants apart without SGLang's {owner_name}.{name} ({error})."
-            " Install a tested release of SGLang."
-        ) from None
-
-    @wraps(original)
-    def wrapper(*args: object, **kwargs: object) -> object:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-
-
-async def _generate(
+async def read_from_body(
     generate: Callable[..., AsyncGenerator[object, None]],
     manager: object,
     obj: Any,
@@ -99,7 +56,7 @@ async def _salt_in(request: object) -> str | None:
     return salt
 
 
-def _submit_with_body(
+def keep_body(
     submit: Callable[..., None], handle: object, *, json_body: bytes, **options: object
 ) -> None:
     """The task that serves a gRPC call inherits the context in which it is submitted."""
@@ -108,7 +65,7 @@ def _submit_with_body(
     context.run(submit, handle, json_body=json_body, **options)
 
 
-def _to_workers(
+def tell_workers(
     write: Callable[..., object], ports: object, server_args: object, info: dict[str, object]
 ) -> object:
     return write(ports, server_args, _WorkerInfo(info))
@@ -122,11 +79,11 @@ class _WorkerInfo(dict[str, object]):
 
 
 def _start_worker(info: dict[str, object]) -> dict[str, object]:
-    _wrap(_MANAGER, "generate_request", _generate)
+    hooks.install([hooks.TABLE["salts"]])
     return info
 
 
-def _new_request(build: Callable[..., None], *args: Any, **fields: Any) -> None:
+def give_to_request(build: Callable[..., None], *args: Any, **fields: Any) -> None:
     """`args` are the request, its id, its text, its tokens and its sampling parameters."""
     sampling = args[4] if len(args) > 4 else None
     carried = getattr(sampling, "custom_params", None)

@@ -45,7 +45,7 @@ def copy_point(
     key = key_of(point, anchor.end)
     shared = target.tree.cut(*target.tree.descend(anchor, key, point.end))
     # What the target has already must survive the evictions that make room for the rest.
-    hold = target.lock(shared, window_starts=window_starts)
+    kept = target.lock(shared, window_starts=window_starts)
     had_point = shared.end == point.end and shared.resumable
 
     join, windows = source.tree.join, []
@@ -61,7 +61,7 @@ def copy_point(
         kv = join(pieces) if pieces else None
         arrived = transfer(Payload(kv, windows, None if had_point else point.state))
     if arrived is None:
-        target.unlock(hold)
+        target.unlock(kept)
         return None
 
     copy = shared
@@ -78,11 +78,11 @@ def copy_point(
                 bind(number, node.kv[start - node.start : end - node.start], piece)
             window.fill(node, start, None if bind else piece)
     target.take_past(copy, point)
-    target.mark(copy, window_starts, arrived.state)
+    target.make_point(copy, window_starts, arrived.state)
     lock = target.lock(copy, window_starts=window_starts or None)
     if lend:
         lend(point, copy, shared.end)
-    target.unlock(hold)
+    target.unlock(kept)
     return lock
 
 
@@ -121,5 +121,5 @@ def place_point(
         state = None
     if not point.resumable:
         point.kind = kind
-    tier.mark(point, starts, state)
+    tier.make_point(point, starts, state)
     return point

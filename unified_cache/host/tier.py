@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
-from unified_cache.cache.reclaim import Reclaimer
 from unified_cache.core.eviction.queue import Protection
 from unified_cache.core.eviction.release_hint import is_released
 from unified_cache.core.history.attempt import Attempt
@@ -46,13 +45,7 @@ class Backing(Protocol):
 
 class HostTier:
     def __init__(
-        self,
-        device: Tier,
-        tier: Tier,
-        pools: Pools,
-        transfers: Transfers,
-        reclaimer: Reclaimer,
-        usage: Usage,
+        self, *, device: Tier, tier: Tier, pools: Pools, transfers: Transfers, usage: Usage
     ) -> None:
         self.tier = tier
         self.transfers = transfers
@@ -62,16 +55,16 @@ class HostTier:
         """Told how many FULL tokens the device evicts that the host does not have."""
         self._device = device
         self._pools = pools
-        self._reclaimer = reclaimer
         self._write_back = transfers.write_policy == "write_back"
         self.loans = Loans(device.tree, tier.tree, self._recall) if self._write_back else None
         self._lends = self._write_back
         self._usage = usage
         self._backing: Backing | None = None
+        # A device point's *twin* is its copy on the host, and the twin's *original* is that point.
         self._twins: dict[Node, Node] = {}
         self._originals: dict[Node, Node] = {}
-        # Write-back can copy a point again when the time comes, so there a twin is only in the
-        # way. Write-through has just the one chance.
+        # Under write-back, the host drops its copies of device points first, since they are copied
+        # again on eviction. Under write-through it drops them last, since they never are.
         self._twin_protection = -1 if self._write_back else 1
         self._counts: HitCounts | None = None
         if transfers.write_policy == "write_through_selective":
@@ -79,8 +72,6 @@ class HostTier:
             device.observe(self._counts)
             tier.observe(self._counts)
             usage.on_reach.append(self._counts.reached)
-        device.on_drop.append(self._device_drops)
-        tier.on_drop.append(self._host_drops)
 
     def close(self) -> None:
         """As `Tier.close`. No copy is under way."""
@@ -93,7 +84,7 @@ class HostTier:
         if self.loans is not None and not self._lends:
             self.loans.recall_all()
 
-    def stored(self, attempt: Attempt, point: Node) -> None:
+    def checkpointed(self, attempt: Attempt, point: Node) -> None:
         """A request has left a point on the device."""
         if self.loans is not None:
             if self._lends and point.end and point.kind == Kind.FORK:
@@ -105,13 +96,8 @@ class HostTier:
         ):
             self._back_up(point)  # computing an evicted prefix again is a second use too
 
-    def restored(self, attempt: Attempt, point: Node) -> None:
-        """A request resumes from a point on the device."""
-        attempt.resumes_output = point.kind == Kind.OUTPUT_END
-        self.keep(point)
-
-    def released(self, attempt: Attempt) -> None:
-        """Its next turn needs its last point, even if that is not the end of its output."""
+    def ended(self, attempt: Attempt) -> None:
+        """A request has ended. Its next turn needs its last point, output's end or not."""
         if self._backing is not None and attempt.point in self._twins:
             self._backing.used(self._twins[attempt.point])
 
@@ -148,34 +134,43 @@ class HostTier:
             tier.evict(pool, left)  # part of which may have been borrowed
             if tier.components[pool].size == size:
                 break
-        self._reclaimer.free_host()
+        self.free_backlogs()
         return before - tier.slots_held(pool)
 
+    def free_backlogs(self) -> None:
+        """Return what the host's tree has given up to the host's pools."""
+        for pool, component in enumerate(self.tier.components):
+            if component.freed:
+                self.transfers.free_host_slots(pool, concatenate(component.freed))
+                component.freed.clear()
+
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
-        """Queue a host point's way back to the device, its state also into a request's slot."""
-        self._reclaimer.free_all()  # a waiting window's partners may be about to get another
+        """Queue a host point's way back to the device, its state also into a request's slot.
+
+        No window slots of the device may be waiting to be freed.
+        """
         # A copy on the device would run before the state has arrived there.
         state_copy = None if working_slot is None else (point.state, working_slot)
-        holds = ExitStack()
-        holds.callback(self.tier.unlock, self.tier.lock(point))
+        locks = ExitStack()
+        locks.callback(self.tier.unlock, self.tier.lock(point))
         target = copy_point(
             self.tier,
             point,
             [window.start_for(point.end) for window in self.tier.windows],
             self._device,
             anchor,
-            lambda payload: self.transfers.load(payload, holds, state_copy),
+            lambda payload: self.transfers.load(payload, locks, state_copy),
             self._pools.bind_window,
         )
         if target is None:
-            holds.close()
+            locks.close()
             return None
         self.transfers.aim_last_load()
-        holds.callback(self._device.unlock, target)
-        self._expect(target.node, holds)
+        locks.callback(self._device.unlock, target)
+        self._expect(target.node, locks)
         self._pair(target.node, point)
         if self.loans is not None and self._lends:
-            holds.callback(self.loans.note_doubled, target.node)
+            locks.callback(self.loans.note_doubled, target.node)
         return target.node
 
     def allocate(self, sizes: dict[int, int]) -> Payload | None:
@@ -192,13 +187,13 @@ class HostTier:
         arrived: Callable[[], None],
     ) -> Node:
         """Take those slots in, as in `place_point`. Call `arrived` when the point can be loaded."""
-        point, holds = place_point(self.tier, anchor, key, depth, kind, payload), ExitStack()
+        point, locks = place_point(self.tier, anchor, key, depth, kind, payload), ExitStack()
         point.accessed = point.used = self._usage.clock
         # What the host had already may still be on its way from the device.
-        holds.callback(arrived)
-        holds.callback(self.tier.unlock, self.tier.lock(point))
-        self._expect(point, holds)
-        self.transfers.after_writes(holds)
+        locks.callback(arrived)
+        locks.callback(self.tier.unlock, self.tier.lock(point))
+        self._expect(point, locks)
+        self.transfers.after_writes(locks)
         return point
 
     def _back_up(self, point: Node, attempt: Attempt | None = None) -> None:
@@ -206,14 +201,14 @@ class HostTier:
             return
         windows = self._device.windows if self.tier.windows else []
         starts = [window.claimed_from[point] for window in windows]
-        holds, copying = ExitStack(), False
+        locks, copying = ExitStack(), False
 
         def write(payload: Payload) -> Payload | None:
             nonlocal copying
             if not (sizes := payload.sizes()):
                 return payload
             copying = True
-            return self.transfers.write(payload, holds) if self._make_room(sizes) else None
+            return self.transfers.write(payload, locks) if self._make_room(sizes) else None
 
         anchor = self._host_anchor(point)
         lend = self.loans.lend if self.loans and self._lends else None
@@ -222,31 +217,31 @@ class HostTier:
             self._pair(point, target.node)
             if self._backing is not None:
                 self._backing.saved(target.node, attempt)
-            holds.callback(self.tier.unlock, target)
+            locks.callback(self.tier.unlock, target)
             if not copying:
-                holds.close()
+                locks.close()
             elif not self._write_back:
-                holds.callback(
+                locks.callback(
                     self._device.unlock, self._device.lock(point, window_starts=starts or None)
                 )
-                self._expect(target.node, holds)
+                self._expect(target.node, locks)
 
     def _recall(self, lender: Node, borrowers: list[Node]) -> None:
         """The device is giving up KV that the host has borrowed."""
         assert self.loans is not None
-        tier, holds = self.tier, ExitStack()
-        holds.callback(tier.unlock, tier.lock(borrowers[-1], False, ()))
+        tier, locks = self.tier, ExitStack()
+        locks.callback(tier.unlock, tier.lock(borrowers[-1], False, ()))
         pieces = [lender.kv[n.start - lender.start : n.end - lender.start] for n in borrowers]
         payload, arrived = Payload(concatenate(pieces), [None] * len(tier.windows), None), None
         if self._make_room(payload.sizes()):
-            arrived = self.transfers.write(payload, holds)
+            arrived = self.transfers.write(payload, locks)
         if arrived is not None and arrived.kv is not None:
             self.loans.repay(borrowers, arrived.kv)
             return
         if self.on_lost is not None:
             self.on_lost(sum(map(len, pieces)))
         self.transfers.finish_writes()  # so that their locks keep nothing below
-        holds.close()
+        locks.close()
         tier.drop_from(borrowers[0])
 
     def _host_anchor(self, point: Node) -> Node:
@@ -257,7 +252,7 @@ class HostTier:
 
     def _make_room(self, sizes: dict[int, int]) -> bool:
         """Evict what the host's pools lack, but nothing for a copy that would fail even then."""
-        self._reclaimer.free_host()
+        self.free_backlogs()
         shortfall = self.transfers.host_shortfall
         if not all(self._can_evict(pool, shortfall(pool, size)) for pool, size in sizes.items()):
             return False
@@ -274,9 +269,9 @@ class HostTier:
                 slots += sum(len(node.kv) for node in borrowed if is_locked(node))
         return amount <= max(slots, 0)
 
-    def _expect(self, node: Node, holds: ExitStack) -> None:
+    def _expect(self, node: Node, locks: ExitStack) -> None:
         self.loading[node] += 1
-        holds.callback(self._arrived, node)
+        locks.callback(self._arrived, node)
 
     def _arrived(self, node: Node) -> None:
         self.loading[node] -= 1
@@ -293,7 +288,7 @@ class HostTier:
         del self._twins[original], self._originals[twin]
         self.tier.protections.add(twin, Protection.ALSO_ON_DEVICE, -self._twin_protection)
 
-    def _device_drops(self, point: Node, short: int | None) -> None:
+    def device_dropping(self, _: Tier, point: Node, short: int | None) -> None:
         is_lost = short is not None and not is_released(self._device, point)
         if self._write_back and is_lost:
             self._back_up(point)
@@ -306,6 +301,6 @@ class HostTier:
             kept = shared_depth(point, self.tier, self._host_anchor(point))
             self.on_lost(point.end - max(kept, point.start))
 
-    def _host_drops(self, twin: Node, short: int | None) -> None:
+    def host_dropping(self, _: Tier, twin: Node, __: int | None) -> None:
         if twin in self._originals:
             self._part(self._originals[twin], twin)

@@ -25,11 +25,12 @@ class Event(Protocol):
 
 
 class Transfers:
-    """Queues copies, and closes what each one `holds` once every rank has finished it."""
+    """Queues copies, and closes the `locks` of each once every rank has finished it."""
 
     def __init__(
         self,
         host: HostPools,
+        *,
         pools: Pools,
         windows: list[PoolName],
         make_room_for_load: Callable[[int], bool],
@@ -67,7 +68,7 @@ class Transfers:
             return 0  # only the controller can weigh pools that share their memory
         return max(slots - entry.host_pool.available_size(), 0)
 
-    def write(self, payload: Payload, holds: ExitStack) -> Payload | None:
+    def write(self, payload: Payload, locks: ExitStack) -> Payload | None:
         """Allocate host slots and queue the copy. None if the host has no room."""
         kv = self._pools.no_slots if payload.kv is None else payload.kv
         parts = {
@@ -82,7 +83,7 @@ class Transfers:
         host_kv = self._controller.write(kv, node_id=number, extra_pools=extra, flush=False)
         if host_kv is None:
             return None
-        self.writes[number] = holds
+        self.writes[number] = locks
         return self._payload(host_kv, {name: part.host_indices for name, part in parts.items()})
 
     def allocate(self, sizes: dict[int, int]) -> Payload | None:
@@ -102,15 +103,15 @@ class Transfers:
         acks = self._controller.ack_write_queue or self._fenced
         return acks[-1].finish_event if acks else None
 
-    def after_writes(self, holds: ExitStack) -> None:
+    def after_writes(self, locks: ExitStack) -> None:
         """Close it when a load may read all that has been queued for the host so far."""
         if self.writes:
-            self.writes[next(reversed(self.writes))].push(holds)
+            self.writes[next(reversed(self.writes))].push(locks)
         else:
-            holds.close()
+            locks.close()
 
     def load(
-        self, payload: Payload, holds: ExitStack, state_copy: tuple[Tensor, Tensor] | None
+        self, payload: Payload, locks: ExitStack, state_copy: tuple[Tensor, Tensor] | None
     ) -> Payload | None:
         """Allocate device slots and queue the copy. None if the device has no room.
 
@@ -138,7 +139,7 @@ class Transfers:
         device_kv = self._controller.load(host_indices=kv, node_id=number, extra_pools=extra)
         if device_kv is None:
             return None
-        self.loads[number] = holds
+        self.loads[number] = locks
         for copy in copies:
             if copy.name == PoolName.MAMBA:
                 self._pools.restart_replay(copy.device_indices)
@@ -160,7 +161,6 @@ class Transfers:
         )
 
     def free_host_slots(self, pool: int, slots: Tensor) -> None:
-        """Only the `Reclaimer` calls this."""
         self._host.group.free(slots, pool=self._names[pool])
 
     def poll(self) -> None:
@@ -218,13 +218,13 @@ class Transfers:
         return self._controller.layer_done_counter.events[batch].finish_event.query()
 
     def _complete(
-        self, queue: list[HiCacheAck], how_many: int, holds: dict[int, ExitStack], direction: str
+        self, queue: list[HiCacheAck], how_many: int, locks: dict[int, ExitStack], direction: str
     ) -> None:
         for _ in range(how_many):
             ack = queue.pop(0)
             ack.finish_event.synchronize()
             for number in ack.node_ids:
-                holds.pop(number).close()
+                locks.pop(number).close()
             self._monitor.copied(ack, direction)
 
 

@@ -17,7 +17,6 @@ from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.distributed.utils import get_pp_indices
 from sglang.srt.layers.quantization import QUANTIZATION_METHODS
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
-from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.mem_cache.registry import get_radix_cache_factory
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -29,7 +28,6 @@ from sglang.srt.model_loader.weight_utils import get_quant_config
 from sglang.srt.runtime_context import (
     SpawnRanks,
     create_context,
-    get_memory,
     get_parallel,
     get_schedule,
     get_spec,
@@ -50,8 +48,7 @@ from unified_cache.names import BACKEND
 from unified_cache.releases import cache_class
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import quietly
-from unified_cache.sizing.choice import sizing_is_on
-from unified_cache.startup.preflight import reasons_from_config
+from unified_cache.startup.refusals import reasons_from_config
 
 _HOPPER, _BLACKWELL = 9, 10
 
@@ -70,7 +67,12 @@ def launched(
     that, and raises only if it cannot go on.
     """
     found = [] if reasons is None else reasons
-    with patch.dict(os.environ), _on_a_gpu(), quietly(), ExitStack() as stack:
+    with (
+        patch.dict(os.environ),
+        _on_a_gpu(),
+        quietly("transformers", "unified_cache"),
+        ExitStack() as stack,
+    ):
         server_args = parse(["--device", "cuda", *flags])
         if (name := server_args.radix_cache_backend) and not get_radix_cache_factory(name):
             found.append(f"--radix-cache-backend={name!r} is not registered. Write {BACKEND}.")
@@ -140,9 +142,7 @@ def _misfits(model: ModelConfig) -> Iterator[str]:
 
 
 def _ask_the_cache(config: ModelConfig, reasons: list[str]) -> None:
-    reasons += reasons_from_config(cache_class(), config)
-    if not get_memory().disable_radix_cache and (uses_ssm_state(config) or config.is_hybrid_swa):
-        sizing_is_on()
+    reasons += reasons_from_config(config, cache_class().refusals)
 
 
 def _configurator(server_args: SglangObject, model: ModelConfig, stage: int) -> KVCacheConfigurator:

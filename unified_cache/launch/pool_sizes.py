@@ -11,10 +11,10 @@ from sglang.srt.runtime_context import get_memory, get_parallel
 from torch.distributed import ReduceOp
 
 from unified_cache.cpu.platform import fixed_memory
-from unified_cache.engine import patching
+from unified_cache.engine import hooks, patching
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import RefusedError, assumed_gpu
-from unified_cache.releases import module
+from unified_cache.releases import installed
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
 from unified_cache.sizing.rule import Sizes
@@ -72,7 +72,7 @@ def reasons_at_any_size(flags: Sequence[str], cache: str | None) -> list[str]:
 
 def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
     """Run SGLang's sizing, with our hooks, on `memory` bytes. Call it inside `launched`."""
-    module("sizing").install()
+    hooks.install(job for name, job in hooks.of_release(installed()).items() if "sizing" in name)
     with (
         patching.replaced(fixed_memory(memory)),
         get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),

@@ -17,7 +17,9 @@ from unified_cache.sizing.rule import wanted_sizes
 
 
 class Crowding:
-    """A request has waited for room if it was queued when another ended, and then took the last."""
+    """Notices requests that wait because of the sizes that we chose. One has, if it was queued when
+    another ended, and then took the last free row or window.
+    """
 
     def __init__(self, pools: Pools, ours: Split, stock: Split, prefill_tokens: int) -> None:
         self.ours, self.stock = ours, stock
@@ -25,7 +27,7 @@ class Crowding:
         """The most requests that have run at once."""
         self._pools = pools
         self._prefill_tokens = prefill_tokens
-        self._last_release = 0.0
+        self._last_end = 0.0
         self._admitted = self._waited = 0
 
     @classmethod
@@ -38,14 +40,14 @@ class Crowding:
             return None
         return cls(pools, ours, stock, needs.prefill_tokens if needs else 0)
 
-    def released(self) -> None:
-        self._last_release = perf_counter()
+    def ended(self) -> None:
+        self._last_end = perf_counter()
 
     def admitted(self, req: Req, device: Tier) -> None:
         free_rows = self._pools.rows.available_size()
         self.peak = max(self.peak, self.ours.rows - free_rows)
         self._admitted += 1
-        if req.time_stats.wait_queue_entry_time < self._last_release:
+        if req.time_stats.wait_queue_entry_time < self._last_end:
             if self.ours.rows < self.stock.rows and not free_rows:
                 self._waited += 1
             elif device.windows:

@@ -7,20 +7,18 @@ output streamer sends the explanation, and a hook in the tokenizer's process set
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Protocol
 
 from sglang.srt.environ import envs
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_serving
 
 from unified_cache.core.history.misses import REASONS
-from unified_cache.engine.request import Req, record_of
+from unified_cache.engine.objects import SglangObject
+from unified_cache.engine.request import Req, notes_of
 
 logger = logging.getLogger(__name__)
 
 FIELD = "unified_cache"
-_MANAGERS = "sglang.srt.managers"
 
 
 class _Streamer(Protocol):
@@ -29,17 +27,17 @@ class _Streamer(Protocol):
 
 def explain(req: Req) -> dict[str, object] | None:
     """Of its first admission, as SGLang's `cached_tokens` is. None if it has had none."""
-    record = record_of(req)
-    if record.found is None or record.misses is None:
+    notes = notes_of(req)
+    if notes.found is None or notes.misses is None:
         return None
-    hit, seen = record.found
+    hit, seen = notes.found
     host, storage = req.cached_tokens_host, req.cached_tokens_storage
     by_tier = {"device": hit - host - storage, "host": host, "storage": storage}
     return {
         "hit_tokens": hit,
         "tier": next((tier for tier in reversed(by_tier) if by_tier[tier]), None),
         "hit_tokens_by_tier": by_tier,
-        "miss_tokens": dict(zip(REASONS, record.misses, strict=True)),
+        "miss_tokens": dict(zip(REASONS, notes.misses, strict=True)),
         "diverged_at": seen,
     }
 
@@ -49,30 +47,18 @@ def log(req: Req) -> None:
     logger.info("unified-cache: explain %s", json.dumps({"rid": req.rid, **(explain(req) or {})}))
 
 
-def send_with_replies(hooks_all_tokenizers: bool) -> None:
-    """In a scheduler, before it builds its streamer."""
+def send(get_class: Callable[..., type[_Streamer]], scheduler: SglangObject) -> type:
+    """The hook in a scheduler, which has built its cache and asks for its streamer's class."""
+    streamer_class, obstacle = get_class(scheduler), None
+    reaches_workers = getattr(scheduler.tree_cache, "hooks_all_tokenizers", False)
     if envs.SGLANG_RUST_SERVER.get():
         obstacle = "SGLang's Rust server"
-    elif get_serving().tokenizer_worker_num > 1 and not hooks_all_tokenizers:
+    elif get_serving().tokenizer_worker_num > 1 and not reaches_workers:
         obstacle = "several tokenizer workers on this SGLang"
-    else:
-        _hook("scheduler.Scheduler.get_output_streamer_class", _explaining, HookType.AFTER)
-        return
-    logger.warning("unified-cache: with %s, explanations are only in the log.", obstacle)
+    if obstacle:
+        logger.warning("unified-cache: with %s, explanations are only in the log.", obstacle)
+        return streamer_class
 
-
-def receive_with_replies() -> None:
-    """In a tokenizer's process."""
-    _hook("tokenizer_manager.TokenizerManager.update_request_meta_info", _set_down, HookType.AROUND)
-
-
-@cache
-def _hook(target: str, hook: Callable[..., object], kind: HookType) -> None:
-    HookRegistry.register(f"{_MANAGERS}.{target}", hook, kind)
-    HookRegistry.apply_hooks()
-
-
-def _explaining(streamer_class: type[_Streamer], *_: object) -> type:
     def build(streamer: _Streamer, reqs: list[Req]) -> dict[str, Sequence[object]]:
         others = streamer_class.build_additional_customized_info(streamer, reqs)
         return {**others, FIELD: [explain(req) for req in reqs]}
@@ -81,7 +67,7 @@ def _explaining(streamer_class: type[_Streamer], *_: object) -> type:
     return type(streamer_class.__name__, (streamer_class,), members)
 
 
-def _set_down(
+def receive(
     update: Callable[..., None],
     manager: object,
     meta_info: dict[str, object],
@@ -91,6 +77,7 @@ def _set_down(
     *more: object,
     **options: object,
 ) -> None:
+    """The hook in a tokenizer's process."""
     others = {key: values for key, values in customized_info.items() if key != FIELD}
     update(manager, meta_info, state, others, index, *more, **options)
     if FIELD in customized_info and (explanation := customized_info[FIELD][index]):

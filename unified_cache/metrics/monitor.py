@@ -13,19 +13,21 @@ from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollecto
 from torch import distributed
 
 from unified_cache.core.counters import HINT_OUTCOMES, Counters
-from unified_cache.core.history.misses import REASONS
+from unified_cache.core.history.attempt import Attempt
+from unified_cache.core.history.misses import REASONS, Misses
 from unified_cache.core.history.usage import Usage
-from unified_cache.core.tree.key import Key
+from unified_cache.core.tree.node import Node
+from unified_cache.core.tree.slots import FULL
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.pools import Pools
-from unified_cache.engine.request import Req, RequestRecord
+from unified_cache.engine.request import Req, RequestNotes
 from unified_cache.engine.role import Role, current_role
 from unified_cache.metrics import explanation
 from unified_cache.metrics.advice import Advice
 from unified_cache.metrics.recorder import open_recorder
 from unified_cache.metrics.series import Counts, Metrics
 from unified_cache.metrics.tenants import Tenants
-from unified_cache.settings import PRIORITY_VARIABLE, Tenancy
+from unified_cache.settings import Variables
 from unified_cache.sizing.choice import chosen
 
 logger = logging.getLogger(__name__)
@@ -34,34 +36,34 @@ _ADVISE_EVERY_REQUESTS = 64
 
 
 class Monitor:
-    def __init__(self, params: CacheInitParams, pools: Pools, tenancy: Tenancy) -> None:
+    def __init__(self, params: CacheInitParams, pools: Pools, variables: Variables) -> None:
         self.leads = _leads_its_replica(params)
         self.advice = Advice(pools, chosen()) if self.leads else None
         self._crowding = self.advice.crowding if self.advice else None
+        self.tenants = Tenants(pools.tenant)  # first, so that bad names leave no recording behind
         self.recorder = open_recorder(pools.page) if self.leads else None
         self.metrics: Metrics | None = None
         self.counters = Counters()
-        self.tenants = Tenants(tenancy, pools.tenant)
         self._pools = pools
-        self._explains = tenancy.explains
+        self._explains = variables.explain
         self._collector: RadixCacheMetricsCollector | None = None
         self._requests = self._flushes = 0
-        self._tells_of_priority = self.leads and tenancy.counts_priority is None
+        self._tells_of_priority = self.leads and variables.priority is None
         self._hits, self._misses = 0, [0] * len(REASONS)
 
-    def watch(self, tiers: Sequence[Tier], usage: Usage) -> None:
+    def watch(self, tiers: Sequence[Tier], usage: Usage, reasons: Misses) -> None:
         """Follow the parts that a flush has replaced."""
         self._flushes += 1
-        self._device = tiers[0]
+        self._device, self._reasons = tiers[0], reasons
         self.tenants.watch(tiers)
         if self.metrics is not None:
-            self.metrics.watch(self._device, usage)
+            self.metrics.watch(usage)
 
     def export(self, collector: RadixCacheMetricsCollector, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
         self._collector = collector
         self.metrics = Metrics(collector, self.counts if self.leads else None, self.tenants)
-        self.metrics.watch(self._device, usage)
+        self.metrics.watch(usage)
 
     def counts(self) -> Counts:
         counters = self.counters
@@ -71,54 +73,57 @@ class Monitor:
 
     # Requests
 
-    def counts_request(self, req: Req) -> bool:
-        """SGLang leaves health checks out of its counts too."""
-        probe = len(req.origin_input_ids) == 1 and req.rid.startswith(HEALTH_CHECK_RID_PREFIX)
-        return self.leads and not probe
-
-    def admitted(
-        self, req: Req, record: RequestRecord, hit: int, seen: int, key_of: Callable[[int], Key]
-    ) -> None:
-        """For the first time. The record has its misses."""
+    def admitted(self, req: Req, notes: RequestNotes, attempt: Attempt) -> None:
+        """Call at a request's first admission. Its hit is counted, and its misses get reasons."""
+        prompt, notes.misses = len(req.origin_input_ids), ()
+        # SGLang leaves health checks out of its counts too.
+        if not self.leads or (prompt == 1 and req.rid.startswith(HEALTH_CHECK_RID_PREFIX)):
+            return
+        hit = req.prefix_len if req.prefix_len < prompt else prompt
+        key_of = partial(self._pools.request_key, req)
+        notes.misses = self._reasons.explain(attempt, prompt, hit, key_of)
         self._hits += hit
-        self._misses = list(map(add, self._misses, record.misses or ()))
+        self._misses = list(map(add, self._misses, notes.misses))
         self._requests += 1
         # A decode server reports the prefill server's hit, of which it knows nothing more.
         if self._explains and current_role() in (Role.STANDALONE, Role.PREFILL):
-            record.found = hit, min(max(hit, seen), len(req.origin_input_ids))
+            notes.found = hit, min(max(hit, attempt.seen), prompt)
         if self.metrics is not None:
-            self.tenants.admitted(self._pools.tenant_of(req), (hit, *(record.misses or ())))
+            self.tenants.admitted(self._pools.tenant_of(req), (hit, *notes.misses))
         if self._crowding is not None:
             self._crowding.admitted(req, self._device)
         if not self._requests % _ADVISE_EVERY_REQUESTS and self.advice is not None:
             self.advice.consider(self._misses, self._hits)
         if self.recorder is not None:
-            # Nothing is shared across a flush, which a replay could not know otherwise.
-            record.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
+            # A replay must know that nothing is shared across a flush.
+            notes.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
 
     def ignored_priority(self) -> None:
         if self._tells_of_priority:
             self._tells_of_priority = False
             logger.warning(
                 "unified-cache: a request has a priority, which eviction ignores. To let clients'"
-                " priorities count, set %s=1.",
-                PRIORITY_VARIABLE,
+                " priorities count, set UNIFIED_CACHE_PRIORITY=1."
             )
 
-    def released(self, req: Req, record: RequestRecord, idle: bool) -> None:
+    def ended(self, req: Req, notes: RequestNotes, idle: bool) -> None:
         if self._crowding is not None:
-            self._crowding.released()
-        if self.recorder is not None and record.recording is not None and req.finished():
+            self._crowding.ended()
+        if self.recorder is not None and notes.recording is not None and req.finished():
             output = req.output_ids[: req.finished_len]
-            self.recorder.add(*record.recording, req.origin_input_ids, output)
-            record.recording = None
-        if record.found is not None and not record.is_logged:
-            record.is_logged = True
+            self.recorder.add(*notes.recording, req.origin_input_ids, output)
+            notes.recording = None
+        if notes.found is not None and not notes.is_logged:
+            notes.is_logged = True
             explanation.log(req)
         if self.metrics is not None and idle:
             self.metrics.publish_counts()  # the last reply finds them up to date
 
-    # SGLang's own series
+    # Evictions and copies
+
+    def dropping(self, _: Tier, point: Node, short: int | None) -> None:
+        if self.metrics is not None and self.leads and short is not None:
+            self.metrics.victims.append((short, point.accessed if short == FULL else point.used))
 
     def evicted(self, tokens: int, seconds: float) -> None:
         if self.metrics is not None:

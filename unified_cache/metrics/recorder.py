@@ -22,8 +22,7 @@ from time import monotonic, sleep
 from sglang.srt.runtime_context import get_parallel
 
 from unified_cache.core.tree.key import TOKEN_BYTES, Namespace
-from unified_cache.engine.flags import RECORD_VARIABLE, recording_cap
-from unified_cache.settings import StartupError
+from unified_cache.settings import StartupError, read_variables
 
 logger = logging.getLogger(__name__)
 
@@ -187,18 +186,20 @@ def _create(path: Path) -> tuple[Path, FileIO]:
 
 
 def open_recorder(page: int) -> Recorder | None:
-    if not (name := os.environ.get(RECORD_VARIABLE, "").strip()):
+    """If the operator has asked for a recording."""
+    variables = read_variables()
+    if not (name := variables.record):
         return None
     path = Path(os.path.expanduser(name))
     if name.endswith("/") or os.path.isdir(path):
-        raise StartupError(f"{RECORD_VARIABLE} names the folder {name}. Give a file's path.")
+        raise StartupError(f"UNIFIED_CACHE_RECORD names the folder {name}. Give a file's path.")
     # Each data-parallel replica has a cache and traffic of its own, and so a trace of its own.
     with suppress(RuntimeError):  # outside a server there are no ranks
         if (replica := get_parallel().dp_rank) is not None:
             path = path.with_stem(f"{path.stem}.dp{replica}")
     try:
-        return Recorder(path, recording_cap(), page)
+        return Recorder(path, variables.record_max_mib << 20, page)
     except OSError as error:
         raise StartupError(
-            f"cannot record to {path}: {error.strerror}. Check {RECORD_VARIABLE}."
+            f"cannot record to {path}: {error.strerror}. Check UNIFIED_CACHE_RECORD."
         ) from None

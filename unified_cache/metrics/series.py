@@ -7,7 +7,7 @@ the scheduler only counts and queues, and a thread passes the sums on a few time
 import threading
 import weakref
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic, sleep
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -17,9 +17,7 @@ from sglang.srt.observability.metrics_collector import RadixCacheMetricsCollecto
 from unified_cache.core.counters import HINT_OUTCOMES
 from unified_cache.core.history.misses import REASONS
 from unified_cache.core.history.usage import Usage
-from unified_cache.core.tree.node import Node
-from unified_cache.core.tree.slots import FULL, WINDOW
-from unified_cache.core.tree.tier import Tier
+from unified_cache.core.tree.slots import WINDOW
 from unified_cache.metrics.tenants import Tenants
 
 Series: TypeAlias = Any
@@ -152,9 +150,10 @@ class Metrics:
     ) -> None:
         self.evictions: deque[tuple[int, float]] = deque()
         """The FULL tokens and the seconds of each eviction that is yet to be published."""
+        self.victims: deque[tuple[int, int]] = deque()
+        """Likewise for each evicted point: the pool that was short, and its last use."""
         self._collector = collector
         self._counts = counts
-        self._victims: deque[tuple[int, int]] = deque()
         self._usage: Usage | None = None
         self._calendar = _Calendar()
         self._lock = threading.RLock()
@@ -190,16 +189,11 @@ class Metrics:
             _AGE_BUCKETS,
         )
 
-    def watch(self, device: Tier, usage: Usage) -> None:
+    def watch(self, usage: Usage) -> None:
+        """A flush has restarted the cache's logical clock."""
         with self._lock:
             self.publish()
             self._usage, self._calendar = usage, _Calendar()
-        if self._counts is not None:
-            device.on_drop.append(self._note_victim)
-
-    def _note_victim(self, node: Node, short: int | None) -> None:
-        if short is not None:
-            self._victims.append((short, node.accessed if short == FULL else node.used))
 
     def publish_counts(self) -> None:
         if self._counts is None or self.tenants is None:
@@ -218,17 +212,15 @@ class Metrics:
             if evictions := _drain(self.evictions):
                 tokens, seconds = zip(*evictions, strict=True)
                 self._collector.increment_eviction_num_tokens(sum(tokens))
-                _observe(self._durations, seconds)
+                for duration in seconds:
+                    self._durations.observe(duration)
             if self._usage is None or self.tenants is None:
                 return
             self.tenants.publish_bytes()
-            victims, now = _drain(self._victims), monotonic()
+            victims, now = _drain(self.victims), monotonic()
             self._calendar.note(self._usage.clock, now)
-            ages: dict[int, list[float]] = {}
             for pool, clock in victims:
-                ages.setdefault(min(pool, WINDOW), []).append(now - self._calendar.time_of(clock))
-            for pool, values in ages.items():
-                _observe(self._ages[pool], values)
+                self._ages[min(pool, WINDOW)].observe(now - self._calendar.time_of(clock))
 
 
 class _Calendar:
@@ -260,14 +252,3 @@ def _keep_publishing(reference: "weakref.ref[Metrics]") -> None:
 
 def _drain(queue: deque[T]) -> list[T]:
     return [queue.popleft() for _ in range(len(queue))]
-
-
-def _observe(histogram: Series, values: Sequence[float]) -> None:
-    """Prometheus has no public way to observe many values for the price of one."""
-    if not all(hasattr(histogram, name) for name in ("_upper_bounds", "_buckets", "_sum")):
-        for value in values:
-            histogram.observe(value)
-        return
-    histogram._sum.inc(sum(values))
-    for bucket, count in Counter(bisect_left(histogram._upper_bounds, v) for v in values).items():
-        histogram._buckets[bucket].inc(count)

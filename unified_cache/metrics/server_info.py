@@ -1,20 +1,17 @@
 """Puts our version, the policy that runs and the pools' sizes on SGLang's /server_info."""
 
 import logging
-from functools import cache
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Protocol
 
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_context, get_memory, get_schedule
 
 from unified_cache.engine.flags import policy_name
 from unified_cache.sizing.choice import chosen
 
 logger = logging.getLogger(__name__)
-
-_MANAGERS = "sglang.srt.managers"
 
 
 class _Reply(Protocol):
@@ -37,7 +34,6 @@ def publish(context: TreeCacheBuildContext) -> None:
             "max_running_requests": context.params.req_to_token_pool.size,
         },
     )
-    _install()
 
 
 def _pools(context: TreeCacheBuildContext) -> dict[str, int | None]:
@@ -53,21 +49,12 @@ def _fields() -> dict[str, object]:
     return get_context().get_buffer(__name__, dict)
 
 
-@cache
-def _install() -> None:
+def add_to_init_info(get_info: Callable[..., dict[str, object]], scheduler: object) -> object:
+    return get_info(scheduler) | _fields()
+
+
+def add_to_internal_state(get_state: Callable[..., _Reply], *args: object) -> _Reply:
     """Under data parallelism SGLang passes on only the replicas' internal states."""
-    states = "scheduler_components.internal_state.SchedulerInternalStateController"
-    for target, hook in (
-        ("scheduler.Scheduler.get_init_info", _after_init_info),
-        (f"{states}.get_internal_state", _after_internal_state),
-    ):
-        HookRegistry.register(f"{_MANAGERS}.{target}", hook, HookType.AFTER)
-    HookRegistry.apply_hooks()
-
-
-def _after_init_info(info: dict[str, object], *_: object) -> None:
-    info.update(_fields())
-
-
-def _after_internal_state(reply: _Reply, *_: object) -> None:
+    reply = get_state(*args)
     reply.internal_state.update(_fields())
+    return reply

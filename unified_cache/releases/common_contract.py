@@ -1,4 +1,4 @@
-"""What the cache uses of every release. Each release's `contract.py` has the rest."""
+"""What the cache uses of both 0.5 and 1.0. The targets in `engine/hooks.py` count too."""
 
 from unified_cache.engine.contract import Uses
 
@@ -38,7 +38,7 @@ USES: Uses = {
     "managers.kv_hints:KvHintAction": "action_type action_version payload",
     "managers.kv_hints:KvHintsEnvelope": "actions",
     "managers.scheduler:Scheduler": """
-        last_batch process_batch_result(batch, result) update_running_batch(batch)
+        is_hybrid_ssm last_batch process_batch_result(batch, result) update_running_batch(batch)
     """,
     "mem_cache.allocator": "BaseTokenToKVPoolAllocator",
     "mem_cache.allocator.swa": "PureSWATokenToKVPoolAllocator",
@@ -125,7 +125,6 @@ USES: Uses = {
         get_data_page(index)
         set_from_flat_data_page(index, data_page)
     """,
-    "mem_cache.qsa_kv_pool": "QSATokenToKVPool",
     "mem_cache.radix_cache:RadixKey": "cache_salt extra_key limit token_ids",
     "mem_cache.registry": "default_radix_cache_factory(ctx)",
     "mem_cache.registry:TreeCacheBuildContext": """
@@ -146,7 +145,6 @@ USES: Uses = {
     "model_loader.utils": "get_resolved_model_impl(model_config)",
     "observability.metrics_collector": "RadixCacheMetricsCollector",
     "observability.req_time_stats:SchedulerReqTimeStats": "wait_queue_entry_time",
-    "plugins.hook_registry": "HookRegistry HookType",
     "runtime_context": """
         get_context()
         get_device()
@@ -182,7 +180,7 @@ USES: Uses = {
         weight_version schedule_low_priority_values_first tokenizer_worker_num
         enable_memory_saver enable_weights_cpu_backup file_storage_path model_loader_extra_config
         hicache_storage_prefetch_retry_poll_interval nnodes trust_remote_code weight_cache_mode
-        enable_dynamic_chunking
+        enable_dynamic_chunking use_ray
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

@@ -1,20 +1,19 @@
 """Chooses the subpackage for an SGLang, or refuses it. The cache leans on SGLang's internals."""
 
 import logging
-import os
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 from packaging.version import InvalidVersion, Version
 
 from unified_cache.engine.contract import unmet_overrides, unmet_uses
-from unified_cache.releases import common_contract
-from unified_cache.settings import StartupError
+from unified_cache.settings import StartupError, read_variables
 
 logger = logging.getLogger(__name__)
 
-OPT_IN_VARIABLE = "UNIFIED_CACHE_ALLOW_UNTESTED_SGLANG"
 _FAULTS_SHOWN = 10
 
 
@@ -32,15 +31,19 @@ def choose(installed: str, tested: Mapping[str, str]) -> str:
         raise refusal("that is not a version number") from None
     if version in packages:
         return packages[version]
-    if version < min(packages):
+    # A build from a checkout without tags calls itself 0.0.0.dev1, whatever its age.
+    is_unnumbered = version.base_version == "0.0.0"
+    if version < min(packages) and not is_unnumbered:
         raise refusal(f"it is older than {min(packages)}")
     # A post-release repackages its release, so it does not count as a newer one.
-    if Version(version.base_version) > max(packages) and os.environ.get(OPT_IN_VARIABLE) != "1":
-        raise refusal(f"it is newer than {max(packages)}. To try it, set {OPT_IN_VARIABLE}=1")
+    is_newer = Version(version.base_version) > max(packages)
+    if (is_newer or is_unnumbered) and not read_variables().allow_untested_sglang:
+        doubt = f"it is newer than {max(packages)}" if is_newer else "it has no release number"
+        raise refusal(f"{doubt}. To try it, set UNIFIED_CACHE_ALLOW_UNTESTED_SGLANG=1")
 
     faults = {}
     for release in sorted(packages, reverse=True):
-        faults[release] = unmet(packages[release])
+        faults[release] = unmet(packages[release], tested)
         if not faults[release]:
             _warn_once(installed, release)
             return packages[release]
@@ -51,15 +54,25 @@ def choose(installed: str, tested: Mapping[str, str]) -> str:
     raise refusal(f"it differs from {nearest} in what the cache relies on: {'; '.join(shown)}")
 
 
-def unmet(package: str) -> list[str]:
+def unmet(package: str, tested: Mapping[str, str]) -> list[str]:
     """How the installed SGLang falls short of that subpackage's contract."""
-    uses = import_module(f"{__package__}.{package}.contract").USES
-    if faults := [*unmet_uses(common_contract.USES), *unmet_uses(uses)]:
-        return faults  # the cache may not even import
+    if faults := list(unmet_uses(latest(f"{__package__}.{{}}.contract", package, tested).USES)):
+        return faults  # our other modules may not even import
     from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 
-    ours = import_module(f"{__package__}.{package}.cache").UnifiedRadixCache
-    return list(unmet_overrides(ours, BasePrefixCache))
+    from unified_cache.engine import hooks
+
+    required = (job for job in hooks.of_release(package).values() if job.is_required)
+    faults = [f"{target} is missing" for job in required for target in hooks.missing_targets(job)]
+    ours = latest(f"{__package__}.{{}}.cache", package, tested).UnifiedRadixCache
+    return [*faults, *unmet_overrides(ours, BasePrefixCache)]
+
+
+def latest(pattern: str, package: str, tested: Mapping[str, str]) -> ModuleType:
+    """Import `pattern` for that release, or else for the nearest one before it that has it."""
+    packages = list(tested.values())
+    names = map(pattern.format, reversed(packages[: packages.index(package) + 1]))
+    return import_module(next(filter(find_spec, names)))
 
 
 @cache

@@ -40,6 +40,7 @@ MODEL_CONFIG = SimpleNamespace(
     vocab_size=VOCABULARY,
     token_id_vocab_size=VOCABULARY,
     is_encoder_decoder=False,
+    hf_config=SimpleNamespace(),
     hf_text_config=SimpleNamespace(),
 )
 # The storage tier asks for these, which only a real process group sets.

@@ -12,8 +12,7 @@ from time import process_time_ns
 import torch
 
 from unified_cache.core.history.misses import REASONS
-from unified_cache.engine.flags import RECORD_VARIABLE
-from unified_cache.engine.request import record_of
+from unified_cache.engine.request import notes_of
 from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
 from unified_cache.replay.scheduler import Request, Scheduler, StalledError
@@ -101,7 +100,7 @@ def play(
     stopwatch = Stopwatch()
     hits: list[int] = []
     misses = [0] * len(REASONS)
-    environment = {RECORD_VARIABLE: "", **settings.environment}
+    environment = {"UNIFIED_CACHE_RECORD": "", **settings.environment}
     with (
         one_thread(),
         # Inference mode is a tenth faster, but would understate the cache's own time in torch.
@@ -115,7 +114,7 @@ def play(
         try:
             for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
                 if explains and len(hits) >= warmup:
-                    misses = list(map(add, misses, record_of(request.req).misses or ()))
+                    misses = list(map(add, misses, notes_of(request.req).misses or ()))
                 hits.append(hit)
                 advance()
             engine.link.finish()

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -161,11 +161,10 @@ def needs_of(configurator: KVCacheConfigurator) -> Needs:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """SGLang logs each trial as if it were the real thing."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
+def quietly(*more_loggers: str) -> Iterator[None]:
+    """Let only errors of SGLang's through. It logs each trial as if it were the real thing."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, ("sglang", *more_loggers)):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         yield
-    finally:
-        logging.disable(before)

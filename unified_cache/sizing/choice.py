@@ -1,9 +1,8 @@
 """Chooses the ratios that the operator and the model have left to SGLang's defaults."""
 
 import logging
-import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
 from math import inf
 
 import torch
@@ -11,7 +10,6 @@ from sglang.srt.arg_groups.model_override_base import ep_joiner_of, resolving_vi
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_loader.utils import get_resolved_model_impl
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import (
     get_context,
     get_disagg,
@@ -21,8 +19,9 @@ from sglang.srt.runtime_context import (
     get_server_args,
 )
 
+from unified_cache.engine.objects import SglangObject
 from unified_cache.names import BACKEND
-from unified_cache.settings import StartupError
+from unified_cache.settings import StartupError, read_variables
 from unified_cache.sizing.budget import (
     GIB,
     STATE_RATIO,
@@ -63,13 +62,6 @@ class Choice:
     needs: Needs | None = None
     shared: bool = False
     """There is no split to choose, but the number of rows may be ours."""
-
-
-def sizing_is_on() -> bool:
-    value = os.environ.get(SIZING_VARIABLE, "").strip() or "1"
-    if value.lower() not in ("0", "1", "false", "true"):
-        raise StartupError(f"{SIZING_VARIABLE} is {value!r}. Give 0 to turn sizing off, or 1.")
-    return value.lower() in ("1", "true")
 
 
 def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
@@ -142,7 +134,7 @@ def _agree(ratios: Ratios, stock_rows: int) -> tuple[Ratios, int]:
 
 def _reason_to_leave_all(configurator: KVCacheConfigurator) -> str | None:
     disaggregation = get_disagg()
-    if not sizing_is_on():
+    if not read_variables().size_pools:
         return f"{SIZING_VARIABLE} turns sizing off"
     if get_schedule().max_total_tokens is not None:
         return "--max-total-tokens is given"
@@ -185,7 +177,7 @@ def _who_set(configurator: KVCacheConfigurator, ratio: str) -> str | None:
     return None
 
 
-_TARGET = f"{KVCacheConfigurator.__module__}.{KVCacheConfigurator.__name__}"
+# The hooks, which put the choice in the way of SGLang's own sizing
 
 
 @dataclass
@@ -193,19 +185,8 @@ class _Outcome:
     choice: Choice | None = None
 
 
-@cache
-def install() -> None:
-    """The registry only logs a hook that it cannot place. `chosen` tells whether ours ran."""
-    for method, hook, kind in (
-        ("_handle_max_mamba_cache", _before_states, HookType.BEFORE),
-        ("config_from_budget", _before_tokens, HookType.BEFORE),
-        ("resolve_max_num_reqs", _after_rows, HookType.AFTER),
-    ):
-        HookRegistry.register(f"{_TARGET}.{method}", hook, kind)
-    HookRegistry.apply_hooks()
-
-
 def chosen() -> Choice | None:
+    """None if SGLang has not run the hooks."""
     return _outcome().choice
 
 
@@ -217,17 +198,26 @@ def _outcome() -> _Outcome:
     return get_context().get_buffer(__name__, _Outcome)
 
 
-def _before_states(configurator: KVCacheConfigurator, total_rest_memory: float) -> None:
+def before_states(
+    size_states: Callable[..., float], configurator: KVCacheConfigurator, total_rest_memory: float
+) -> float:
     _size(configurator, total_rest_memory * GIB)
+    return size_states(configurator, total_rest_memory)
 
 
-def _before_tokens(configurator: KVCacheConfigurator, budget_bytes: int, **_: object) -> None:
+def before_tokens(
+    size_tokens: Callable[..., SglangObject],
+    configurator: KVCacheConfigurator,
+    budget_bytes: int,
+    **options: object,
+) -> SglangObject:
     if configurator.mambaish_config is None:
         is_first = configurator.is_hybrid_swa
     else:  # states are sized before this, except in the shared memory of 1.0.1
         is_first = get_memory().enable_unified_memory
     if is_first:
         _size(configurator, budget_bytes)
+    return size_tokens(configurator, budget_bytes, **options)
 
 
 def _size(configurator: KVCacheConfigurator, memory: float) -> None:
@@ -239,6 +229,6 @@ def _size(configurator: KVCacheConfigurator, memory: float) -> None:
         get_context().override(BACKEND, **outcome.choice.ratios)
 
 
-def _after_rows(rows: int, *_: object, **__: object) -> int:
-    choice = chosen()
+def cap_rows(count_rows: Callable[..., int], *args: object, **options: object) -> int:
+    rows, choice = count_rows(*args, **options), chosen()
     return min(rows, choice.ours.rows) if choice and choice.ratios and choice.ours else rows

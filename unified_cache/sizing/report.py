@@ -11,19 +11,20 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.runtime_context import get_memory, get_schedule, get_server_args, get_spec
 
 from unified_cache.names import BACKEND
+from unified_cache.settings import read_variables
 from unified_cache.sizing.budget import flag_of, quietly
-from unified_cache.sizing.choice import SIZING_VARIABLE, Choice, Split, sizing_is_on
+from unified_cache.sizing.choice import SIZING_VARIABLE, Choice, Split
 
 logger = logging.getLogger(__name__)
 
 
 def report(choice: Choice | None, leads: bool) -> None:
     """For a server whose model has windows or states. Of its ranks, the one that `leads` speaks."""
-    if choice is None and sizing_is_on():
+    if choice is None and read_variables().size_pools:
         logger.warning(
             "unified-cache: THE POOLS WERE NOT SIZED, because SGLang did not run our hook. They"
-            " have SGLang's default split, which can cost most hits. Look above for 'Failed to"
-            " apply hooks'. `unified-cache plan` gives flags to use meanwhile."
+            " have SGLang's default split, which can cost most hits. `unified-cache plan` gives"
+            " flags to use meanwhile."
         )
     elif choice is not None and leads:
         # Whether a draft fits there shows only as the pools are built.

@@ -1,4 +1,10 @@
-"""How much of a fixed memory the window and state pools should get."""
+"""How much of a fixed memory the window and state pools should get.
+
+They get what the running requests need, or a share for cached resume points if that is more, and
+FULL KV gets the rest. The share assumes that points lie the geometric mean of a snapshot's size and
+a long context apart. If a state takes as much as 2,048 tokens of KV, that is every 16,384 tokens,
+so states get a ninth of the memory.
+"""
 
 from dataclasses import dataclass
 from math import inf, sqrt

@@ -3,26 +3,37 @@
 Only the settings and a `Model` are read, so `unified-cache check` gets a server's answers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.environ import envs
 from sglang.srt.hardware_backend.mlx.runtime import use_mlx
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
 from sglang.srt.runtime_context import (
-    get_device,
-    get_disagg,
     get_exec,
     get_memory,
+    get_model,
     get_observability,
+    get_server_args,
+    get_spec,
 )
 
-from unified_cache.engine.flags import faults_in_settings
-from unified_cache.engine.model import Model
+from unified_cache.engine.flags import policy_maker
+from unified_cache.engine.model import Model, has_recurrent_layers, runs_on_transformers
+from unified_cache.engine.retraction import backs_up_to_host, reasons_against_retraction
 from unified_cache.host.retraction import BACKUP_FLAG
+from unified_cache.settings import StartupError, read_tenant_names, read_variables
+from unified_cache.startup.process import reasons_in_the_launcher
 from unified_cache.storage.options import Options, obstacles, refusal_of
 
 Refusal = tuple[object, str, str]
 """Whether the launch asks for it, its name, and why it cannot be had."""
+ReleaseRefusals = Callable[[Model], list[Refusal]]
 
+_PACKED_LAYOUTS = "page_head", "page_unified"
+"""Their kernels take each layer's rows to lie next to each other on the device."""
 _OWN_CACHE = "it is a prefix cache of its own"
 _NO_HOST_POOL = "SGLang has no host pool for a model without full attention"
 _NO_RETRIES_ASKED = 0, 8  # off, and SGLang's default
@@ -32,19 +43,61 @@ _INSIDE_STOCK = (
 )
 
 
-def reasons_to_refuse(model: Model, of_this_release: list[Refusal]) -> list[str]:
-    refused = (each for each in (*_of_every_release(model), *of_this_release) if each[0])
+def reasons_from_config(config: ModelConfig, of_release: ReleaseRefusals) -> list[str]:
+    """All reasons. A server asks before it loads the weights, and `unified-cache check` too."""
+    memory, reasons = get_memory(), list(reasons_in_the_launcher())
+    if has_recurrent_layers(config) and runs_on_transformers(config):
+        reasons.append(
+            f"SGLang would run {config.hf_config.architectures[0]} on Transformers' code, where it"
+            " keeps no recurrent state between steps, so replies would be wrong with any cache."
+            " Use a model that SGLang implements, and no --model-impl."
+        )
+    reasons += reasons_to_refuse(Model.of(config), of_release, memory.disable_radix_cache)
+    if memory.enable_hierarchical_cache and not memory.disable_radix_cache:
+        reasons += _against_the_host_pools(config)
+    return reasons
+
+
+def reasons_to_refuse(model: Model, of_release: ReleaseRefusals, is_disabled: bool) -> list[str]:
+    """Those that also hold where the cache is built without a server, as in a replay."""
+    reasons = reasons_against_retraction(model.config)
+    if is_disabled:
+        return reasons + _reasons_without_a_cache(model)
+    refused = (each for each in (*_of_every_release(model), *of_release(model)) if each[0])
     return [
+        *reasons,
         *(_sentence(feature, reason) for _, feature, reason in refused),
         *_against_the_store(),
         *(f"{BACKUP_FLAG} cannot be used {obstacle}." for obstacle in _against_backups(model)),
-        *faults_in_settings(),
+        *_faults_in_settings(),
     ]
 
 
-def reasons_without_a_cache(model: Model) -> list[str]:
+def _faults_in_settings() -> Iterator[str]:
+    """What reading them would raise, but for the recording's path."""
+    try:
+        variables = read_variables()
+    except StartupError as error:
+        yield error.reason
+        return
+    policy = get_memory().radix_eviction_policy, get_memory().radix_eviction_policy_config
+    for check in partial(policy_maker, *policy), read_tenant_names:
+        try:
+            check()
+        except StartupError as error:
+            yield error.reason
+    if envs.SGLANG_RUST_SERVER.get() and not variables.allow_rust_server:
+        # No Python sees the body of a request to that server, so no hook can rescue its salt.
+        yield (
+            "SGLANG_RUST_SERVER drops cache_salt on /v1/completions and other routes, so tenants"
+            " would share hits. Unset it. Or, if clients send salts only to /generate and"
+            " /v1/chat/completions, or none at all, set UNIFIED_CACHE_ALLOW_RUST_SERVER=1."
+        )
+
+
+def _reasons_without_a_cache(model: Model) -> list[str]:
     """SGLang's own stand-in then runs. It would refuse these without naming the flag."""
-    if not _backs_up() or not (model.has_state or model.all_window):
+    if not backs_up_to_host() or not (model.has_state or model.all_window):
         return []
     if model.all_window:
         return [f"{BACKUP_FLAG} is not supported: {_NO_HOST_POOL}. Remove it."]
@@ -52,13 +105,6 @@ def reasons_without_a_cache(model: Model) -> list[str]:
         f"{BACKUP_FLAG} cannot be used on a mamba model without a prefix cache. Add"
         " --disaggregation-decode-enable-radix-cache."
     ]
-
-
-def reasons_in_the_launcher() -> list[str]:
-    """No scheduler could give these, since it would never load the plugin."""
-    if not get_device().use_ray:
-        return []
-    return [_sentence("--use-ray", "SGLang loads no plugin in Ray's workers")]
 
 
 def _sentence(feature: str, reason: str) -> str:
@@ -95,7 +141,7 @@ def _of_every_release(model: Model) -> list[Refusal]:
             "--enable-hierarchical-cache",
             "SGLang has no host tier for a model without full attention",
         ),
-        (_backs_up() and model.all_window, BACKUP_FLAG, _NO_HOST_POOL),
+        (backs_up_to_host() and model.all_window, BACKUP_FLAG, _NO_HOST_POOL),
         (
             checks.kv_canary != "none" and checks.kv_canary_sweep_interval,
             "--kv-canary-sweep-interval",
@@ -121,12 +167,8 @@ def _against_the_store() -> Iterator[str]:
         yield refusal_of(name, str(error))
 
 
-def _backs_up() -> bool:
-    return bool(get_disagg().disaggregation_decode_retraction_backup == "host_pool")
-
-
 def _against_backups(model: Model) -> Iterator[str]:
-    if not _backs_up():
+    if not backs_up_to_host():
         return
     if model.keeps_keys_by_row:
         yield "with this model, since no host pool holds its indexer's newest keys"
@@ -139,3 +181,49 @@ def _against_backups(model: Model) -> Iterator[str]:
 
 def c128_sidecar(asked: bool) -> Refusal:
     return asked, "DeepSeek V4 on an NPU", "its C128 pages need a component of SGLang's own tree"
+
+
+def _against_the_host_pools(model: ModelConfig) -> Iterator[str]:
+    memory = get_memory()
+    layout, store = memory.hicache_mem_layout, memory.hicache_storage_backend
+    is_latent = model.attention_arch == AttentionArch.MLA
+    if memory.enable_unified_memory and not is_latent and layout in _PACKED_LAYOUTS:
+        yield (
+            f"--hicache-mem-layout {layout} cannot be used with --enable-unified-memory: SGLang"
+            " cannot copy shared memory's rows to that layout. Use page_first."
+        )
+    if store is None:
+        return
+    cause = None if _copies_whole_pages(model, store) else _why_not_bytes(model)
+    if not cause and (path := get_spec().speculative_draft_model_path) not in (
+        None,
+        model.model_path,
+    ):
+        revision = get_spec().speculative_draft_model_revision
+        draft = ModelConfig.from_server_args(
+            get_server_args(), model_path=path, model_revision=revision, is_draft_model=True
+        )
+        if _has_uneven_rows(draft):
+            cause = "the draft's keys and values differ in width"
+    if cause:
+        yield refusal_of(store, f"SGLang cannot give its host pages as bytes, since {cause}")
+
+
+def _why_not_bytes(model: ModelConfig) -> str | None:
+    """Such KV has host pools of its own class. `storage.pages.check_pools` asks the real ones."""
+    if _has_uneven_rows(model):
+        return "this model's keys and values differ in width"
+    if get_model().kv_cache_dtype == "mxfp8" and model.attention_arch != AttentionArch.MLA:
+        return "--kv-cache-dtype mxfp8 keeps their scales apart"
+    return None
+
+
+def _has_uneven_rows(model: ModelConfig) -> bool:
+    return bool(model.has_asymmetric_kv and model.attention_arch != AttentionArch.MLA)
+
+
+def _copies_whole_pages(model: ModelConfig, store: str) -> bool:
+    """Behind shared FULL and SWA pools, SGLang can keep pages as they are, whatever they hold."""
+    is_pair = model.is_hybrid_swa and not uses_ssm_state(model)
+    is_shared = is_pair and get_memory().enable_unified_memory
+    return bool(is_shared and HybridCacheController.supports_page_envelope_host(store))

@@ -1,4 +1,9 @@
-"""One of SGLang's storage back ends, as a store of opaque bytes. Every call here may block."""
+"""Talks to one of SGLang's storage back ends. Every call here may block.
+
+`Backend` stores opaque bytes. `Objects` adds a checksum over each object's name and bytes. A back
+end neither replaces nor deletes one key, so a damaged object stays, and its repair is the next
+numbered copy.
+"""
 
 import os
 import threading
@@ -184,11 +189,6 @@ def _checked(code: int) -> int:
         raise ConnectionError(f"Mooncake has answered with the error {code}")
     return code
 
-
-# Reads and writes objects, each with a checksum over its name and its bytes.
-#
-# A back end neither replaces nor deletes one key. So a damaged object stays, and its repair is the
-# next numbered copy.
 
 _CHECKSUM_BYTES = 16
 _MOST_COPIES = 32

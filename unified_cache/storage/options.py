@@ -72,8 +72,9 @@ class Options:
             )
         except Exception as error:  # each parser has its own, and so has SGLang for a list
             raise ValueError(f"the back end's extra config cannot be read: {error}") from error
+        given = json.loads(text or "{}")
         for name, reason in _ONLY_STOCKS.items():
-            if json.loads(text or "{}").get(name):
+            if given.get(name):
                 raise ValueError(f"the extra config has {name}, but {reason}")
         if folder := get_serving().file_storage_path:
             config.setdefault("file_storage_path", folder)
@@ -83,7 +84,7 @@ class Options:
             backend=backend,
             extra_config=config,
             policy=policy,
-            threshold=max(threshold, 1) if "prefetch_threshold" in text else _DEFAULT_THRESHOLD,
+            threshold=max(threshold, 1) if "prefetch_threshold" in given else _DEFAULT_THRESHOLD,
             timeout_base=base,
             timeout_per_ki_token=per_ki_token,
         )

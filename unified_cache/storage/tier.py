@@ -19,6 +19,7 @@ class StorageTier:
     def __init__(
         self,
         store: Store,
+        *,
         host: HostTier,
         host_pools: HostPools,
         pools: Pools,
@@ -76,7 +77,7 @@ class StorageTier:
         voters = fetches.voters()
         votes = [backups.finished(), *(int(n) for fetch in voters for n in fetches.vote(fetch))]
         agreed = iter(self._ranks.agree(votes))
-        backups.release(next(agreed))
+        backups.unlock(next(agreed))
         fetches.settle(voters, agreed)
 
     def _follow_weights(self) -> None:

@@ -27,7 +27,7 @@ _MOST_POINTS = 4096
 
 
 class Selection:
-    """A point that is passed over is written after all when a request has a use for it."""
+    """Decides which points to write. One that it passes over is written if a request uses it."""
 
     def __init__(self, catalog: Catalog, usage: Usage, write: Callable[[Node], None]) -> None:
         self._catalog = catalog
@@ -82,7 +82,7 @@ class Backup(NamedTuple):
 
 
 class Backups:
-    """Every rank queues the same, and unlocks each when all have finished it."""
+    """Writes under way. Every rank queues the same, and unlocks each when all have finished it."""
 
     def __init__(
         self,
@@ -161,14 +161,14 @@ class Backups:
                 self._store.drop(job)
         return len(self.queue)
 
-    def release(self, count: int) -> None:
+    def unlock(self, count: int) -> None:
         for _ in range(count):
             self._tier.unlock(self.queue.popleft().lock)
 
     def drop_all(self) -> None:
         for job, _ in self.queue:
             self._store.drop(job)
-        self.release(len(self.queue))
+        self.unlock(len(self.queue))
 
     def close(self) -> None:
         """No write reads a slot after this."""
@@ -177,4 +177,4 @@ class Backups:
             for job in jobs:
                 self._store.drop(job)
         self._store.take_over([job for job, _ in self.queue])
-        self.release(len(self.queue))
+        self.unlock(len(self.queue))

@@ -122,7 +122,7 @@ def test_every_pipeline_stage_finds_the_same_salt_in_the_sampling_parameters(fie
     sampling, found = SimpleNamespace(custom_params={"unified_cache_salt": "a"}), []
     for _ in range(2):
         arguments = None, "id", "", [1], sampling
-        salts._new_request(lambda *_, cache_salt: found.append(cache_salt), *arguments, **fields)
+        salts.give_to_request(lambda *_, cache_salt: found.append(cache_salt), *arguments, **fields)
     assert found == [salt, salt]
 
 

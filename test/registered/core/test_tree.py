@@ -85,7 +85,7 @@ def test_a_tree_deeper_than_the_recursion_limit_can_be_evicted():
     key, node = Key(tokens(0, depth)), tier.tree.root
     for end in range(1, depth + 1):
         node = tier.tree.append(node, key, end, [end])
-    tier.mark(node, [])
+    tier.make_point(node, [])
     check_integrity(tier)
     tier.evict(FULL, depth)
     assert sorted(join(tier.freed)) == tokens(1, depth)

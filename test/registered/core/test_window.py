@@ -84,7 +84,7 @@ def test_a_lock_keeps_one_window_even_if_its_node_is_split():
 def test_a_point_that_loses_its_window_under_a_lock_is_pruned_at_unlock():
     tier, _, (leaf,) = with_points(40)
     lock = tier.lock(leaf)
-    tier.release_snapshot(lock)
+    tier.unlock_snapshot(lock)
     tier.evict(WINDOW, 8)
     assert (tier.tree.size, tier.hit(tokens(0, 40))) == (40, 0)
     tier.unlock(lock)

@@ -9,7 +9,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.capabilities import SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT, needs
 from support.prefill_server import Sends
 from support.scheduler import serving, text
-from unified_cache.core.policies.adaptive import Adaptive
+from unified_cache.core.policies.adaptive.placement import AdaptivePlacement
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 
@@ -79,7 +79,9 @@ def test_no_slot_is_freed_while_it_is_being_sent(shape, traffic, policy, eagle):
 
 @pytest.mark.parametrize("shape", ["swa", "mamba", "swa+mamba"])
 def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape, monkeypatch):
-    monkeypatch.setattr(Adaptive, "wants_chunk_end", lambda *_: False)  # as in a short pool
+    monkeypatch.setattr(
+        AdaptivePlacement, "wants_chunk_end", lambda *_: False
+    )  # as in a short pool
     with prefill_server(shape=shape) as server:
         prompt = text(4000)
         request = server.submit(prompt, 2)
@@ -91,7 +93,9 @@ def test_each_chunk_is_sent_at_once_even_if_its_end_gets_no_checkpoint(shape, mo
 
 
 def test_a_prompt_that_ends_just_past_a_chunk_without_a_checkpoint_still_gets_one(monkeypatch):
-    monkeypatch.setattr(Adaptive, "wants_chunk_end", lambda *_: False)  # as in a short pool
+    monkeypatch.setattr(
+        AdaptivePlacement, "wants_chunk_end", lambda *_: False
+    )  # as in a short pool
     with prefill_server(shape="swa") as server:
         prompt = server.serve(text(256 + 5), 2).prompt
         assert server.cached(prompt) == 256

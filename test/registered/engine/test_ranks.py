@@ -103,7 +103,7 @@ def play_with_hints(server, rank):
         server.submit(history, [next(tokens) for _ in range(8)], **hint)
         while server.unfinished > 1:
             server.clock.seconds += pace.uniform(0, 1 + rank)
-            held = hints.retention and hints.retention.held[server.engine.cache.contents.device]
+            held = hints.retention and hints.retention.tiers[server.engine.cache.contents.device]
             before = list(held.points) if held else []
             server.step(3)
             ended += sum(

@@ -5,16 +5,13 @@ import random
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import shared_pools
 from support.capabilities import HAS_SEVERAL_WINDOW_POOLS, OVERADMITS_ON_SHARED_MEMORY, needs
 from support.scheduler import follow_up, serving, text
-from unified_cache.engine.hooks import require_hook
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 from unified_cache.settings import StartupError
@@ -244,13 +241,8 @@ def test_copies_leave_room_for_crowds_of_long_and_short_prompts(slow_host):
 
 
 @needs(OVERADMITS_ON_SHARED_MEMORY)
-@pytest.mark.parametrize("module", ["chunks", "shared_admission", "shared_copies"])
-def test_shared_memory_is_refused_without_a_hook_that_it_needs(module, slow_host, monkeypatch):
-    def not_placed(*arguments):
-        with patch.object(HookRegistry, "register"):
-            require_hook.__wrapped__(*arguments)
-
-    monkeypatch.setattr(f"unified_cache.releases.v0_5.{module}.require_hook", not_placed)
+def test_a_replay_on_shared_memory_is_refused_without_a_hook_that_it_needs(slow_host, monkeypatch):
+    monkeypatch.delattr("sglang.srt.mem_cache.allocation.ensure_mamba_capacity")
     refused = pytest.raises(StartupError, match="Remove --enable-unified-memory")
     with refused, slow_host("swa+mamba"):
         pass

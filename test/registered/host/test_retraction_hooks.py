@@ -6,11 +6,9 @@ from contextlib import nullcontext
 import pytest
 from sglang.srt.configs.kimi_linear import KimiLinearConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import serving
-from unified_cache.engine.hooks import require_hook
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.settings import StartupError
 
@@ -43,39 +41,6 @@ def test_a_state_that_lags_behind_its_ring_is_refused(
         ) as server,
     ):
         assert server.cache.supports_mamba()
-
-
-class Hooked:
-    def free(self):
-        return "SGLang's"
-
-    def taken(self):
-        return "SGLang's"
-
-
-def ours(*_):
-    return "ours"
-
-
-@pytest.fixture
-def hooked(monkeypatch):
-    """Names `Hooked` for a registry that holds no other hook."""
-    monkeypatch.setattr(HookRegistry, "_hooks", type(HookRegistry._hooks)(list))
-    monkeypatch.setattr(HookRegistry, "_patched", set())
-    return f"{__name__}.Hooked"
-
-
-def test_a_required_hook_is_installed(hooked):
-    require_hook(f"{hooked}.free", ours, HookType.AFTER, "replies are wrong")
-    assert Hooked().free() == "ours"
-
-
-@pytest.mark.parametrize(("method", "cause"), [("gone", "lacks it"), ("taken", "another plugin")])
-def test_a_hook_that_sglang_passes_over_stops_the_launch(hooked, method, cause):
-    HookRegistry.register(f"{hooked}.taken", lambda *_: None)
-    HookRegistry.apply_hooks()
-    with pytest.raises(StartupError, match=f"{method}: .*{cause}.* replies are wrong"):
-        require_hook(f"{hooked}.{method}", ours, HookType.AFTER, "replies are wrong")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache import common, memory_pool
 from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
-from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING, needs
@@ -19,6 +18,7 @@ from support.decode_server import HOST_POOL, decode_server
 from support.scheduler import serving, text
 from unified_cache.cpu.kernels.memory import host_kernels
 from unified_cache.replay import pools
+from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.replay.scheduler import Model
 from unified_cache.settings import StartupError
 
@@ -33,30 +33,25 @@ def mla(page, _):
     return memory_pool.MLATokenToKVPool(page_size=page, **COMMON, **LATENT)
 
 
-def dsa(page, _, **options):
+def dsa(page, _):
     return memory_pool.DSATokenToKVPool(
-        page_size=page, index_head_dim=128, kv_cache_dim=12, **COMMON, **LATENT, **options
+        page_size=page, index_head_dim=128, kv_cache_dim=12, **COMMON, **LATENT
     )
 
 
-def compressing_dsa(page, rows):
-    return dsa(page, rows, index_kpool=4, index_kpool_compress=True, max_running_requests=4)
-
-
-def qsa(page, rows):
-    return QSATokenToKVPool(
-        page_size=page,
-        head_num=1,
-        head_dim=8,
-        full_attention_layer_ids=[pools.FULL_LAYER],
-        mamba_pool=rows.mamba_pool,
-        qsa_index_kv_heads=1,
-        qsa_index_head_dim=8,
-        qsa_compress_ratio=4,
-        qsa_token_topk=64,
-        num_request_slots=rows.size + 1,
-        **COMMON,
-    )
+COMPRESSING_DSA = SimpleNamespace(
+    architectures=["DeepseekV32ForCausalLM"],
+    index_topk=2048,
+    index_kpool=4,
+    index_kpool_compress=True,
+)
+QSA = SimpleNamespace(
+    indexer_n_heads=4,
+    indexer_kv_heads=1,
+    indexer_head_dim=8,
+    indexer_compress_ratio=4,
+    indexer_budget=2048,
+)
 
 
 @contextmanager
@@ -100,11 +95,12 @@ def test_latent_kv_and_index_keys_come_back_in_other_slots(kv_pool):
         assert all(map(torch.equal, contents(resumed), before))
 
 
-@pytest.mark.parametrize(("kv_pool", "shape"), [(compressing_dsa, "full"), (qsa, "mamba")])
-def test_an_indexer_with_keys_outside_the_slots_is_refused(kv_pool, shape):
+@pytest.mark.parametrize(("config", "shape"), [(COMPRESSING_DSA, "full"), (QSA, "mamba")])
+def test_an_indexer_with_keys_outside_the_slots_is_refused(config, shape, monkeypatch):
+    monkeypatch.setattr(MODEL_CONFIG, "hf_config", config)
     with (
         pytest.raises(StartupError, match=r"host_pool cannot be used .* indexer's newest keys"),
-        serving_on(kv_pool, 4 * PAGE, shape),
+        serving(policy=None, shape=shape, server_args=HOST_POOL),
     ):
         pass
 

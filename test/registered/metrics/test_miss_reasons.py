@@ -15,7 +15,7 @@ from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
 from unified_cache.core.history.misses import REASONS, short_pool
 from unified_cache.core.tree.node import key_of
-from unified_cache.engine.request import record_of
+from unified_cache.engine.request import notes_of
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")
@@ -30,7 +30,7 @@ def shared_length(first, second):
 
 
 def why(request):
-    return {r: n for r, n in zip(REASONS, record_of(request.req).misses, strict=True) if n}
+    return {r: n for r, n in zip(REASONS, notes_of(request.req).misses, strict=True) if n}
 
 
 @pytest.mark.parametrize(("eagle", "computed"), [(False, 1), (True, 2)])
@@ -141,7 +141,7 @@ def test_an_eviction_is_blamed_only_for_what_it_really_took(shape, short, reason
     with serving(policy=None, shape=shape, page=16, max_running=4, **ample | short) as server:
         server.check, evicted, requests = lambda: None, [], []
         server.engine.cache.contents.device.on_drop.append(
-            lambda point, _: evicted.append(list(key_of(point).data.cast("q")))
+            lambda _, point, __: evicted.append(list(key_of(point).data.cast("q")))
         )
         for seed in range(3):
             requests += server.converse(40, seed)
@@ -186,7 +186,7 @@ def test_the_counts_add_up_through_retractions_aborts_and_a_flush(policy, settin
         requests = [each for each in requests + server.converse(20, 2) if each.hit is not None]
         counts = server.engine.cache.monitor.counts()
     for request in requests:
-        assert min(record_of(request.req).misses) >= 0
+        assert min(notes_of(request.req).misses) >= 0
         assert request.hit + sum(why(request).values()) == len(request.prompt)
     assert counts.hits == sum(request.hit for request in requests) > 0
     assert counts.hits + sum(counts.misses) == sum(len(request.prompt) for request in requests)

@@ -12,7 +12,6 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
-from unified_cache.engine.flags import RECORD_CAP_VARIABLE, RECORD_VARIABLE
 from unified_cache.metrics.recorder import Recorder, open_recorder
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
@@ -21,6 +20,8 @@ from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=20, suite="unit")
+
+RECORD_VARIABLE, RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD", "UNIFIED_CACHE_RECORD_MAX_MIB"
 
 VERSION_1 = Path(__file__).parents[2] / "support" / "recording_v1.jsonl"
 

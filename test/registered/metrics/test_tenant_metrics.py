@@ -12,7 +12,7 @@ from support.scheduler import follow_up, serving, text
 from support.traffic import traffic
 from unified_cache.metrics.tenants import FIRST_COMERS, REQUESTS_OF_A_REGULAR
 from unified_cache.replay.host import host_tier
-from unified_cache.settings import StartupError, read_tenancy
+from unified_cache.settings import StartupError, read_tenant_names
 
 register_cpu_ci(est_time=5, suite="unit")
 
@@ -121,7 +121,7 @@ def test_a_bad_setting_stops_start_up(variable, values):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_names_as_editors_save_them(names, encoding):
     names('{\r\n "équipe": "x",\r\n "b": ["y"],\r\n "équipe": "z"\r\n}\r\n'.encode(encoding))
-    assert read_tenancy().names == {"x": "équipe", "y": "b", "z": "équipe"}
+    assert read_tenant_names() == {"x": "équipe", "y": "b", "z": "équipe"}
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_names_as_editors_save_them(names, encoding):
 def test_a_bad_file_of_names_is_refused_without_showing_a_salt(names, content, fault):
     names(content)
     with pytest.raises(StartupError, match=fault) as error:
-        read_tenancy()
+        read_tenant_names()
     assert "secret" not in str(error.value)
 
 

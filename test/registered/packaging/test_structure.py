@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from collections import Counter, defaultdict
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 
@@ -14,22 +15,33 @@ register_cpu_ci(est_time=5, suite="unit")
 pytestmark = pytest.mark.without_sglang
 
 PACKAGE = "unified_cache"
-CACHE = {"names", "core", "adapter", "releases"}
+SERVER = [
+    "names",
+    "settings",
+    "core",
+    "engine",
+    "sizing",
+    "metrics",
+    "host",
+    "storage",
+    "cache",
+    "startup",
+    "releases",
+    "plugin",
+]
+TOOLS = ["replay", "launch", "plan", "tools", "__main__"]
 MAY_IMPORT = {
-    "names": set(),
-    "core": {"names"},
-    "adapter": {"names", "core"},
-    "releases": {"names", "core", "adapter"},
-    "plugin": CACHE,
-    "__init__": CACHE,
-    "cpu": CACHE,
+    **{layer: set(SERVER[:at]) for at, layer in enumerate(SERVER)},
+    **{
+        layer: {*SERVER, "__init__", "cpu", "traces", *TOOLS[:at]} for at, layer in enumerate(TOOLS)
+    },
+    "core": set(),
     "traces": {"names", "core"},
-    "replay": CACHE | {"cpu", "traces"},
-    "launch": CACHE | {"cpu", "traces", "replay"},
-    "plan": CACHE | {"cpu", "traces", "replay", "launch"},
-    "tools": CACHE | {"cpu", "traces", "replay", "launch", "plan"},
-    "__main__": {"tools"},
+    "cpu": set(SERVER),
+    "__init__": set(SERVER),
 }
+MAY_IMPORT["plugin"].add("__init__")
+MOST_FILES = 20
 FOREIGN_PRIVATE_NAMES = {
     "a named tuple's public methods": "_asdict _fields _make _replace",
     "a public function of os": "_exit",
@@ -45,7 +57,6 @@ FOREIGN_PRIVATE_NAMES = {
         _fused_draft_for_mamba_factory _fused_draft_for_swa_factory _mamba_slot_cost
     """,
     "the gauge that an operator has chosen": "_gauge_cls",
-    "Prometheus's histogram": "_buckets _sum _upper_bounds",
 }
 
 
@@ -202,7 +213,7 @@ def uses_of_any(modules):
 
 def frees_elsewhere(modules):
     """Calls to the pools' own frees, which know nothing of who may still read a slot."""
-    frees = {"free_kv", "free_window", "free_states", "free_row", "free_host_slots"}
+    frees = {"free_kv", "free_window", "free_states", "free_row"}
     return [
         f"{module}:{node.lineno}"
         for module, tree in modules.items()
@@ -211,6 +222,17 @@ def frees_elsewhere(modules):
         and node.attr in frees
         and module.rpartition(".")[2] not in ("reclaim", "pools")
     ]
+
+
+def fields_with_several_writers(modules):
+    """Of an `Attempt`, which every step of a request reads."""
+    writers = defaultdict(set)
+    for module, tree in modules.items():
+        for node in ast.walk(tree):
+            match node:
+                case ast.Attribute(ast.Name("attempt"), field, ast.Store()):
+                    writers[field].add(module)
+    return {field: names for field, names in writers.items() if len(names) > 1}
 
 
 def test_no_modules_import_each_other():
@@ -234,6 +256,15 @@ def test_the_core_is_typed_throughout():
     assert uses_of_any(MODULES) == []
 
 
+def test_no_folder_is_too_full_to_read():
+    files = Counter(path.parent for path in (ROOT / PACKAGE).rglob("*.py"))
+    assert [folder for folder, count in files.items() if count > MOST_FILES] == []
+
+
+def test_each_field_of_an_attempt_has_one_writer():
+    assert fields_with_several_writers(MODULES) == {}
+
+
 def test_one_module_frees():
     assert frees_elsewhere(MODULES) == []
 
@@ -247,7 +278,7 @@ FROM_A = f"from {PACKAGE}.core.a import Base\n"
     [
         (cycle, f"def f():\n    from {PACKAGE}.core import b", FROM_A),
         (cycle, f"if TYPE_CHECKING:\n    import {PACKAGE}.core.b", FROM_A),
-        (upward_imports, f"def f():\n    from {PACKAGE}.adapter import Cache", ""),
+        (upward_imports, f"def f():\n    from {PACKAGE}.cache import api", ""),
         (trespasses, "def f(tree):\n    return tree._root", ""),
         (trespasses, "def f(self):\n    return getattr(self.tree, '_root')", ""),
         (shared_fields, BASE, FROM_A + "class Sub(Base):\n    def f(self):\n        self._slots"),
@@ -257,12 +288,13 @@ FROM_A = f"from {PACKAGE}.core.a import Base\n"
             FROM_A + "class Mix:\n    def f(self):\n        self._slots\nclass C(Mix, Base): ...",
         ),
         (frees_elsewhere, "def f(pools):\n    pools.free_kv([])", ""),
+        (fields_with_several_writers, "attempt.hit = 0", "attempt.hit += 1"),
         (uses_of_any, "from typing import Any as Slots", ""),
         (uses_of_any, "import typing\nslots: typing.Any", ""),
     ],
 )
 def test_each_check_finds_its_fault(check, a, b):
-    sources = {"core.a": a, "core.b": b, "adapter": ""}
+    sources = {"core.a": a, "core.b": b, "cache": ""}
     assert check({f"{PACKAGE}.{name}": ast.parse(source) for name, source in sources.items()})
 
 

@@ -21,7 +21,7 @@ from support.hints import (
 from support.host import serving_with_host
 from support.scheduler import follow_up, serving, text
 from support.traffic import traffic
-from unified_cache.core.eviction.retain_hint import MOST_HOLDS_PER_POINT
+from unified_cache.core.eviction.retain_hint import MOST_RETAINS_PER_POINT
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES
 
@@ -147,7 +147,9 @@ def test_one_prompt_sent_over_and_over_has_few_holds():
             server.serve(prompt, **retain())
         retention = server.engine.cache.contents.hints.retention
         assert (
-            0 < len(*(held.points for held in retention.held.values())) <= 2 * MOST_HOLDS_PER_POINT
+            0
+            < len(*(held.points for held in retention.tiers.values()))
+            <= 2 * MOST_RETAINS_PER_POINT
         )
 
 
@@ -349,7 +351,7 @@ def test_without_hints_or_priorities_nothing_is_built():
     with serving(policy=None, shape="swa+mamba") as server:
         server.converse(12)
         contents = server.engine.cache.contents
-        assert (contents.hints.retention, contents.device.holdings) == (None, None)
+        assert (contents.hints.retention, contents.device.tenants) == (None, None)
         assert not contents.priorities.tiers
 
 

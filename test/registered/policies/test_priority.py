@@ -40,7 +40,7 @@ def test_three_priorities_go_in_order():
         turns = {priority: server.serve(text(260), priority=priority) for priority in (2, 3, 1)}
         flood(server, 3, priority=0)
         device, gone = server.engine.cache.contents.device, []
-        device.on_drop.append(lambda node, _: gone.append(node.tokens[:8]))
+        device.on_drop.append(lambda _, node, __: gone.append(node.tokens[:8]))
         server.engine.drain()
         heads = {turn.prompt[:1].tobytes(): priority for priority, turn in turns.items()}
         assert [heads[head] for head in gone if head in heads] == [1, 2, 3]

@@ -24,7 +24,7 @@ def flood(server, count, tenant):
 
 
 def tokens_of(server, tenant):
-    return server.engine.cache.contents.device.holdings.slots.get(tenant, [0])[0]
+    return server.engine.cache.contents.device.tenants.slots.get(tenant, [0])[0]
 
 
 def test_a_tenant_fills_the_pool_until_another_wants_the_room():

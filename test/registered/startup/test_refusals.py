@@ -3,10 +3,10 @@
 import logging
 import sys
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 from sglang.srt import runtime_context
-from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 from sglang.srt.server_args import ServerArgs
@@ -22,6 +22,7 @@ from support.capabilities import (
 )
 from support.scheduler import serving, text
 from unified_cache import plugin
+from unified_cache.engine import model
 from unified_cache.names import BACKEND
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.replay.host import host_tier
@@ -124,7 +125,8 @@ def test_recurrent_states_on_mlx(monkeypatch):
 
 
 def test_the_c128_sidecar(monkeypatch):
-    monkeypatch.setattr(ReqToTokenPool, "req_to_c128_sidecar", object(), raising=False)
+    monkeypatch.setattr(model, "get_device", lambda: SimpleNamespace(device="npu"))
+    monkeypatch.setattr(MODEL_CONFIG, "compress_ratios", [4], raising=False)
     if SERVES_DEEPSEEK_V4_1:
         with serving(policy=None, shape="swa") as server:  # V4.1 has the table, but no such layer
             assert server.serve(text(10)).hit == 0

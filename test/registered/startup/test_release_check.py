@@ -2,9 +2,7 @@
 
 import ast
 import logging
-import pkgutil
 import sys
-from importlib import import_module
 
 import pytest
 import sglang
@@ -15,7 +13,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
 from support.scheduler import follow_up, serving, text
-from unified_cache.releases import TESTED, cache_class, common_contract, selection
+from unified_cache.engine import hooks
+from unified_cache.engine.contract import revised
+from unified_cache.releases import TESTED, cache_class, selection
+from unified_cache.releases import module as module_of_release
 from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=15, suite="unit")
@@ -75,19 +76,31 @@ def test_the_operator_may_try_a_newer_release(start):
     assert "untested" in warning
 
 
-@pytest.mark.parametrize("version", ["0.5.22", "0.5.23rc1", "0.0.0.dev0"])
+@pytest.mark.parametrize("version", ["0.5.22", "0.5.23rc1"])
 def test_an_older_release_is_refused_whatever_the_variable(start, version):
     assert "older than 0.5.23" in refusal(start, version, "1")
+
+
+def test_a_build_from_source_needs_the_opt_in_and_then_runs_as_its_contract_says(start):
+    version = "0.0.0.dev1+gdce8b0606"
+    assert f"no release number. To try it, set {OPT_IN}=1" in refusal(start, version)
+    (warning,) = start(version, "1")
+    assert f"uses in {INSTALLED}," in warning
 
 
 def test_a_version_that_is_no_number(start):
     assert "not a version number" in refusal(start, "nightly", "1")
 
 
-@pytest.mark.parametrize("version", [NIGHTLY, "9.1.0"])
+@pytest.mark.parametrize("version", [NIGHTLY, "9.1.0", "0.0.0.dev1"])
 def test_a_missing_function_is_named(start, monkeypatch, version):
     monkeypatch.delattr(common, "RetractionBackup")
     assert "sglang.srt.mem_cache.common.RetractionBackup is missing" in refusal(start, version, "1")
+
+
+def test_a_missing_target_of_a_hook_is_named(start, monkeypatch):
+    monkeypatch.delattr("sglang.srt.managers.scheduler.Scheduler.init_model_worker")
+    assert "Scheduler.init_model_worker is missing" in refusal(start, NIGHTLY)
 
 
 def test_a_missing_module_is_named(start, monkeypatch):
@@ -136,20 +149,25 @@ def test_a_new_abstract_method_is_named(start, monkeypatch):
 
 
 def test_the_installed_release_meets_its_own_contract_and_no_other():
-    assert selection.unmet(PACKAGE) == []
-    assert all(selection.unmet(other) for other in set(TESTED.values()) - {PACKAGE})
+    assert selection.unmet(PACKAGE, TESTED) == []
+    assert all(selection.unmet(other, TESTED) for other in set(TESTED.values()) - {PACKAGE})
+
+
+def test_the_targets_of_the_optional_hooks_are_there_too():
+    jobs = hooks.of_release(PACKAGE).values()
+    assert [target for job in jobs for target in hooks.missing_targets(job)] == []
 
 
 def serving_modules():
-    """The adapter, and what the release's cache imports of its own package."""
-    yield from (ROOT / "unified_cache/adapter").rglob("*.py")
-    yield from (ROOT / "unified_cache/releases" / PACKAGE).glob("*.py")
+    """All that a server runs."""
+    packages = ["engine", "sizing", "metrics", "host", "storage", "cache", "startup"]
+    for package in *packages, f"releases/{PACKAGE}":
+        yield from (ROOT / "unified_cache" / package).rglob("*.py")
 
 
 def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
-    own = import_module(f"unified_cache.releases.{PACKAGE}.contract").USES
     listed = set()
-    for path, members in [*common_contract.USES.items(), *own.items()]:
+    for path, members in module_of_release("contract").USES.items():
         module, _, name = f"sglang.srt.{path}".partition(":")
         names = [name] if name else members.replace("(", " ").split()
         listed |= {module, *(f"{module}.{each}" for each in names)}
@@ -164,11 +182,15 @@ def test_the_contract_lists_all_that_the_cache_imports_from_sglang():
     assert sorted(imported - listed) == []
 
 
-def test_every_release_has_the_modules_that_are_looked_up_by_name():
-    wanted = {"cache", "contract", "retraction"}
-    for package in TESTED.values():
-        folder = ROOT / "unified_cache/releases" / package
-        assert wanted <= {module.name for module in pkgutil.iter_modules([str(folder)])}
+def test_a_new_release_states_only_how_it_differs():
+    newest = selection.latest("unified_cache.replay.{}", "v9_0", {INSTALLED: PACKAGE, "9": "v9_0"})
+    assert newest.__name__ == f"unified_cache.replay.{PACKAGE}"
+    assert hooks.of_release("v9_0") == hooks.of_release(list(TESTED.values())[-1])
+    before = {"a": "kept changed(x) gone", "b": "gone"}
+    after = revised(
+        before, new={"a": "changed(x, y=)", "c": "new"}, gone={"a": "gone", "b": "gone"}
+    )
+    assert after == {"a": "kept changed(x, y=)", "c": "new"}
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from support.capabilities import HAS_FP4_INDEXER_FLAGS
 from support.checkpoints import model_folder, safetensors
 from support.scheduler import follow_up, text
 from support.storage import files, identity, serving_with_storage
+from unified_cache.engine import hooks
 from unified_cache.settings import StartupError
 from unified_cache.storage import options
 from unified_cache.storage.identity import digests, model_files, weights
@@ -400,7 +401,7 @@ class Updater:
     """SGLang's own updater with our hooks on it, and no model under it."""
 
     def __init__(self, server):
-        weights.install_hooks()
+        weights.hook_updates()
         self.succeeds = True
         loads = SimpleNamespace(
             **dict.fromkeys(("update_weights_from_disk", "update_weights_from_ipc"), self._load),
@@ -409,7 +410,7 @@ class Updater:
             ),
         )
         runners = [("target", SimpleNamespace(weight_updater=loads, check_weights=nothing))]
-        self._real = real = object.__new__(resolve_name(weights.UPDATER))
+        self._real = real = object.__new__(resolve_name(f"sglang.srt.{hooks.UPDATER}"))
         real.tp_worker = SimpleNamespace(weight_update_runners=lambda: runners)
         real.draft_worker = real.metrics_collector = real._session = real.tp_cpu_group = None
         real.flush_cache = lambda **_: server.flush()
@@ -559,13 +560,21 @@ def test_the_store_is_left_alone_during_a_session(tmp_path):
         assert files(tmp_path) == before
 
 
-@pytest.mark.parametrize("hook", weights._HOOKS)
+@pytest.mark.parametrize(
+    "hook", [t.rpartition(".")[2] for t in hooks.TABLE[weights.HOOKS].wrappers]
+)
 def test_a_store_is_refused_if_an_update_could_go_unseen(tmp_path, monkeypatch, hook):
     monkeypatch.setattr(options, "publish_role", lambda: "scheduler")
     with serving_with_storage(tmp_path, {"hicache_storage_backend": None}) as server:
-        monkeypatch.delattr(resolve_name(weights.UPDATER), hook)
-        assert f"has no {hook}" in server.engine.cache.attach_storage_backend("file")[1]
-    with pytest.raises(StartupError, match=f"has no {hook}"), serving_with_storage(tmp_path):
+        monkeypatch.delattr(resolve_name(f"sglang.srt.{hooks.UPDATER}"), hook)
+        assert (
+            f"has no sglang.srt.{hooks.UPDATER}.{hook}"
+            in server.engine.cache.attach_storage_backend("file")[1]
+        )
+    with (
+        pytest.raises(StartupError, match=f"has no sglang.srt.{hooks.UPDATER}.{hook}"),
+        serving_with_storage(tmp_path),
+    ):
         pass
 
 

@@ -25,13 +25,13 @@ _NODES_OF_A_TURN = 4
 
 
 class Priorities:
-    """It leaves its tiers alone until a request's priority differs from that of the first."""
+    """Does nothing until some request's priority differs from that of the server's first."""
 
     def __init__(self, tiers: list[Tier], usage: Usage, lowest_first: bool) -> None:
         self.highest: float = 0
-        """That any node has, or the latest request."""
+        """The highest priority of any node, or of the latest request."""
         self.lowest = 0
-        """That a recent request has had."""
+        """The lowest priority of any recent request."""
         self.tiers: dict[Tier, _TierPriorities] = {}
         self._tiers = tiers
         self._usage = usage
@@ -98,9 +98,9 @@ class _TierPriorities(TierObserver):
     def __init__(self, tier: Tier, all_tiers: Priorities) -> None:
         self.priorities: dict[Node, float] = {}
         self.nodes: Counter[float] = Counter()
-        """How many have each priority."""
+        """How many nodes have each priority."""
         self.tokens: Counter[float] = Counter()
-        """How long those are together."""
+        """How many tokens those nodes have."""
         self.leases: Leases[Node] = Leases()
         self._tier = tier
         self._all_tiers = all_tiers
@@ -135,7 +135,7 @@ class _TierPriorities(TierObserver):
 
     def appended(self, leaf: Node) -> None:
         self.use(leaf, -inf, False)
-        # Whichever pool it fills faster: tokens, or one state or window for each node.
+        # A leaf counts for its share of the tokens or of the nodes, whichever is larger.
         tree = self._tier.tree
         self._turnovers += max((leaf.end - leaf.start) / tree.size, 1 / tree.count)
         # The newest node has yet to be used, however large it is.

@@ -8,15 +8,14 @@ from itertools import islice
 
 from unified_cache.core.tree.node import Node
 
-# Reasons for a resume point to be evicted early or late, whatever the policy says. None prevents an
-# eviction.
-
 
 class Protection(IntEnum):
-    """Each outweighs all that follow it."""
+    """Reasons for a resume point to be evicted early or late, whatever its rank. None prevents an
+    eviction. Each outweighs all that follow it.
+    """
 
     ALSO_ON_DEVICE = 0
-    """Of a host point. Under write-back it is negative: the point can be copied again."""
+    """A host point that the device has too. Negative under write-back, which can copy it again."""
     SESSION = 1
     """Counts the open sessions that end there."""
     RETAINED = 2
@@ -26,7 +25,7 @@ class Protection(IntEnum):
     RELEASED = 4
     """Negative: its client has said that nobody will continue it."""
     PRIORITY = 5
-    """Of the requests that have used it, counted from that of the server's first request."""
+    """The highest priority that has used it, relative to that of the server's first request."""
 
 
 Level = tuple[float, ...]
@@ -65,7 +64,8 @@ def _changed(level: Level, kind: Protection, amount: float) -> Level:
 Rank = float | tuple[float, ...]
 Entry = tuple[Level, Rank, int, int, Node]
 
-# Neither the next victim's search nor a call that passes this limit may stall.
+# Nodes whose rank has fallen are entered when a victim is needed. Past this many, a batch is
+# entered at once, so that no single call takes long.
 MOST_FALLEN = 256
 _BATCH = 16
 

@@ -1,6 +1,8 @@
-"""Puts a finished conversation first in line for eviction, but nothing that another may want.
+"""The `release` hint: puts a finished conversation first in line for eviction.
 
-It frees nothing, so a client that was wrong loses its hit only if the room was needed.
+It marks the conversation's path from its end upwards, as far as no other conversation uses it. So
+of a system prompt and three turns, the turns are marked and the prompt is not. Nothing is freed, so
+a client that comes back after all loses its hit only if the room was needed.
 """
 
 from collections.abc import Callable, Container
@@ -12,10 +14,12 @@ from unified_cache.core.tree.node import Node, Record, is_unanswered_reply, key_
 from unified_cache.core.tree.tier import Tier, TierObserver
 
 
-class Releases:
-    def __init__(self, tiers: list[Tier], usage: Usage, is_held: Callable[[Node], bool]) -> None:
-        self._tiers = [_TierReleases(tier, tiers) for tier in tiers]
-        self._is_held = is_held
+class ReleaseHints:
+    def __init__(
+        self, tiers: list[Tier], usage: Usage, is_retained: Callable[[Node], bool]
+    ) -> None:
+        self._tiers = [_ReleasedPoints(tier, tiers) for tier in tiers]
+        self._is_retained = is_retained
         # The points that only one running request has reached, and its mark.
         self._makers: dict[Record, int] = {}
         self._made: dict[int, list[Record]] = {}
@@ -55,19 +59,19 @@ class Releases:
             self._makers.pop(node.record, None)
 
     def _release(
-        self, releases: "_TierReleases", node: Node, attempt: Attempt, own: Container[Record]
+        self, releases: "_ReleasedPoints", node: Node, attempt: Attempt, own: Container[Record]
     ) -> bool:
         """Go up from a node for as long as the path is one conversation's."""
         # The history may know of others whose branches have been evicted.
         released, shared = False, attempt.fork if attempt.fork > attempt.kv_depth else 0
         for above in own_path(node, attempt.hit, own):
-            if above.start < shared or self._is_held(above) or releases.leads_elsewhere(above):
+            if above.start < shared or self._is_retained(above) or releases.leads_elsewhere(above):
                 break
             releases.put(above, released := True)
         return released
 
 
-class _TierReleases(TierObserver):
+class _ReleasedPoints(TierObserver):
     def __init__(self, tier: Tier, tiers: list[Tier]) -> None:
         self.tier = tier
         self._tiers = tiers

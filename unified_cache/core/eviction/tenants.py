@@ -1,4 +1,9 @@
-"""How much of each pool each tenant has, and the cap on a tenant's share."""
+"""Counts each tenant's slots, and makes one that is over its share pay for the room that any needs.
+
+With a share of 0.5, a tenant that has 70% of a pool loses its own lowest-ranked points until it is
+down to half, whatever the others' ranks. Nothing is evicted for the cap's own sake, so a tenant may
+fill a pool that nobody else wants.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,8 +18,8 @@ from unified_cache.core.tree.slots import FULL
 TenantOf = Callable[[Namespace], str]
 
 
-class Holdings:
-    """A tenant that has nothing is forgotten."""
+class TenantSizes:
+    """The slots that each tenant has of each pool. One that has none is forgotten."""
 
     def __init__(self, tenant_of: TenantOf, pools: int) -> None:
         self.tenant_of = tenant_of
@@ -23,16 +28,16 @@ class Holdings:
 
     def add(self, pool: int, node: Node, slots: int) -> None:
         tenant = self.tenant_of(node.namespace)
-        held = self.slots.get(tenant)
-        if held is None:
-            held = self.slots[tenant] = [0] * self._pools
-        held[pool] += slots
-        if not any(held):
+        sizes = self.slots.get(tenant)
+        if sizes is None:
+            sizes = self.slots[tenant] = [0] * self._pools
+        sizes[pool] += slots
+        if not any(sizes):
             del self.slots[tenant]
 
 
-class RankedHoldings(Holdings):
-    """It also knows who has the most. Pools that share one memory are ranked together, in bytes."""
+class RankedTenantSizes(TenantSizes):
+    """Also knows which tenant has the most. Pools in shared memory count together, in bytes."""
 
     def __init__(self, tenant_of: TenantOf, pools: int, slot_bytes: tuple[int, ...]) -> None:
         super().__init__(tenant_of, pools)
@@ -80,17 +85,13 @@ class Ranking:
         return list(found)
 
 
-# Makes a tenant that has more than its share of a pool pay for the room that anyone needs.
-#
-# Nothing is evicted for the cap's own sake, so a tenant may fill a pool that nobody else wants.
-
-# A tenant that has sent none of this many requests no longer wants the room.
+# A tenant that has sent none of the last this many requests is idle, and is evicted from first.
 IDLE_ADMISSIONS = 1 << 14
-# The largest tenants may have only what running requests hold. Past this many, the policy chooses.
+# A tenant over its share may have only locked slots. After this many such, the policy chooses.
 _MOST_TRIED = 4
 
 
-class TenantCap(RankedHoldings):
+class TenantCap(RankedTenantSizes):
     """`share` is of what the cache holds in a pool, since running requests take the rest."""
 
     def __init__(
@@ -178,7 +179,7 @@ class CappedQueue(EvictionQueue):
             entry = self._first_of(idle)
             if entry is not None and not self._is_awaited(entry[-1]):
                 return -_MOST_TRIED - 1, entry
-            self._cap.wants_room(idle)  # it has retained the rest, or a session holds it
+            self._cap.wants_room(idle)  # a retain or a session protects all that it has
         for turn, tenant in enumerate(payers, -_MOST_TRIED):
             if (entry := self._first_of(tenant)) is not None:
                 return turn, entry

@@ -1,31 +1,15 @@
-"""One admission of a request, from its match to its release. A retraction begins another."""
+"""What is known of one admission of a request. A retraction ends it, and another begins."""
 
 from unified_cache.core.history.history import Chain
 from unified_cache.core.tree.node import Kind, Node, Record
 from unified_cache.core.tree.slots import Untracked
 
 
-class Margin(Untracked):
-    """The last position at which a prompt can leave a point is `late`, close to its end."""
-
-    early: int
-    late: int
-    is_kept: bool
-    """Whether the point must serve a request that resumes at `early`."""
-
-
 class Attempt(Untracked):
-    """All depths count key positions."""
+    """Any part may read a field, but only one module writes it. Depths count key positions."""
 
+    # Written by cache/admit.py, at each match while the request waits
     priority: int = 0
-    admitted: bool = False
-    mark: int = 0
-    """Stands for it in the history, once it is admitted."""
-
-    hit: int = 0
-    """Where it resumes."""
-    resumes_output: bool = False
-    """Whether that is the end of an output, which its client has thus sent back."""
     limit: int = 0
     """How deep the scheduler let it match."""
     offered: int = 0
@@ -34,36 +18,49 @@ class Attempt(Untracked):
     """The point that its last match found."""
     kv_depth: int = 0
     """How deep cached FULL KV matches."""
-    seen: int = 0
-    """How deep any remembered request matches."""
-    follows: int = 0
-    """The mark of the last request that passed the deepest whole block of that."""
-    once_cached: int = 0
-    """How much of that has ever been cached as KV. The rest is being computed, or never was."""
-    origin: Record | None = None
-    """Where it would resume if nothing were ever evicted."""
-    fork: int = 0
-    """Where it parts from other requests. Past the hit, that deserves a checkpoint."""
     passed_fork: int = 0
     """A fork that gets no checkpoint this time."""
     passed_end: int = 0
     """The prompt's end, if a fork takes its checkpoint."""
-    margin: Margin | None = None
 
-    length: int = 0
-    """Of the prompt."""
+    # Written by cache/checkpoint.py
     generated: int = 0
     """How long the output was, once the request has finished."""
-    output: int = 0
-    """How much of that could be kept."""
 
+    # Written by core/history/usage.py, from the history
+    length: int = 0
+    """The prompt's length."""
+    hit: int = 0
+    """Where it resumes."""
+    seen: int = 0
+    """How deep it matches any request in the history."""
+    fork: int = 0
+    """Where it parts from other requests. Past the hit, that deserves a checkpoint."""
+    origin: Record | None = None
+    """Where it would resume if nothing were ever evicted."""
     turn: int = 0
     """How many turns of its conversation came before it."""
-    prompt_end: Record | None = None
-
     chain: Chain | None = None
+    admitted: bool = False
+    mark: int = 0
+    """The number that stands for it in the history, once it is admitted."""
+    follows: int = 0
+    """The mark of the last request that passed the deepest whole block of what was `seen`."""
+    once_cached: int = 0
+    """How much of what was `seen` has ever been cached as KV."""
+    resumes_output: bool = False
+    """Whether its hit is the end of an output, which its client has thus sent back."""
     point: Node | None = None
-    """Where it resumed, or has stored its latest checkpoint."""
+    """Where it resumed, or has taken its latest checkpoint."""
+    output: int = 0
+    """How much of its output could be cached."""
+
+    # Written by core/policies/adaptive/
+    margin: tuple[int, int] | None = None
+    """The last position for a point clear of the prompt's final tokens, and the last of all."""
+    kept_margin: int = 0
+    """The first of those two, if a request must be able to resume there."""
+    prompt_end: Record | None = None
 
     def is_third_at(self, fork: int) -> bool:
         """Whether two other requests have parted there, or deeper."""
@@ -76,8 +73,3 @@ class Attempt(Untracked):
         origin = self.origin
         depth = origin.depth if origin is not None and origin.lost_to is not None else 0
         return max(depth - self.hit, self.once_cached - self.kv_depth, 0)
-
-    @property
-    def kept_margin(self) -> int:
-        """Where its prompt must be resumable at the latest, or 0."""
-        return self.margin.early if self.margin is not None and self.margin.is_kept else 0

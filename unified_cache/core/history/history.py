@@ -1,6 +1,9 @@
-"""What the cache has seen, whether or not it still holds it.
+"""What the cache has seen, whether or not it still has it.
 
-It keeps hashes only, and they only steer eviction: tokens decide a hit.
+A prompt is hashed in blocks, each hash covering all before it, and the history keeps those hashes.
+Under the hash of its last whole block, it also keeps a `Record` of each resume point. So when an
+evicted conversation returns, the history tells how much of it was seen and where it could have
+resumed. Hashes only steer eviction: tokens decide a hit.
 """
 
 from itertools import repeat
@@ -12,7 +15,7 @@ from unified_cache.core.tree.node import Kind, Record
 
 _LARGEST_BLOCK = 256
 _SMALLEST_BLOCK = 16
-# How many times the FULL pool's contents each of the two generations covers.
+# Each of the two generations remembers this many times the tokens of the FULL pool.
 _POOLS_PER_GENERATION = 64
 _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 14, 1 << 17
 _BLOCKS_PER_RECORD = 8

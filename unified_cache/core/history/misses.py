@@ -1,4 +1,9 @@
-"""Why the tokens of a prompt were not hits. Nothing here steers the cache."""
+"""Why the tokens of a prompt were not hits. Nothing here steers the cache.
+
+Say a prompt of 1,000 tokens hits 200. The history has seen its first 700, with a point at 600 that
+went when states were short. Then 400 tokens are `state_evicted`, 100 `no_checkpoint` and the rest
+`never_seen`, but for the few that rounding to the grid costs, which are `alignment`.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +14,7 @@ from unified_cache.core.tree.node import Record
 from unified_cache.core.tree.slots import WINDOW
 from unified_cache.core.tree.tier import Shape
 
-# The first three are numbered as their pools are.
+# The three kinds of eviction have the numbers of their pools.
 KV_EVICTED, STATE_EVICTED, WINDOW_EVICTED, NO_CHECKPOINT, ALIGNMENT, NEVER_SEEN = range(6)
 REASONS = (
     "kv_evicted",
@@ -59,7 +64,7 @@ class Misses:
         key_of: Callable[[int], Key],
         tokens: list[int],
     ) -> int:
-        """Share out what a cache could have served. Return where that ends."""
+        """Give reasons to the misses that had been seen before. Return where those end."""
         limit = min(attempt.limit, prompt) // self._page * self._page
         end = max(min(attempt.seen // self._step * self._step, limit), hit)
         # The scheduler may turn down what the match offers. Nothing was evicted there.

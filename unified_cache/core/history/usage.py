@@ -1,9 +1,15 @@
-"""Turns what requests do into the clocks and the history that policies go by."""
+"""Turns what requests do into the clocks and the history that policies go by.
+
+KV is used by every request that passes through it. A window or a state is used only when it is
+cached and when a request really resumes from it. Probes, refused admissions, duplicates and hits
+further down do not count.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 from unified_cache.core.counters import Counters
-from unified_cache.core.history.attempt import Attempt, Margin
+from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.history.history import History
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.key import Key
@@ -14,16 +20,15 @@ _MOST_SHORTFALLS = 1 << 14
 
 
 class Usage:
-    def __init__(self, device: Tier, history: History, policy: Policy, counters: Counters) -> None:
+    def __init__(self, history: History, policy: Policy, counters: Counters) -> None:
+        self.policy = policy
         self.clock = 0
         self.on_reach: list[Callable[[Attempt, Node], None]] = [policy.reached]
         """Called as `Policy.reached` is."""
         self._history = history
-        self._policy = policy
         self._counters = counters
         # By mark: how deep a prompt has ever been cached, if that is not all that was noted of it.
         self._shortfalls: dict[int, int] = {}
-        device.on_drop += [_note_loss, policy.dropping]
 
     def look_up(self, attempt: Attempt, key: Key, node: Node, hit: int) -> None:
         """Find a prompt that passes `node` in the history, and leave no trace there."""
@@ -38,7 +43,7 @@ class Usage:
             origin = None
         attempt.length, attempt.hit, attempt.origin = key.length, hit, origin
         attempt.seen = max(seen, origin.depth) if origin else seen
-        # More followers than that make it a shared prefix, not a conversation's last turn.
+        # A point that two requests have gone on from is a shared prefix, not a last turn.
         attempt.turn = origin.turn + 1 if origin is not None and origin.reuses < 2 else 0
         # A conversation's next turn also leaves the known path, but nobody will follow it there.
         next_turn = (
@@ -58,6 +63,7 @@ class Usage:
         assert attempt.chain is not None
         self.clock += 1
         attempt.admitted, attempt.mark = True, self.clock
+        attempt.resumes_output = node.kind == Kind.OUTPUT_END
         attempt.follows = self._history.mark(attempt.chain, attempt.seen)
         cached = min(self._shortfalls.get(attempt.follows, attempt.seen), attempt.seen)
         attempt.once_cached = self._shortfalls[attempt.mark] = max(cached, attempt.kv_depth)
@@ -66,8 +72,8 @@ class Usage:
         self._history.note(attempt.chain, key, 0, attempt.mark)
         if attempt.passed_fork:
             self._decline(attempt, key, attempt.passed_fork, Kind.FORK)
-        if attempt.passed_end and self._policy.may_follow_prompt(attempt):
-            # Or the next turn would take that place for a fork too, and so would every later one.
+        if attempt.passed_end and self.policy.placement.may_follow_prompt(attempt):
+            # Without a record there, the next turn would take the prompt's end for a fork too.
             self._record(attempt, key, attempt.passed_end, Kind.PROMPT_END)
         if node.end:
             node.accessed = node.used = self.clock
@@ -79,19 +85,19 @@ class Usage:
         if attempt.origin is not None and attempt.origin is not node.record:
             attempt.origin.reuses += 1
         self._reach(attempt, node)
-        self._policy.admitted(attempt, node)
+        self.policy.admitted(attempt, node)
 
     def wants(self, attempt: Attempt, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
         """Ask the policy about a checkpoint. The request's last one is `anchor`."""
         if kind == Kind.OUTPUT_END:
             attempt.output = max(depth - attempt.length, 1)
-        if kind != Kind.CHUNK_END or self._policy.wants_chunk_end(attempt, anchor, depth):
+        if kind != Kind.CHUNK_END or self.policy.placement.wants_chunk_end(attempt, anchor, depth):
             return True
         self._decline(attempt, key, depth, kind)
         return False
 
     def checkpoint(self, attempt: Attempt, key: Key, node: Node, kind: Kind) -> None:
-        """The request has stored its prefix down to `node`. Call before marking it."""
+        """The request has cached its prefix down to `node`. Call before `Tier.make_point`."""
         self.touch(node)
         node.record = self._record(attempt, key, node.end, kind)
         node.record.lost_to = None
@@ -101,9 +107,10 @@ class Usage:
             self._shortfalls[attempt.mark] = node.end
         if not node.resumable:
             node.used, node.kind = self.clock, kind
-            self._policy.stored(attempt, node)
+            self.policy.checkpointed(attempt, node)
         if kind == Kind.PROMPT_END and attempt.margin is not None:
-            self._note_margin(attempt, key, attempt.margin, node.record)
+            record_at = partial(self._record, attempt, key, kind=kind)
+            self.policy.placement.note_margin(attempt, node.record, key.length, record_at)
         self._reach(attempt, node)
 
     def touch(self, node: Node) -> None:
@@ -114,17 +121,7 @@ class Usage:
     def _decline(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> None:
         self._counters.declined += 1
         # It is remembered, so that the policy learns if it was wrong.
-        self._policy.passed_over(attempt, self._record(attempt, key, depth, kind))
-
-    def _note_margin(self, attempt: Attempt, key: Key, margin: Margin, point: Record) -> None:
-        """Remember both ends of the margin, so that the next turn shows which one it needs."""
-        early, late = margin.early, margin.late
-        for depth, gain in (early, early - attempt.hit), (late, early - late):
-            if depth <= key.length:
-                record = self._record(attempt, key, depth, Kind.PROMPT_END)
-                record.margin_gain = 0 if record.reuses else gain
-                if margin.is_kept and depth < point.depth and record.policy_data is None:
-                    record.policy_data = point.policy_data  # its window serves both
+        self.policy.passed_over(attempt, self._record(attempt, key, depth, kind))
 
     def _record(self, attempt: Attempt, key: Key, depth: int, kind: Kind) -> Record:
         if attempt.chain is None:
@@ -141,6 +138,7 @@ class Usage:
         attempt.point = node
 
 
-def _note_loss(point: Node, short: int | None) -> None:
+def note_eviction(_: Tier, point: Node, short: int | None) -> None:
+    """Remember which pool cost the point, as the reason for a later miss."""
     if point.record is not None:
         point.record.lost_to = short

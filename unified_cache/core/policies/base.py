@@ -1,10 +1,40 @@
-"""What a policy decides."""
+"""What a policy is told, and what it decides: how points rank, and where it wants one."""
+
+from collections.abc import Callable
 
 from unified_cache.core.eviction.queue import Rank
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.tree.node import Node, Record
 from unified_cache.core.tree.slots import FULL
 from unified_cache.core.tree.tier import Tier, TierObserver
+
+
+class Placement:
+    """Where a policy wants checkpoints. This default wants every one that is possible."""
+
+    def is_short(self, pool: int) -> bool:
+        """Whether checkpoints should keep no more of a window than resuming at their end needs."""
+        return False
+
+    def wants_chunk_end(self, attempt: Attempt, anchor: Node, depth: int) -> bool:
+        """Whether to take a checkpoint inside a prompt. The request's last one is `anchor`."""
+        return True
+
+    def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
+        """Whether a state at the fork is better than one at the prompt's end."""
+        return True
+
+    def may_follow_prompt(self, attempt: Attempt) -> bool:
+        """False if the next turn is far likelier to go on from the output than from the prompt."""
+        return True
+
+    def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
+        """May set `attempt.margin`. Points can be every `step` positions from `start` on."""
+
+    def note_margin(
+        self, attempt: Attempt, point: Record, known: int, record_at: Callable[[int], Record]
+    ) -> None:
+        """A prompt with a margin has its point. The history can record any depth up to `known`."""
 
 
 class Policy(TierObserver):
@@ -14,26 +44,18 @@ class Policy(TierObserver):
     node in `retiring`.
     """
 
+    placement = Placement()
+    keeps_to_stock = True
+    """Whether, apart from `rank`, the cache works as SGLang's own does. If not, running requests
+    unlock windows and states early, slots are freed in batches, prompts may get margins, clients'
+    priorities come before ranks, and in shared memory the ranks of all pools are compared."""
     ranks_across_pools = False
     """Whether pools that share their memory give it up in one common order."""
-    ranks_per_byte = False
-    """Whether, on shared memory, the lowest rank of any pool should pay for whichever is short."""
-    holds_snapshots = True
-    """Whether a running request keeps the window and state of its last checkpoint locked."""
-    frees_in_batches = False
-    """Whether, once the pools are full, slots may go back a little early or late to save calls."""
-    leaves_margins = False
-    """Whether to ask `wants_margin`."""
-    yields_to_priority = False
-    """Whether the requests' priorities come before its ranks."""
 
-    def attach(self, device: Tier) -> None:
-        """Called once, before anything else."""
+    def attach(self, device: Tier, host: Tier | None, host_is_exclusive: bool) -> None:
+        """Called once, before anything else. An exclusive host has what the device lacks."""
 
-    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
-        """Called next, if there is a host tier. `rank` orders its nodes too. An exclusive one
-        holds what the device does not.
-        """
+    # How points rank
 
     def rank(self, pool: int, node: Node) -> Rank:
         """When `pool` is short, the lowest rank goes first, and of equals the deepest."""
@@ -47,52 +69,24 @@ class Policy(TierObserver):
 
     def admitted(self, attempt: Attempt, node: Node) -> None:
         """A request resumes from `node`, which may be the root."""
-        if node.end:
-            self.used(node)
 
-    def stored(self, attempt: Attempt, node: Node) -> None:
+    def checkpointed(self, attempt: Attempt, node: Node) -> None:
         """A request is making `node` a resume point."""
-        self.used(node)
+
+    def passed_over(self, attempt: Attempt, record: Record) -> None:
+        """The placement has declined a checkpoint, but the history remembers the position."""
 
     def reached(self, attempt: Attempt, node: Node) -> None:
         """The cached part of a request now ends at `node`. Until now it did at `attempt.point`."""
 
     def completed(self, attempt: Attempt, node: Node, prompt: int) -> None:
-        """A finished request is stored down to `node`. Its prompt's whole pages end at `prompt`."""
+        """A finished request is cached down to `node`. Its prompt's whole pages end at `prompt`."""
 
-    def passed_over(self, attempt: Attempt, record: Record) -> None:
-        """A position gets no checkpoint, but the history remembers it."""
+    def ended(self, attempt: Attempt) -> None:
+        """A request has finished, been aborted, or gone back to the queue."""
 
-    def released(self, attempt: Attempt) -> None:
-        """A request has ended, or gone back to the queue."""
-
-    def used(self, node: Node) -> None:
-        """A snapshot has been taken or restored."""
-
-    def dropping(self, node: Node, short: int | None) -> None:
-        """The device is about to give up a resume point, because the pool `short` is."""
-
-    # Which checkpoints to have
-
-    def is_short(self, pool: int) -> bool:
-        """Whether checkpoints should keep no more of a window than resuming at their end needs."""
-        return False
-
-    def wants_chunk_end(self, attempt: Attempt, anchor: Node, depth: int) -> bool:
-        """Whether to take a periodic checkpoint. The request's last one is `anchor`."""
-        return True
-
-    def wants_margin(self) -> bool:
-        """Whether a prompt's point should be usable by a request that lacks its last tokens."""
-        return False
-
-    def may_follow_prompt(self, attempt: Attempt) -> bool:
-        """False if the next turn is far likelier to go on from the output than from the prompt."""
-        return True
-
-    def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
-        """Whether a state at the fork is better than one at the prompt's end."""
-        return True
+    def dropping(self, tier: Tier, point: Node, short: int | None) -> None:
+        """A tier is about to give up a resume point: to make room in the pool `short`, if any."""
 
 
 def last_use(pool: int, node: Node) -> int:

@@ -10,17 +10,23 @@ from unified_cache.core.tree.tier import Tier, TierObserver
 
 
 class Lru(Policy):
+    """Least recently used first."""
+
     def rank(self, pool: int, node: Node) -> float:
         return last_use(pool, node)
 
 
 class Frequency(Policy):
+    """Least often reused first. The counts are in the history, so they survive eviction."""
+
     def rank(self, pool: int, node: Node) -> tuple[int, int]:
         return node.record.reuses if node.record else 0, last_use(pool, node)
 
 
 class HitCounts(TierObserver):
-    """A request counts once, at the deepest node of its prefix. A node that goes hands it up."""
+    """Counts the requests that have used each node. A request counts once, at the deepest node of
+    its prefix, and a node that leaves the tree hands its count to its parent.
+    """
 
     def __init__(self) -> None:
         self._hits: dict[Node, int] = {}
@@ -40,9 +46,8 @@ class HitCounts(TierObserver):
         self._hits[node.parent] = self.hits(node.parent) + self._hits.pop(node, 0)
 
 
-# The orders that SGLang's own cache offers, under the same names and options.
-#
-# Their counts end with the node.
+# The rest are the orders that SGLang's own cache offers, under the same names and options. Their
+# counts end with the node. Unlike in stock, splitting a node is no use of its tail.
 
 
 class _CountsUses(Policy):
@@ -52,11 +57,9 @@ class _CountsUses(Policy):
         self._counts = HitCounts()
         self._restores: dict[Node, int] = {}
 
-    def attach(self, device: Tier) -> None:
-        device.observe(self._counts)
-
-    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
-        host.observe(self._counts)
+    def attach(self, device: Tier, host: Tier | None, host_is_exclusive: bool) -> None:
+        for tier in filter(None, (device, host)):
+            tier.observe(self._counts)
 
     def reached(self, attempt: Attempt, node: Node) -> None:
         self._counts.reached(attempt, node)
@@ -64,7 +67,7 @@ class _CountsUses(Policy):
     def admitted(self, attempt: Attempt, node: Node) -> None:
         self._restores[node] = self._restores.get(node, 0) + 1
 
-    def stored(self, attempt: Attempt, node: Node) -> None:
+    def checkpointed(self, attempt: Attempt, node: Node) -> None:
         self._restores.pop(node, None)
 
     def copied(self, tier: Tier, copy: Node, original: Node) -> None:
@@ -99,7 +102,7 @@ class Priority(Policy):
     def __init__(self) -> None:
         self._priorities: dict[Node, int] = {}
 
-    def attach(self, device: Tier) -> None:
+    def attach(self, device: Tier, host: Tier | None, host_is_exclusive: bool) -> None:
         self._favours_prompts = device.shape.resumes_anywhere
 
     def rank(self, pool: int, node: Node) -> tuple[int, int]:
@@ -180,7 +183,14 @@ class StateCost(Lru):
         saves = (end - start) * (self._d + self._e * (start + end) / 200_000)
         return self._floors.get(node, 0.0) + saves
 
-    def used(self, node: Node) -> None:
+    def attach(self, device: Tier, host: Tier | None, host_is_exclusive: bool) -> None:
+        self._device = device
+
+    def admitted(self, attempt: Attempt, node: Node) -> None:
+        if node.end:
+            self._floors[node] = self._watermark
+
+    def checkpointed(self, attempt: Attempt, node: Node) -> None:
         self._floors[node] = self._watermark
 
     def copied(self, tier: Tier, copy: Node, original: Node) -> None:
@@ -189,9 +199,9 @@ class StateCost(Lru):
     def retiring(self, node: Node) -> None:
         self._floors.pop(node, None)
 
-    def dropping(self, node: Node, short: int | None) -> None:
-        if short == STATE:
-            self._watermark = max(self._watermark, self.rank(STATE, node))
+    def dropping(self, tier: Tier, point: Node, short: int | None) -> None:
+        if short == STATE and tier is self._device:
+            self._watermark = max(self._watermark, self.rank(STATE, point))
 
 
 class JointLru(Lru):

@@ -1,6 +1,6 @@
 """Recomputes everything that a tier maintains, and compares."""
 
-from unified_cache.core.eviction.tenants import CappedQueue, Holdings
+from unified_cache.core.eviction.tenants import CappedQueue, TenantSizes
 from unified_cache.core.tree.key import TOKEN_BYTES
 from unified_cache.core.tree.node import Node
 from unified_cache.core.tree.slots import Borrowed
@@ -39,8 +39,8 @@ def check_integrity(tier: Tier) -> None:
         _expect(len(queue.heap) <= 2 * len(queue.entries), f"pool {pool}'s heap is not compacted")
         for node in nodes:
             _expect(node in queue.entries or not queue.evictable(node), "is not queued", node)
-    if tier.holdings is not None:
-        _check_tenants(tier, tier.holdings, nodes)
+    if tier.tenants is not None:
+        _check_tenants(tier, tier.tenants, nodes)
 
 
 def check_nothing_is_due(tier: Tier) -> None:
@@ -69,18 +69,18 @@ def _check_node(tier: Tier, node: Node) -> None:
     _expect(bool(node.resumable or node.children or node.locks), "is a dead tail", node)
 
 
-def _check_tenants(tier: Tier, holdings: Holdings, nodes: list[Node]) -> None:
-    recounted = Holdings(holdings.tenant_of, tier.shape.pools)
+def _check_tenants(tier: Tier, sizes: TenantSizes, nodes: list[Node]) -> None:
+    recounted = TenantSizes(sizes.tenant_of, tier.shape.pools)
     capped = [queue for queue in tier.queues.values() if isinstance(queue, CappedQueue)]
     for node in nodes:
         for pool, slots in enumerate(tier.slots_of(node)):
             recounted.add(pool, node, slots)
         for queue in capped:
-            own = queue.of_tenant.get(holdings.tenant_of(node.namespace))
+            own = queue.of_tenant.get(sizes.tenant_of(node.namespace))
             is_queued = own is not None and node in own.entries
             _expect(is_queued or not queue.evictable(node), "is not in its tenant's queue", node)
-    _expect(holdings.slots == recounted.slots, "the tenants' sizes are wrong")
-    tenants = {holdings.tenant_of(node.namespace) for node in nodes}
+    _expect(sizes.slots == recounted.slots, "the tenants' sizes are wrong")
+    tenants = {sizes.tenant_of(node.namespace) for node in nodes}
     for queue in capped:
         _expect(queue.of_tenant.keys() <= tenants, "a queue has outlived its tenant")
 
@@ -106,6 +106,6 @@ def _check_window(window: Window, nodes: list[Node], points: set[Node]) -> None:
     _expect((window.size, window.locked) == (size, locked), "SWA sizes are wrong")
 
 
-def _expect(holds: bool, fault: str, node: Node | None = None) -> None:
-    if not holds:
+def _expect(is_true: bool, fault: str, node: Node | None = None) -> None:
+    if not is_true:
         raise IntegrityError(f"{node} {fault}" if node else fault)

@@ -21,7 +21,7 @@ class Kind(IntEnum):
 
 
 class Record(Untracked):
-    """It belongs to the content, so it outlives the slots, as a ghost entry does in ARC."""
+    """What the history knows of a resume point. It outlives the slots, as a ghost does in ARC."""
 
     depth: int
     kind: Kind
@@ -34,7 +34,7 @@ class Record(Untracked):
     margin_gain: int = 0
     """The tokens that a margin saves a request with this origin. Negative if it costs them."""
     policy_data: object = None
-    """Here and not in a table of the policy's, so that it is forgotten with the record."""
+    """These two are the policy's. They are here so that they are forgotten with the record."""
 
 
 class Node(Untracked):
@@ -57,7 +57,7 @@ class Node(Untracked):
     unspanned: int = 0
     """About how many nodes, from this one up, have no shortcut."""
     locks: int = 0
-    """Those taken here, plus locked children. A lock thus climbs only until it meets another."""
+    """Locks taken here, plus locked children. A lock thus climbs only until it meets another."""
 
     # Whether a request can resume at `end`, why, and that point's past.
     resumable: bool = False

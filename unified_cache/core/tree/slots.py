@@ -7,11 +7,6 @@ from typing import Protocol, Self, TypeVar
 
 from msgspec import Struct
 
-# Keeps what the cache holds for every resume point out of the garbage collector's pauses.
-#
-# The collector cannot free a cycle that runs through an untracked object: whoever makes such a
-# cycle must break it.
-
 T = TypeVar("T")
 
 # The collector visits this many tensors in under a millisecond, which is not worth a call each.
@@ -20,15 +15,17 @@ _gc_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", 
 
 
 class Untracked(Struct, gc=False, eq=False):
-    """The collector does not know of these objects, nor of dicts that hold nothing else.
+    """Hidden from Python's garbage collector, whose pauses grow with the objects that it visits.
 
-    They are also built without running any Python, which suits a request's short-lived values.
+    All that exists once for each resume point is such a class. The collector cannot free a cycle
+    through one, so whoever makes a cycle must break it. They are also built without running any
+    Python, which suits a request's short-lived values.
     """
 
 
-def untracked(slots: T, held: int) -> T:
-    """The same for a tensor of slots, which refers to nothing. Its owner has `held` more."""
-    if held >= _FEW and gc.is_tracked(slots):
+def untracked(slots: T, others: int) -> T:
+    """Hide a tensor of slots from the collector too, if its owner has many `others`."""
+    if others >= _FEW and gc.is_tracked(slots):
         _gc_untrack(slots)
     return slots
 

@@ -1,4 +1,9 @@
-"""Resume points: where FULL KV, a whole window and a state meet. They come and go as a unit."""
+"""The resume points of one set of pools: the device's, or the host's.
+
+A resume point is where FULL KV, a whole window and a state meet. The three come and go together.
+Each pool has a queue of the points that it could drop. Dropping one frees its window and its state,
+and prunes the KV that led only there.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +12,7 @@ from typing import NamedTuple
 
 from unified_cache.core.counters import Counters
 from unified_cache.core.eviction.queue import EvictionQueue, Protections, Rank
-from unified_cache.core.eviction.tenants import CappedQueue, Holdings, TenantCap
+from unified_cache.core.eviction.tenants import CappedQueue, TenantCap, TenantSizes
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Kind, Node
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW, Borrowed, Join, Slots, Untracked
@@ -21,7 +26,7 @@ _LONGEST_MERGE = 8192
 
 @dataclass(frozen=True)
 class Shape:
-    """What a model needs in order to resume."""
+    """The kinds of slot that a model needs in order to resume."""
 
     page: int = 1
     windows: tuple[int, ...] = ()
@@ -41,16 +46,16 @@ class Shape:
 
 
 class Lock(Untracked):
-    """Keeps the FULL KV down to `node`, and until they are released its window and state."""
+    """Keeps the FULL KV down to `node`, and until they are unlocked its window and state."""
 
     node: Node
     window_starts: Sequence[int]
     """Of the windows that it pins."""
-    holds_state: bool
+    has_state: bool
 
 
 class Match(NamedTuple):
-    """Where a key can resume. It holds until the next eviction."""
+    """Where a key can resume. It is valid until the next eviction."""
 
     node: Node
     depth: int
@@ -65,10 +70,7 @@ class TierObserver(TreeObserver):
 
 
 class Tier:
-    """The cached contents of one set of pools.
-
-    It frees nothing itself: slots that it gives up wait in each component's `freed` for the caller.
-    """
+    """It frees nothing itself: slots that it gives up wait in each component's `freed`."""
 
     def __init__(
         self,
@@ -85,8 +87,9 @@ class Tier:
         self.tree.observers += self.windows
         self.freed = self.tree.freed
         self.protections = protections = Protections()
-        self.on_drop: list[Callable[[Node, int | None], None]] = []
-        """Called with a resume point that is still whole, and the pool that is short, if any."""
+        self.on_drop: list[Callable[[Tier, Node, int | None], None]] = []
+        """Called with this tier, a resume point that it is about to drop, and the pool that is
+        short, if any. `cache/contents.py` lists the listeners."""
         self.components: list[Tree | States | Window] = [self.tree, self.states, *self.windows]
 
         self._counters = counters
@@ -105,7 +108,7 @@ class Tier:
             for pool, can_go in evictable.items()
         }
         self._snapshot_queues = list(self.queues.values())[1:]
-        self.holdings: Holdings | None = None
+        self.tenants: TenantSizes | None = None
         if cap is not None:
             self.count_in(cap)
 
@@ -119,18 +122,18 @@ class Tier:
             references.clear()
         self.queues.clear()
 
-    def count_in(self, holdings: Holdings) -> None:
-        """From now on, they have all that the tier holds."""
+    def count_in(self, tenants: TenantSizes) -> None:
+        """Count each tenant's slots, those that the tier has now and all that it gets."""
         for node in self.tree.nodes():
             for pool, slots in enumerate(self.slots_of(node)):
-                holdings.add(pool, node, slots)
-        self.holdings = holdings
-        self.tree.meter = self.states.meter = holdings.add
+                tenants.add(pool, node, slots)
+        self.tenants = tenants
+        self.tree.meter = self.states.meter = tenants.add
         for pool, window in enumerate(self.windows, WINDOW):
-            window.meter = partial(holdings.add, pool)
+            window.meter = partial(tenants.add, pool)
 
     def slots_of(self, node: Node) -> list[int]:
-        """How many it has of each pool."""
+        """How many slots the node has of each pool."""
         spans = [window.spans.get(node) for window in self.windows]
         return [
             0 if isinstance(node.kv, Borrowed) else node.end - node.start,
@@ -164,7 +167,7 @@ class Tier:
         if depth < node.end or not node.resumable:
             node = self.tree.cut(node, depth)
             node.kind = Kind.FORK
-            self.mark(node, [window.start_for(depth) for window in self._needed_windows])
+            self.make_point(node, [window.start_for(depth) for window in self._needed_windows])
         return node
 
     def _windows_reach(self, node: Node, depth: int) -> bool:
@@ -176,7 +179,9 @@ class Tier:
                 return False
         return True
 
-    def mark(self, node: Node, window_starts: Sequence[int], state: Slots | None = None) -> None:
+    def make_point(
+        self, node: Node, window_starts: Sequence[int], state: Slots | None = None
+    ) -> None:
         """Make the node a resume point that keeps each window from the given position on."""
         for window, start in zip(self._needed_windows, window_starts, strict=False):
             if start < window.claimed_from.get(node, node.end):
@@ -222,13 +227,13 @@ class Tier:
         return Lock(node, window_starts or (), with_state)
 
     def whole_lock(self, node: Node) -> Lock:
-        """Stands for a lock on the node of which nothing has been released."""
+        """A receipt for a lock on the node, for a caller of SGLang's that has kept none."""
         window_starts = [window.start_for(node.end) for window in self.windows]
         return Lock(node, window_starts, node in self.states.locks)
 
-    def release_state(self, lock: Lock) -> None:
-        if lock.holds_state:
-            lock.holds_state = False
+    def unlock_state(self, lock: Lock) -> None:
+        if lock.has_state:
+            lock.has_state = False
             self.states.unlock(lock.node)
             self.queues[STATE].restore(lock.node)
 
@@ -237,14 +242,14 @@ class Tier:
         window, starts = self.windows[number], list(lock.window_starts)
         before, starts[number] = starts[number], start
         if start > before:
-            self.release_state(lock)
+            self.unlock_state(lock)
             lock.window_starts = starts
             window.pin(lock.node, start)
             self._unpin(lock.node, number, before)
 
-    def release_snapshot(self, lock: Lock) -> None:
+    def unlock_snapshot(self, lock: Lock) -> None:
         """Keep only the FULL KV locked. A state without its window would be of no use."""
-        self.release_state(lock)
+        self.unlock_state(lock)
         window_starts, lock.window_starts = lock.window_starts, ()
         for number, start in enumerate(window_starts):
             self._unpin(lock.node, number, start)
@@ -255,8 +260,8 @@ class Tier:
 
     def unlock(self, lock: Lock) -> None:
         if lock.node.end:
-            if lock.holds_state or lock.window_starts:
-                self.release_snapshot(lock)
+            if lock.has_state or lock.window_starts:
+                self.unlock_snapshot(lock)
             self.tree.unlock(lock.node)
             self._prune(lock.node)
 
@@ -293,7 +298,7 @@ class Tier:
         if self._anywhere and not point.children:
             point.parent.resumable = True
         for listener in self.on_drop:
-            listener(point, short)
+            listener(self, point, short)
         point.resumable = False
         for window in self._needed_windows:
             window.claim(point, None)

@@ -1,4 +1,12 @@
-"""The radix tree of FULL KV: its shape, its locks and its size."""
+"""The radix tree of FULL KV: its shape, its locks and its size.
+
+Each node has a run of tokens and their slots. After the prompts ABCD and ABXY, the root has the
+child AB, with the children CD and XY. A node is split where a prompt leaves it, and two are merged
+when the upper one is no longer a resume point or a branch.
+
+A conversation keeps a node for every turn. A *shortcut* spans 32 such nodes with one copy of their
+tokens and slots, so that a match or a lock passes them in one step.
+"""
 
 from collections.abc import Hashable, Iterator
 from itertools import count

@@ -3,6 +3,9 @@
 A window always ends at a node's end, so a node's live part is a suffix. Resume points *claim* a
 window and locks *pin* one, each by noting its first position on the nodes that it covers. What
 is neither claimed nor pinned is given up at once. No operation looks further back than one window.
+
+With a window of 100, points at 250 and 300 claim from 150 and from 200 on. Dropping the point at
+250 frees 150 to 200, unless a request that resumed there still pins it.
 """
 
 from collections.abc import Callable

@@ -18,24 +18,21 @@ from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import get_disagg, get_memory
-from sglang.srt.server_args import ServerArgs
 from torch import Tensor, distributed
 
 from unified_cache.cache.api import Cache, then_free
-from unified_cache.cache.contents import Traits
+from unified_cache.cache.setup import Traits
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW
+from unified_cache.engine import hooks
+from unified_cache.engine.hooks import has_host_pools
 from unified_cache.engine.model import Model
 from unified_cache.engine.request import Req
 from unified_cache.host.tier import HostHit
-from unified_cache.releases.v0_5 import shared_memory
 from unified_cache.releases.v0_5.pools import AllocatorPools
-from unified_cache.releases.v0_5.shared_memory import (
-    SharedAdmission,
-    budget_for_tracking,
-    wait_for_copies_when_short,
-)
+from unified_cache.releases.v0_5.shared_memory import SharedAdmission
 from unified_cache.startup.refusals import Refusal, c128_sidecar
+
+_SHARED_MEMORY_HOOKS = "admission to shared memory", "copies from shared memory"
 
 
 class UnifiedRadixCache(Cache):
@@ -65,10 +62,8 @@ class UnifiedRadixCache(Cache):
         self._shared_admission = SharedAdmission(self, params.chunked_prefill_size)
         self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
         self.tree_core.build_hicache_transfers = self._describe_load
-        if pools.shares_memory():
-            shared_memory.admit_one_at_a_time()
-        if self._shares_with_states:
-            budget_for_tracking()
+        # A server has installed these already, but a replay runs SGLang's admission without one.
+        hooks.install(hooks.TABLE[job] for job in _SHARED_MEMORY_HOOKS)
 
     @classmethod
     def from_context(cls, context: TreeCacheBuildContext) -> Self:
@@ -81,21 +76,14 @@ class UnifiedRadixCache(Cache):
 
     @staticmethod
     def refusals(model: Model) -> list[Refusal]:
-        backup = get_disagg().disaggregation_decode_retraction_backup
-        has_host_pools = get_memory().enable_hierarchical_cache or backup == "host_pool"
         return [
             c128_sidecar(model.has_c128_table),
             (
-                has_host_pools and envs.SGLANG_USE_HND_KVCACHE.get(),
+                has_host_pools() and envs.SGLANG_USE_HND_KVCACHE.get(),
                 "SGLANG_USE_HND_KVCACHE with host pools",
                 "this SGLang copies their rows as if they were in its usual order",
             ),
         ]
-
-    def init_hicache(self, server_args: ServerArgs, params: CacheInitParams) -> None:
-        super().init_hicache(server_args, params)
-        if self._shares_with_states or self.pools.shares_memory():
-            wait_for_copies_when_short(self.token_to_kv_pool_allocator)
 
     # Match
 

@@ -1,8 +1,9 @@
 """What the cache uses of SGLang 0.5, beside `common_contract.py`."""
 
-from unified_cache.engine.contract import Uses
+from unified_cache.engine.contract import Uses, revised
+from unified_cache.releases import common_contract
 
-USES: Uses = {
+_OWN: Uses = {
     "layers.logits_processor:LogitsProcessorOutput": """
         input_token_logprobs finalize_input_logprobs()
     """,
@@ -87,3 +88,4 @@ USES: Uses = {
     "mem_cache.memory_pool:MambaPool": "copy_from(src_indices, dst_indices) replayssm_write_pos",
     "mem_cache.radix_cache": "RadixKey(token_ids, extra_key, is_bigram, limit, cache_salt)",
 }
+USES = revised(common_contract.USES, new=_OWN)

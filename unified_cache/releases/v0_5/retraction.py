@@ -5,34 +5,35 @@ passes over a request that was retracted or has finished since the launch, but n
 so those behind it get another's logprobs. 1.0.1 has mended that.
 """
 
+from collections.abc import Callable
+
 import torch
-from sglang.srt.mem_cache.registry import TreeCacheBuildContext
-from sglang.srt.plugins.hook_registry import HookType
 
-from unified_cache.engine.hooks import require_hook
+from unified_cache.engine import retraction
 from unified_cache.engine.objects import Batch, Req, SglangObject
-from unified_cache.engine.retraction import DecodeRetraction
-
-_PROCESS_PREFILL = (
-    "sglang.srt.managers.scheduler_components.batch_result_processor"
-    ".SchedulerBatchResultProcessor.process_batch_result_prefill"
-)
-_SHIFTED = "a request can get another's input logprobs. Remove --radix-cache-backend"
-_ON_DECODE_SERVERS = DecodeRetraction(
-    retract="sglang.srt.managers.schedule_batch.ScheduleBatch.retract_decode",
-    steps_in_flight=lambda scheduler: len(scheduler.result_queue),
-    pop_step=lambda scheduler: scheduler.result_queue.popleft(),
-)
 
 
-def install(context: TreeCacheBuildContext) -> None:
-    _ON_DECODE_SERVERS.install(context)
-    require_hook(_PROCESS_PREFILL, _drop_skipped_logprobs, HookType.BEFORE, _SHIFTED)
+def update_running_batch(
+    update: Callable[..., object], scheduler: SglangObject, batch: Batch
+) -> object:
+    return retraction.update_running_batch(
+        lambda: scheduler.result_queue,
+        lambda: scheduler.result_queue.popleft(),
+        update,
+        scheduler,
+        batch,
+    )
 
 
-def _drop_skipped_logprobs(processor: SglangObject, batch: Batch, result: SglangObject) -> None:
-    if not (batch.return_logprob and processor.is_generation and any(map(_is_skipped, batch.reqs))):
-        return
+def drop_skipped_logprobs(
+    process: Callable[..., object], processor: SglangObject, batch: Batch, result: SglangObject
+) -> object:
+    if batch.return_logprob and processor.is_generation and any(map(_is_skipped, batch.reqs)):
+        _drop_logprobs(processor, batch, result)
+    return process(processor, batch, result)
+
+
+def _drop_logprobs(processor: SglangObject, batch: Batch, result: SglangObject) -> None:
     output = result.logits_output
     if output.input_token_logprobs is None:
         return

@@ -1,71 +1,61 @@
-"""Mends for SGLang 0.5.23's shared memory."""
+"""Mends four ways in which SGLang 0.5.23 stops or starves a server on shared memory.
+
+- It can admit a second chunked prefill, though it can follow only one.
+- It leaves a request's tracking slots out of its budget.
+- It refuses a long prompt for ever if cached states hold the bytes that the prompt needs.
+- It fails an allocation that needs pages moved while a copy to or from the host is under way.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
+from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult
 from sglang.srt.mem_cache.base_prefix_cache import MatchResult
-from sglang.srt.plugins.hook_registry import HookType
 
 from unified_cache.cache.api import Cache
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW
-from unified_cache.engine.hooks import require_hook
 from unified_cache.engine.objects import Adder, Allocator, Req, Rows, SglangObject, TreeCache
 from unified_cache.engine.role import Role, current_role
 
-# SGLang's scheduler can follow one chunked prefill at a time, but 0.5.23 can admit a second.
-#
-# On shared memory, a prompt's last chunk is cut short if there is no room for its output. Room and
-# chunk budget are then left for the next request, and if that is cut too, an assertion stops the
-# server. 1.0.1 makes the newcomer wait, and so does this hook.
 
-
-def admit_one_at_a_time() -> None:
-    target = f"{PrefillAdder.__module__}.{PrefillAdder.__name__}._select_prefill_admission"
-    risk = "two chunked prefills could stop the server. Remove --enable-unified-memory"
-    require_hook(target, _after_selecting, HookType.AFTER, risk)
-
-
-def _after_selecting(
-    admission: SglangObject, adder: Adder, *_: object, has_chunked_req: bool = False, **__: object
+def admit_one_chunked_prefill(
+    select: Callable[..., SglangObject], adder: Adder, *args: object, **options: object
 ) -> SglangObject:
-    """Nothing has been allocated or loaded for the request yet."""
-    if isinstance(admission, AddReqResult) or not isinstance(adder.tree_cache, Cache):
+    """A prompt's last chunk is cut short if there is no room for its output. Room and chunk budget
+    are then left for the next request, and if that is cut too, an assertion stops the server.
+    1.0.1 makes the newcomer wait, and so does this. Nothing has been allocated for it yet.
+    """
+    admission, cache = select(adder, *args, **options), adder.tree_cache
+    is_ours = isinstance(cache, Cache) and cache.pools.shares_memory()
+    if isinstance(admission, AddReqResult) or not is_ours:
         return admission
-    is_taken = has_chunked_req or adder.new_chunked_req is not None
+    is_taken = options.get("has_chunked_req") or adder.new_chunked_req is not None
     return AddReqResult.OTHER if is_taken and admission.is_chunked else admission
 
 
-# SGLang 0.5.23 admits a prefill against free memory and what each token pool could evict.
-#
-# In shared memory, cached states can hold the bytes that a long prompt needs. SGLang would then
-# refuse it for ever, even with nothing else to do, unless the cache gives those bytes up unasked.
-#
-# It also leaves a request's tracking slots out of its budget. They come out of the same bytes, so a
-# prefill could then find no room for its KV, which stops the server.
-
-
-def budget_for_tracking() -> None:
-    target = f"{PrefillAdder.__module__}.{PrefillAdder.__name__}._request_slot_reserve_for_req"
-    risk = "a prefill could be admitted without room. Remove --enable-unified-memory"
-    require_hook(target, _with_tracking, HookType.AFTER, risk)
-
-
-def _with_tracking(tokens: int, adder: Adder, req: Req, **_: object) -> int:
+def budget_for_tracking(
+    reserve: Callable[..., int], adder: Adder, req: Req, **options: object
+) -> int:
+    """Tracking slots come out of the same bytes as KV, so a prefill could find no room left."""
+    tokens = reserve(adder, req, **options)
     if not (adder._mamba_slot_cost and isinstance(adder.tree_cache, Cache)):
         return tokens
     return tokens + _tracking_slots(adder.tree_cache, req) * int(adder._mamba_slot_cost)
 
 
 def _tracking_slots(cache: Cache, req: Req) -> int:
-    """Those that the request has yet to take."""
+    """The tracking slots that the request has yet to take."""
     has_them = req.kv.mamba_ping_pong_track_buffer is not None
     return 0 if has_them else int(cache.req_to_token_pool.mamba_initial_tracking_slots)
 
 
 @dataclass(frozen=True)
 class SharedAdmission:
-    """Evicts only for a request that is alone. The end of another may bring the room."""
+    """SGLang admits a prefill against free memory and what each token pool could evict, which
+    leaves out the bytes of cached states. So the cache gives those up unasked.
+
+    It does so only for a request that is alone, since the end of another may bring the room.
+    """
 
     _cache: Cache
     _chunk: int | None
@@ -124,23 +114,12 @@ class SharedAdmission:
         return True
 
 
-# In shared memory, one pool's free bytes reach another only when SGLang moves pages.
-#
-# SGLang 0.5.23 moves none while a copy to or from the host is under way. It can admit a prefill on
-# room that needs a move, and then start a load for the same batch. The allocation fails, and that
-# stops the server. With these hooks, an allocation that would fail waits for the copies first.
-
-_STATES = "sglang.srt.mem_cache.allocation.ensure_mamba_capacity"
-_RISK = "a copy could leave a prefill no room. Remove --enable-unified-memory"
+# One pool's free bytes reach another only when SGLang moves pages, and it moves none during a copy.
+# It can admit a prefill on room that needs a move, and then start a load for the same batch. With
+# these two hooks, an allocation that would fail waits for the copies first.
 
 
-def wait_for_copies_when_short(allocator: Allocator) -> None:
-    tokens = f"{type(allocator).__module__}.{type(allocator).__name__}.evict_to_free_tokens"
-    require_hook(tokens, _room_for_tokens, HookType.AROUND, _RISK)
-    require_hook(_STATES, _room_for_states, HookType.AROUND, _RISK)
-
-
-def _room_for_tokens(
+def room_for_tokens(
     make_room: Callable[..., bool | None],
     allocator: Allocator,
     tree_cache: TreeCache,
@@ -155,7 +134,7 @@ def _room_for_tokens(
     return make_room(allocator, tree_cache, num_tokens, **options)
 
 
-def _room_for_states(
+def room_for_states(
     make_room: Callable[..., bool], req_to_token_pool: Rows, reqs: list[Req], tree_cache: TreeCache
 ) -> bool:
     arguments = req_to_token_pool, reqs, tree_cache

@@ -26,7 +26,7 @@ from sglang.srt.runtime_context import get_disagg, get_exec, mamba_track_grid
 from sglang.srt.server_args import ServerArgs
 
 from unified_cache.cache.api import Cache, then_free
-from unified_cache.cache.contents import Traits
+from unified_cache.cache.setup import Traits
 from unified_cache.core.tree.node import Node
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.engine.model import Model

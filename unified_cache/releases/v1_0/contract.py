@@ -1,8 +1,9 @@
 """What the cache uses of SGLang 1.0, beside `common_contract.py`."""
 
-from unified_cache.engine.contract import Uses
+from unified_cache.engine.contract import Uses, revised
+from unified_cache.releases import common_contract
 
-USES: Uses = {
+_OWN: Uses = {
     "distributed.parallel_state": "isend_outside_profiler",
     "environ:envs": "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
     "layers.cp.base": "is_cp_sharded_padded()",
@@ -123,3 +124,4 @@ USES: Uses = {
     """,
     "mem_cache.unified_cache.component_type:ComponentType": "of(name)",
 }
+USES = revised(common_contract.USES, new=_OWN)

@@ -1,22 +1,18 @@
-"""Keeps replies right when SGLang 1.0 retracts a request."""
+"""Where SGLang 1.0 keeps the steps in flight, for `engine/retraction.py`."""
 
-from sglang.srt.mem_cache.registry import TreeCacheBuildContext
+from collections.abc import Callable
 
+from unified_cache.engine import retraction
 from unified_cache.engine.objects import Batch, SglangObject
-from unified_cache.engine.retraction import DecodeRetraction
 
 
-def _pop_step(scheduler: SglangObject) -> tuple[Batch, SglangObject]:
-    step = scheduler.inflight_steps.popleft()
-    return step.batch, step.result
+def update_running_batch(
+    update: Callable[..., object], scheduler: SglangObject, batch: Batch
+) -> object:
+    def pop_step() -> tuple[Batch, SglangObject]:
+        step = scheduler.inflight_steps.popleft()
+        return step.batch, step.result
 
-
-_ON_DECODE_SERVERS = DecodeRetraction(
-    retract="sglang.srt.managers.schedule_batch.retract_decode",
-    steps_in_flight=lambda scheduler: len(scheduler.inflight_steps),
-    pop_step=_pop_step,
-)
-
-
-def install(context: TreeCacheBuildContext) -> None:
-    _ON_DECODE_SERVERS.install(context)
+    return retraction.update_running_batch(
+        lambda: scheduler.inflight_steps, pop_step, update, scheduler, batch
+    )

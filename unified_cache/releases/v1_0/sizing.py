@@ -5,31 +5,21 @@ Left alone, the table has up to 4,096 rows, each a context long: often a tenth o
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 from msgspec import structs
-from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from unified_cache.engine.objects import SglangObject
-from unified_cache.sizing import choice as hooks
-from unified_cache.sizing.choice import Split
+from unified_cache.sizing.choice import Split, chosen, revise
 from unified_cache.sizing.rule import Sizes, affordable_rows
 
 
-@cache
-def install() -> None:
-    HookRegistry.register("sglang.srt.mem_cache.kv.sizing.size_plan", _cap_rows, HookType.AROUND)
-    hooks.install()
-    HookRegistry.apply_hooks()
-
-
-def _cap_rows(
+def cap_rows(
     size_plan: Callable[..., SglangObject],
     plan: SglangObject,
     inp: SglangObject,
     frozen: SglangObject = None,
 ) -> SglangObject:
-    stock, choice = size_plan(plan, inp, frozen=frozen), hooks.chosen()
+    stock, choice = size_plan(plan, inp, frozen=frozen), chosen()
     # SGLang solves again once its pipeline stages have agreed on the rows.
     is_settled = frozen or inp.running_cap or inp.max_running_requests or not inp.budget_bytes
     if is_settled or choice is None or not choice.shared:
@@ -38,7 +28,7 @@ def _cap_rows(
     if rows >= stock.max_running_requests:
         return stock
     ours = size_plan(plan, structs.replace(inp, running_cap=rows))
-    hooks.revise(replace(choice, ours=_split(ours), stock=_split(stock)))
+    revise(replace(choice, ours=_split(ours), stock=_split(stock)))
     return ours
 
 

@@ -4,13 +4,13 @@ format: with anything added or renamed, what users have stored would no longer b
 
 import json
 import logging
-import os
 
 from sglang import __version__ as sglang_version
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 
 from unified_cache.core.tree.key import Namespace
 from unified_cache.engine.pools import Pools
+from unified_cache.settings import read_variables
 from unified_cache.storage.format import Layout
 from unified_cache.storage.identity import migration, weights
 from unified_cache.storage.identity.digests import Digests, digest_of
@@ -139,7 +139,7 @@ class Fingerprints:
         """The operator's name, as long as a version tells these weights from this run's others."""
         if doubt is None:
             return None
-        name, (version, update, _) = os.environ.get(NAME_VARIABLE, "").strip(), self._weights
+        name, (version, update, _) = read_variables().weights_name, self._weights
         if name and weights.history().versions[version] == update:
             return name
         remedy = (

@@ -5,13 +5,13 @@ more than one model. Everything here must go on giving exactly the names that it
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import BinaryIO
 
+from unified_cache.settings import read_variables
 from unified_cache.storage.identity.digests import CONFIGS, digest_of, plain_config
 from unified_cache.storage.identity.model_files import Launch, Source
 
@@ -24,7 +24,7 @@ _SAMPLES, _SAMPLE_BYTES = 32, 1024
 
 
 def vouched_identities() -> list[str]:
-    return os.environ.get(VARIABLE, "").replace(",", " ").split()
+    return read_variables().migrate_store.replace(",", " ").split()
 
 
 def former_fingerprints(

@@ -5,20 +5,20 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, wraps
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from sglang.srt.runtime_context import get_context, get_exec, get_model, get_serving, publish_role
 
+from unified_cache.engine import hooks, patching
 from unified_cache.storage.identity.model_files import Load, Source, loaded
 
 logger = logging.getLogger(__name__)
 
-UPDATER = "sglang.srt.managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+HOOKS = "updates of the weights"
 
-Call = Callable[[], Any]
+Update = Callable[[object, Any], Any]
+"""A method of SGLang's weight updater, which takes a request."""
 
 
 class Weights(NamedTuple):
@@ -92,45 +92,35 @@ def follow_updates() -> None:
     # A replay starts many servers in one process.
     vars(history()).update(vars(History(get_serving().weight_version)))
     if publish_role() == "scheduler" and not missing_hooks():
-        install_hooks()
+        hook_updates()
+
+
+def hook_updates() -> None:
+    """Every other `update_weights_from_*` that SGLang has is taken for an update from tensors."""
+    wrappers = dict(hooks.TABLE[HOOKS].wrappers)
+    for name in dir(patching.resolve(f"sglang.srt.{hooks.UPDATER}")):
+        if name.startswith("update_weights_from_"):
+            wrappers.setdefault(f"{hooks.UPDATER}.{name}", "storage.identity.weights:from_tensors")
+    for target, wrapper in wrappers.items():
+        hooks.wrap_once(target, wrapper)
 
 
 def missing_hooks() -> list[str]:
     """The calls of SGLang's that we could not hear of. A store is refused unless there are none."""
-    try:
-        updater = resolve_name(UPDATER)
-    except (ImportError, AttributeError):
-        return [UPDATER]
-    return [name for name in _HOOKS if not callable(getattr(updater, name, None))]
+    return hooks.missing_targets(hooks.TABLE[HOOKS])
 
 
-@cache
-def install_hooks() -> None:
-    """Not through SGLang's registry, which only logs a hook that fails, and passes over a target
-    that another plugin has hooked.
-    """
-    updater = resolve_name(UPDATER)
-    others = [name for name in dir(updater) if name.startswith("update_weights_from_")]
-    for name, hook in (dict.fromkeys(others, _from_elsewhere) | _HOOKS).items():
-        setattr(updater, name, _hooked(getattr(updater, name), hook))
+# The hooks
 
 
-def _hooked(method: Callable[..., Any], hook: Callable[[Call, Any], Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def call(updater: object, recv_req: object) -> Any:
-        return hook(lambda: method(updater, recv_req), recv_req)
-
-    return call
-
-
-def _from_disk(update: Call, request: Any) -> Any:
+def from_disk(call: Update, updater: object, request: Any) -> Any:
     past, source = history(), Source(request.model_path, get_model().revision)
     before = source.files()
     past.change(None)
     doubt, are_changing = past.doubt, past.are_changing
     past.doubt, past.are_changing = "an update has failed, perhaps halfway", True
     try:
-        reply = update()
+        reply = call(updater, request)
     finally:
         past.are_changing = are_changing
     if reply.success:
@@ -156,45 +146,35 @@ def _tensors(load: Load) -> frozenset[str] | None:
     return None
 
 
-def _from_elsewhere(update: Call, _: object) -> Any:
+def from_tensors(call: Update, updater: object, request: Any) -> Any:
     history().change("they have been updated from tensors")
-    return update()
+    return call(updater, request)
 
 
-def _begin(begin: Call, _: object) -> Any:
-    if (reply := begin()).success:
+def begin_update(call: Update, updater: object, request: Any) -> Any:
+    if (reply := call(updater, request)).success:
         history().change("they have been updated from tensors")
         history().are_changing = True
     return reply
 
 
-def _end(end: Call, _: object) -> Any:
-    reply, past = end(), history()
+def end_update(call: Update, updater: object, request: Any) -> Any:
+    reply, past = call(updater, request), history()
     has_failed, past.are_changing = past.are_changing and not reply.success, False
     if has_failed:  # so that no version stands for these weights
         past.change(None)
     return reply
 
 
-def _release(release: Call, request: Any) -> Any:
+def release_memory(call: Update, updater: object, request: Any) -> Any:
     features = get_exec().features
     is_lost = features.enable_memory_saver and not features.enable_weights_cpu_backup
     if is_lost and "weights" in (request.tags or ["weights"]):
         history().change("their memory has been released")
-    return release()
+    return call(updater, request)
 
 
-def _check(check: Call, request: Any) -> Any:
+def check(call: Update, updater: object, request: Any) -> Any:
     if request.action == "reset_tensors":
         history().change("they have been reset")
-    return check()
-
-
-_HOOKS: dict[str, Callable[[Call, Any], Any]] = {
-    "update_weights_from_disk": _from_disk,
-    "update_weights_from_ipc": _from_elsewhere,
-    "begin_weight_update": _begin,
-    "end_weight_update": _end,
-    "release_memory_occupation": _release,
-    "check_weights": _check,
-}
+    return call(updater, request)

@@ -1,4 +1,12 @@
-"""Which resume points are alike."""
+"""Sorts resume points into groups that are used alike, and learns a model for each.
+
+A point's *role* is what it is: a turn's prompt or output end, a chunk's end, a fork, or one that
+has been used once, twice or more. The ends of turns are also told apart by four *traits*: the
+turn's number, and the lengths of the prompt, of its new part and of the output. That is how the
+policy learns, among other things, whether clients send outputs back.
+
+All evidence is dropped when the traffic shifts. Older points then go by role and age alone.
+"""
 
 from bisect import bisect
 
@@ -14,7 +22,9 @@ _SHIFT = 0.35
 
 
 class Shifts:
-    """Watches the share of requests that continue a conversation."""
+    """Notices that the traffic has become another kind, by a jump in the share of requests that
+    continue a conversation.
+    """
 
     def __init__(self) -> None:
         self._usual = 0.0

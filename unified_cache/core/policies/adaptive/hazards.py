@@ -1,7 +1,10 @@
-"""Learns when resume points are used, and so what holding one is worth at each age.
+"""Learns when resume points are used, and so what keeping one is worth at each age.
 
 The model is proportional hazards (Cox, 1972): a rate of use for each role and age, times a factor
-for each trait. Only + - * / are used, so that every rank computes the same bits.
+for each trait. Say agents return after 100 admissions. A point of age 90 is then worth ten times a
+new one, since it must be kept a tenth as long for its use. One of age 200 is worth next to nothing.
+
+Only + - * / are used, so that every rank computes the same bits.
 """
 
 from array import array

@@ -1,4 +1,16 @@
-"""Compares each hit with the one that LRU would have had."""
+"""Keeps `adaptive` from falling behind LRU, by comparing each hit with the one LRU would have had.
+
+Points that were used after the *frontier*, an admission's number, are kept in LRU's order. Older
+ones go first, in the learned order. `Shadow` works out LRU's hit, and `Trust` moves the frontier:
+
+- While LRU misses nothing, as on a new server, the frontier covers all that LRU would have.
+- While LRU keeps missing and the cache is level or ahead, it covers nothing.
+- When LRU stops missing, it goes back to the last miss, so that new traffic displaces the old.
+- When the cache falls behind, it goes back with the deficit. Say LRU would have what the last 100
+  admissions used. One prompt's worth of tokens behind, the last 50 are in LRU's order; two, all.
+
+Learning goes on throughout, since points that were evicted or skipped are watched too.
+"""
 
 from array import array
 from collections import deque
@@ -6,7 +18,7 @@ from operator import mul
 
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.policies.adaptive.watches import Watch, watch_of
-from unified_cache.core.tree.node import Node, Record
+from unified_cache.core.tree.node import Record
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW, Untracked
 from unified_cache.core.tree.tier import Tier
 
@@ -14,23 +26,17 @@ _SETTLING = 8  # in admissions
 
 
 class Capacity:
-    """Of several window pools, the first stands for all."""
+    """How much the cache can take. That depends on what is running, so it is read off the pools
+    whenever they are full. Of several window pools, the first stands for all.
+    """
 
-    def __init__(self, device: Tier) -> None:
-        self._tiers = [device]
-        self._slot_bytes = device.shape.slot_bytes[: WINDOW + 1]
-        self._is_exclusive = False
+    def __init__(self, tiers: list[Tier], host_is_exclusive: bool) -> None:
+        self._tiers = tiers
+        self._is_exclusive = host_is_exclusive
+        self._slot_bytes = tiers[-1].shape.slot_bytes[: WINDOW + 1]
         # For each pool that has ever been short. Shared memory counts as FULL's, in bytes.
         self._limits: dict[int, int] = {}
         self._short: dict[int, None] = {}
-        device.on_drop.append(self._dropping)
-
-    def attach_host(self, host: Tier, is_exclusive: bool) -> None:
-        """A hit on the host is a hit, so what the device drops is no longer lost."""
-        self._tiers[0].on_drop.remove(self._dropping)
-        host.on_drop.append(self._dropping)
-        self._tiers.append(host)
-        self._slot_bytes, self._is_exclusive = (), is_exclusive
 
     def measure(self) -> None:
         """Once for each admission. A full pool's contents swing by a request or two, and the
@@ -44,7 +50,7 @@ class Capacity:
                 self._limits[pool] = limit - (limit - size) // _SETTLING
         self._short.clear()
 
-    def holds(self, slots: list[int]) -> bool:
+    def fits(self, slots: list[int]) -> bool:
         if self._slot_bytes:
             slots = [sum(map(mul, self._slot_bytes, slots))]
         for pool, limit in self._limits.items():  # noqa: SIM110 (a generator takes twice as long)
@@ -52,8 +58,9 @@ class Capacity:
                 return False
         return True
 
-    def _dropping(self, _: Node, short: int | None) -> None:
-        if short is not None and (short <= WINDOW or self._slot_bytes):
+    def evicting(self, tier: Tier, short: int) -> None:
+        """Only the last tier counts: what the device drops can still hit on a host."""
+        if tier is self._tiers[-1] and (short <= WINDOW or self._slot_bytes):
             pool = FULL if self._slot_bytes else short
             self._short[pool] = None
             if pool not in self._limits:
@@ -69,13 +76,8 @@ class Capacity:
         return sum(sizes) - (self._tiers[1].tree.borrowed if pool == FULL else 0)
 
 
-# Works out what an LRU cache of the same size would hold, without being one.
-#
-# Each slot is counted for the last request that used it. LRU then holds what the latest requests
-# count for, back to the *horizon* at which some pool is full.
-
 _REACH = 1 << 14  # in admissions
-# A walk shortens the way for the next, so a long one is rare. It must still not stall.
+# Following a prefix's earlier users is cut off here, so that no admission takes long.
 _LONGEST_WALK = 512
 
 
@@ -86,19 +88,25 @@ class Share(Untracked):
     """When it was admitted, and later when it ended."""
     start: int
     end: int
-    """Of its KV."""
+    """The range of its KV."""
     point: int
-    """The depth of its latest one."""
+    """The depth of its latest resume point."""
     heir: int = 0
     """The mark of a request that has used the KV before `start` since."""
     states: int = 0
     window: int = 0
     running: bool = True
     watch: Watch | None = None
-    """Of its prompt's end."""
+    """The watch on its prompt's end."""
 
 
 class Shadow:
+    """Works out what an LRU cache of the same size would have, without being one.
+
+    Each slot is counted for the last request that used it. LRU then has what the latest requests
+    count for, back to the *horizon* at which some pool is full.
+    """
+
     def __init__(self, device: Tier, capacity: Capacity) -> None:
         self.horizon = 1
         """The earliest admission of which LRU would hold anything. It may hold only a part."""
@@ -122,14 +130,14 @@ class Shadow:
         while self.horizon < now:
             at = self.horizon % _REACH
             rest = [totals[FULL] - kv[at], totals[STATE] - states[at], totals[WINDOW] - windows[at]]
-            if self._capacity.holds(rest) and now - self.horizon < _REACH:
+            if self._capacity.fits(rest) and now - self.horizon < _REACH:
                 break
             kv[at] = states[at] = windows[at] = 0
             totals = self._totals = rest
             self.horizon += 1
 
-    def holds(self, share: Share | None, if_unsure: bool) -> bool:
-        """Whether LRU would hold a request's snapshots."""
+    def has_snapshots(self, share: Share | None, if_unsure: bool) -> bool:
+        """Whether LRU would still have the windows and states that a request left."""
         return share is not None and share.admission + if_unsure > self.horizon
 
     # What requests do
@@ -139,7 +147,7 @@ class Shadow:
         one marked `follows`. Return how much of it LRU would have had. Where that is unsure, the
         answer is the nearest to the real hit.
         """
-        depth, held, shares = attempt.seen, 0, self.shares
+        depth, lru_depth, shares = attempt.seen, 0, self.shares
         for _ in range(_LONGEST_WALK):
             if not depth or (share := shares.get(follows)) is None:
                 break
@@ -149,9 +157,9 @@ class Shadow:
             share.heir = attempt.mark
             if (taken := min(depth, share.end) - share.start) > 0:
                 if share.running or share.admission > self.horizon:
-                    held = max(held, share.start + taken)
+                    lru_depth = max(lru_depth, share.start + taken)
                 elif share.admission == self.horizon:
-                    held = max(held, min(share.start + taken, attempt.hit))
+                    lru_depth = max(lru_depth, min(share.start + taken, attempt.hit))
                 self._count(share, FULL, -taken)
                 depth, share.start = share.start, share.start + taken
         end = attempt.length - attempt.length % self._page
@@ -159,10 +167,10 @@ class Shadow:
         self._totals[FULL] += end
         self._marks.append(attempt.mark)
         if len(self._marks) > _REACH and (share := shares.pop(self._marks.popleft())).running:
-            self.release(share)
-        return held
+            self.end(share)
+        return lru_depth
 
-    def store(self, share: Share, depth: int) -> None:
+    def checkpoint(self, share: Share, depth: int) -> None:
         """The request leaves a point."""
         if depth > share.end:
             self._count(share, FULL, depth - share.end)
@@ -178,8 +186,8 @@ class Shadow:
         if owner is not None:
             self._add_snapshot(owner, -min(self._states, owner.states), -min(window, owner.window))
 
-    def release(self, share: Share) -> None:
-        """Its slots count from now on."""
+    def end(self, share: Share) -> None:
+        """The request has ended, so LRU would count its slots as used just now."""
         states, window = share.states, share.window
         self._add_snapshot(share, -states, -window)
         share.admission, share.running = self._now, False
@@ -204,23 +212,23 @@ class Shadow:
 
 # The lead over LRU is counted in prompts of the usual length. Only this much of it is remembered.
 _MOST_LEAD, _MOST_DEFICIT = 16, 8
-# At this deficit the order is LRU's. Losses from before go on arriving, and must be paid off too.
+# At this deficit the order is LRU's. It can grow beyond that, as earlier evictions still cost.
 _NO_TRUST = 2
 # A gain counts for a little less than a loss, so that a tie goes to LRU.
 _GAIN = 0.9
-# What LRU misses pays a deficit off, at a rate within these, so that the model gets another try.
+# A share of what LRU misses, within these, is taken off a deficit, to give learning another try.
 _SLOWEST_RETRY, _FASTEST_RETRY = 1 / 128, 1 / 5
 # LRU has missed a request if it lacked this share of the prompt.
 _NOTABLE = 1 / 8
-# A run of requests that LRU does not miss ends the trust if it is this unlikely, or this long.
+# LRU has stopped missing once a run of its hits is this unlikely, or this long.
 _SURPRISE = 0.002
 _LONGEST_LULL = 64
 _MEMORY = 64  # in admissions
 
 
 class Trust:
-    """Departing from recency can only win what LRU misses. So it is allowed only while LRU keeps
-    missing, and only as far as the cache has lately kept up with LRU.
+    """How far the policy may depart from LRU's order. Departing can only win what LRU misses, so it
+    is allowed only while LRU keeps missing, and as far as the cache has lately kept up with LRU.
     """
 
     def __init__(self) -> None:
@@ -259,10 +267,11 @@ class Trust:
 
 
 class Referee:
-    def __init__(self, device: Tier) -> None:
+    def __init__(self, tiers: list[Tier], host_is_exclusive: bool) -> None:
+        device = tiers[0]
         self.is_behind = False
         """Whether LRU would have done better lately."""
-        self.capacity = Capacity(device)
+        self.capacity = Capacity(tiers, host_is_exclusive)
         self._anywhere = device.shape.resumes_anywhere
         self._shadow = Shadow(device, self.capacity)
         self._trust = Trust()
@@ -281,20 +290,20 @@ class Referee:
         last = shadow.shares.get(follows)
         if self._anywhere and last is not None:
             self._credit_fork(attempt, last)
-        held = shadow.admit(attempt, follows)
+        lru_depth = shadow.admit(attempt, follows)
 
         if self._anywhere:
             # What a running request has passed may not have been computed yet.
             possible = hit if last is not None and last.running else attempt.seen
-            lru_hit = min(held, possible)
+            lru_hit = min(lru_depth, possible)
         elif origin is None:
             possible = lru_hit = hit
         else:
             possible = origin.depth
-            # What went in LRU's order is gone from LRU too, whatever the shadow estimates.
-            may_hold = hit == possible or (watch is not None and watch.is_forgone)
-            holds = may_hold and shadow.holds(owner, hit == possible)
-            lru_hit = possible if holds else min(held, hit)
+            # A point that was evicted in LRU's order is gone from LRU too, whatever the estimate.
+            may_have = hit == possible or (watch is not None and watch.is_forgone)
+            lru_has = may_have and shadow.has_snapshots(owner, hit == possible)
+            lru_hit = possible if lru_has else min(lru_depth, hit)
             shadow.restore(shadow.shares[attempt.mark], origin.depth, owner)
         if possible > attempt.limit:  # the request forbids that hit
             possible = lru_hit = hit
@@ -304,19 +313,19 @@ class Referee:
 
     @staticmethod
     def _credit_fork(attempt: Attempt, last: Share) -> None:
-        """Plain KV also serves a request that leaves it before the point at its end."""
+        """Without windows or states, a request that shares part of a point's KV uses it in part."""
         start = max(last.start, attempt.origin.depth if attempt.origin else 0)
         if last.watch is not None and start < attempt.seen < last.end:
             last.watch.credit((attempt.seen - start) / (last.end - last.start))
 
-    def stored(self, attempt: Attempt, record: Record) -> None:
-        """LRU would store the point, whether or not this cache does."""
+    def checkpointed(self, attempt: Attempt, record: Record) -> None:
+        """LRU would cache the point, whether or not this cache does."""
         share = self._shadow.shares.get(attempt.mark)
         if share is not None and record is not attempt.origin:
-            self._shadow.store(share, record.depth)
+            self._shadow.checkpoint(share, record.depth)
 
-    def released(self, attempt: Attempt) -> None:
+    def ended(self, attempt: Attempt) -> None:
         share = self._shadow.shares.get(attempt.mark)
         if share is not None and share.running:
             share.watch = watch_of(attempt.prompt_end)
-            self._shadow.release(share)
+            self._shadow.end(share)

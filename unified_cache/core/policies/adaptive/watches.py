@@ -1,4 +1,9 @@
-"""Follows resume points as they age, cached or not, and tells the model what becomes of them."""
+"""Follows resume points as they age, cached or not, and tells the model what becomes of them.
+
+A *watch* is one wait for a point's next use. It begins when the point is made or used, passes
+through stages of age, and ends with a use or in old age. A `Valuation` gives each cached point the
+worth of its watch.
+"""
 
 from collections.abc import Iterator
 from math import inf
@@ -28,7 +33,7 @@ class Watch(Untracked):
     points: int = 0
     """How many cached points it values."""
     mark: int = 0
-    """Of the request that stored or last used the point."""
+    """The mark of the request that made or last used the point."""
     is_recent: bool = False
     """Whether it lies past the frontier, where the order is LRU's."""
     yields: bool = False
@@ -36,7 +41,7 @@ class Watch(Untracked):
     is_forgone: bool = False
     """Whether the learned order has dropped or skipped its point."""
     peer: "Watch | None" = None
-    """The next of its cohort."""
+    """The next watch that began at the same admission."""
 
     def value(self) -> float:
         return inf if self.is_recent else self.worth()
@@ -44,7 +49,7 @@ class Watch(Untracked):
     def worth(self) -> float:
         hazards = self.hazards
         if self.born < hazards.since and self.born:
-            # What its traits mean in the new traffic says nothing about it.
+            # The traffic has shifted since it began, so its traits no longer tell anything.
             return hazards.plain_curve(self.group)[self.stage]
         return hazards.curves[self.group][self.stage]
 
@@ -104,7 +109,7 @@ class Watches:
                     trials, at = watch.hazards.trials, watch.group * STAGES + stage
                     trials[at - 1] += 0.5
                     trials[at] += 0.5
-                # The order of unlikely points matters too little to mend at every stage.
+                # Points that are unlikely to be used are ranked again only at every third stage.
                 if watch.points and not watch.is_recent and (watch.likely or stage % 3 == 0):
                     aged.append(watch)
                 watch = watch.peer
@@ -164,7 +169,7 @@ class Valuation:
             if (point := self.points.get(watch)) is not None:
                 self._revalue(point, watch.value())
 
-    def dropping(self, point: Node, short: int | None) -> None:
+    def dropping(self, point: Node) -> None:
         """Whoever would have resumed from a dropped point will resume from the one before it."""
         worth = self._worths.pop(point, 0.0)  # a match may make it a point again
         if (watch := self._detach(point)) is not None:

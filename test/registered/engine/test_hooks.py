@@ -1,0 +1,123 @@
+"""Start-up notices an SGLang that lacks the target of any one hook."""
+
+import logging
+import sys
+from pkgutil import resolve_name
+from types import ModuleType
+
+import pytest
+from sglang.srt import runtime_context
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.server_args import ServerArgs
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.scheduler import serving
+from unified_cache import plugin, releases
+from unified_cache.engine import hooks, patching
+from unified_cache.names import BACKEND
+from unified_cache.settings import StartupError
+from unified_cache.startup import process
+
+register_cpu_ci(est_time=10, suite="unit")
+
+JOBS = hooks.of_release(releases.installed())
+TARGETS = [(name, target) for name, job in JOBS.items() for target in job.wrappers]
+# No server could run with all of these, but each makes some hook needed.
+NEEDS_EVERY_HOOK = {
+    "tokenizer_worker_num": 2,
+    "enable_dynamic_chunking": True,
+    "disaggregation_mode": "decode",
+    "enable_unified_memory": True,
+    "enable_hierarchical_cache": True,
+}
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a process as far as SGLang's `publish`, and returns the targets that it would wrap."""
+    plugin.register()
+    HookRegistry.apply_hooks()
+    before, wrapped = runtime_context.snapshot_context(), []
+    monkeypatch.setattr(hooks, "wrap_once", lambda target, _: wrapped.append(target))
+    monkeypatch.setattr(process, "_prepared", set())
+    monkeypatch.setenv("UNIFIED_CACHE_TENANT_KEY", "key")
+
+    def start(role, explain="1", **flags):
+        monkeypatch.setenv("UNIFIED_CACHE_EXPLAIN", explain)
+        fields = {"model_path": "dummy", "radix_cache_backend": BACKEND} | flags
+        runtime_context.publish(ServerArgs(**fields), role=role)
+        return wrapped
+
+    yield start
+    runtime_context.restore_context(before)
+
+
+def remove(target, monkeypatch):
+    path, _, name = f"sglang.srt.{target}".removesuffix(".__init__").rpartition(".")
+    owner = resolve_name(path)
+    for holder in getattr(owner, "__mro__", [owner]):
+        if name in vars(holder):
+            monkeypatch.delattr(holder, name)
+
+
+def test_a_launch_that_needs_every_hook_gets_each(start):
+    start("tokenizer", **NEEDS_EVERY_HOOK)
+    assert sorted(start("scheduler", **NEEDS_EVERY_HOOK)) == sorted(t for _, t in TARGETS)
+
+
+@pytest.mark.parametrize(("name", "target"), TARGETS)
+def test_a_missing_target_is_noticed_at_start_up(start, monkeypatch, caplog, name, target):
+    job = JOBS[name]
+    remove(target, monkeypatch)
+    if job.is_required:
+        with pytest.raises(StartupError) as error:
+            start(job.process, **NEEDS_EVERY_HOOK)
+        message = str(error.value)
+    else:
+        with caplog.at_level(logging.WARNING):
+            wrapped = start(job.process, **NEEDS_EVERY_HOOK)
+        assert not set(wrapped) & set(job.wrappers)
+        message = caplog.text
+    assert f"lacks sglang.srt.{target}." in message
+    assert job.otherwise in message
+
+
+def test_a_hook_that_the_launch_does_not_need_may_be_missing(start, monkeypatch, caplog):
+    remove(*JOBS["trial prefills"].wrappers, monkeypatch)
+    with caplog.at_level(logging.WARNING):
+        assert start("scheduler", explain="0")
+    assert "lacks" not in caplog.text
+
+
+def test_a_launch_with_another_cache_gets_no_hook(start):
+    assert start("scheduler", radix_cache_backend=None) == []
+
+
+def test_a_scheduler_that_never_installed_the_hooks_is_refused(monkeypatch):
+    monkeypatch.setattr(process, "_prepared", set())
+    monkeypatch.setattr(runtime_context, "publish_role", lambda: "scheduler")
+    with pytest.raises(StartupError, match="did not run our hook on"), serving(policy=None):
+        pass
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_wrapper_exists(name):
+    for wrapper in JOBS[name].wrappers.values():
+        assert callable(resolve_name(f"unified_cache.{wrapper}"))
+
+
+def test_a_wrapper_goes_around_another_plugins_and_reaches_importers(monkeypatch):
+    owner, importer = ModuleType("sglang.owner"), ModuleType("sglang.importer")
+    owner.call = importer.call = lambda: "SGLang's"
+    for module in owner, importer:
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr(HookRegistry, "_hooks", type(HookRegistry._hooks)(list))
+    monkeypatch.setattr(HookRegistry, "_patched", set())
+    HookRegistry.register("sglang.owner.call", lambda result: f"{result}, theirs")
+    HookRegistry.apply_hooks()
+    patching.wrap_everywhere("sglang.owner.call", lambda call: lambda: f"{call()}, ours")
+    assert owner.call() == importer.call() == "SGLang's, theirs, ours"
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
