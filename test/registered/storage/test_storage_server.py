@@ -23,20 +23,24 @@ from support.stores import (
     wait_until_still,
     words,
 )
+from unified_cache.cpu import arithmetic
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.tools.client import Client
 
 register_cpu_ci(est_time=300, suite="nightly")
 
 ADMIN_KEY = "key"
+CONVERSATIONS, TURNS = 4, 6
+PAGE = 16
+CHECKSUM_BYTES = 16
 
 
 def write_conversations(folder, *flags, model=MODEL, **options):
     """Return their next prompts, once the server has been killed."""
     rng = random.Random(0)
-    histories = [words(rng, 500, 700) for _ in range(4)]
+    histories = [words(rng, 500, 700) for _ in range(CONVERSATIONS)]
     with file_server(folder, *flags, model=model, **options) as server:
-        for history in histories * 6:
+        for history in histories * TURNS:
             take_turn(Client(server.url), history, rng, model)
         stored_bytes(folder)
     return [history + words(rng, 20, 30) for history in histories]
@@ -68,8 +72,30 @@ def store(written, tmp_path):
     return shutil.copytree(written[0], tmp_path / "store")
 
 
-def bytes_against_stock(folder, model):
-    """Per token that a new server hits."""
+def bytes_by_the_format(model, tokens):
+    """What the conversations take if nothing is stored twice, and no point without need.
+
+    That is each page of FULL KV, and a resume point at the end of each reply. The first prompt of a
+    conversation has one too, since its client has not yet been seen to send a reply back.
+    """
+    float32 = 4
+    layer_page = PAGE * 2 * arithmetic.WIDTH * float32
+    layer_state = (arithmetic.CONV_HISTORY + 1) * arithmetic.WIDTH * float32
+    kv_page = CHECKSUM_BYTES + model.pattern.count("F") * layer_page
+    window_page = CHECKSUM_BYTES + model.pattern.count("S") * layer_page
+    state = CHECKSUM_BYTES + model.pattern.count("M") * layer_state
+    point = model.window // PAGE * window_page + state
+    replies = CONVERSATIONS * TURNS  # an empty object marks the end of each
+    return tokens // PAGE * kv_page + (replies + CONVERSATIONS) * point + replies * CHECKSUM_BYTES
+
+
+@pytest.mark.parametrize("model", [ExactModel("SMSMSMF"), MODEL], ids=lambda model: model.pattern)
+def test_no_more_bytes_than_the_format_needs_for_as_many_hits_as_stock(tmp_path, model):
+    """Both caches store the same FULL KV, so the ratio to stock's bytes depends on the layers.
+
+    The format comes to 0.71 of stock's bytes with three layers of each other kind for a full one,
+    as is usual. With one of each, FULL KV alone is 0.73 of them, and the format comes to 0.852.
+    """
 
     def measure(folder, cache):
         prompts = write_conversations(folder, model=model, cache=cache)
@@ -77,23 +103,12 @@ def bytes_against_stock(folder, model):
         with file_server(folder, model=model, cache=cache) as server:
             hit = sum(hits(server, prompts, model))
         print(f"{model.pattern}: {hit:,} hits, {size / hit:.1f} bytes per hit with {cache}")
-        return size / hit, hit
+        return size, hit
 
-    ours, stock = measure(folder / "ours", OUR_CACHE), measure(folder / "stock", ())
-    assert ours[1] >= stock[1]
-    return ours[0] / stock[0]
-
-
-def test_fewer_bytes_than_stock_for_at_least_as_many_hits(tmp_path):
-    """With three layers of each other kind for a full one, as is usual."""
-    assert bytes_against_stock(tmp_path, ExactModel("SMSMSMF")) <= 0.85
-
-
-def test_fewer_bytes_where_nearly_all_is_kv(tmp_path):
-    ratio = bytes_against_stock(tmp_path, MODEL)
-    assert ratio < 0.86
-    if ratio > 0.85:
-        pytest.xfail(f"{ratio:.3f} of stock's bytes, where the aim is 0.85")
+    size, hit = measure(tmp_path / "ours", OUR_CACHE)
+    stock_size, stock_hit = measure(tmp_path / "stock", ())
+    assert hit >= stock_hit
+    assert size <= bytes_by_the_format(model, hit) < stock_size
 
 
 def test_another_model_under_the_same_name_hits_nothing(written, store):
