@@ -1,20 +1,28 @@
 """Real servers with host pools four times the device's, on workloads that overflow the device."""
 
+import random
 import sys
+from statistics import mean
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.commands import script
 from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
 from support.kl import OUR_CACHE
 from support.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
+from unified_cache.launch.serving import serving
+from unified_cache.names import BACKEND
+from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.tools.client import Client
-from unified_cache.tools.conversations import play, write_turns
+from unified_cache.tools.conversations import play, write_text, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
 register_cpu_ci(est_time=450, suite="nightly")
+
+mixes = script("mixes")
 
 # With a mamba layer first, stock SGLang 1.0.1 would serve wrong tokens from the host.
 MODEL = ExactModel("SMFSMF")
@@ -24,28 +32,77 @@ FLAGS = (
     " --mamba-track-interval 16 --mamba-radix-cache-strategy extra_buffer"
     " --chunked-prefill-size 128 --enable-hierarchical-cache --hicache-ratio 4"
 )
+TURNS, USERS, SEEDS = 120, 24, 24
+HALF_A_POINT = 0.005
 
 
-def hit_rate(count, *flags):
-    turns = write_turns(count, users=24)
-    with CpuServer(MODEL, [*FLAGS.split(), *flags]) as server:
+def flags_for(write_policy):
+    return [*FLAGS.split(), "--hicache-write-policy", write_policy]
+
+
+def served(write_policy, cache):
+    """The turns of seed 0, as a real server answers them. None is stock's cache."""
+    turns = write_turns(TURNS, users=USERS)
+    with CpuServer(MODEL, [*flags_for(write_policy), *(OUR_CACHE if cache else ())]) as server:
         assert "hicache_attached=True" in server.log()
         played = list(play(Client(server.url), turns, concurrency=1, logprobs=True))
     assert all(matches_oracle(MODEL, turn) for turn in played)
     assert sum(len(turn.tokens) + turn.reply_length for turn in turns) > 5 * DEVICE_TOKENS
-    rate = sum(turn.reply.cached_tokens for turn in played) / sum(len(t.prompt) for t in played)
-    print(f"{rate:.2%} of the prompt tokens hit with {flags}")
-    return rate
+    return played
 
 
-@pytest.mark.parametrize(
-    ("write_policy", "turns"),
-    [("write_through", 400), ("write_through_selective", 120), ("write_back", 120)],
-)
-def test_the_default_policy_is_at_most_half_a_point_behind_stock(write_policy, turns):
-    """Under write-through they tie, and over 120 turns either can lead by more than a point."""
-    flags = "--hicache-write-policy", write_policy
-    assert hit_rate(turns, *OUR_CACHE, *flags) >= hit_rate(turns, *flags) - 0.005
+def hit_rate(played):
+    return sum(turn.reply.cached_tokens for turn in played) / sum(len(t.prompt) for t in played)
+
+
+def written(seed):
+    """The prompts of a seed's turns, with made-up replies."""
+    rng, texts = random.Random(f"replies {seed}"), []
+    for turn in write_turns(TURNS, users=USERS, seed=seed):
+        prompt, reply = ([], []) if turn.parent is None else texts[turn.parent]
+        texts.append(([*prompt, *reply, *turn.tokens], list(write_text(rng, turn.reply_length))))
+    return texts
+
+
+@pytest.fixture
+def replay_settings(tmp_path):
+    """Gives the settings of the replay that stands for one of these servers."""
+    model = ["--model-path", str(MODEL.save(tmp_path)), "--dtype", "float32"]
+
+    def settings(write_policy, cache):
+        line = [*model, *flags_for(write_policy)]
+        return serving(line, memory=1 << 28, concurrency=1, cache=cache).settings
+
+    return settings
+
+
+@pytest.mark.parametrize("write_policy", WRITE_POLICIES)
+def test_over_seeds_the_default_policy_is_at_most_half_a_point_behind_stock(
+    replay_settings, write_policy
+):
+    """Under write-through either cache can lead by two points on a seed, so this takes the mean."""
+    settings = replay_settings(write_policy, BACKEND)
+    rates = (mixes.hit_rates(written(seed), settings) for seed in range(SEEDS))
+    leads = [ours - stock for ours, stock in rates]
+    print(f"a lead of {mean(leads):.2%}, from {min(leads):.2%} to {max(leads):.2%}")
+    assert mean(leads) >= -HALF_A_POINT
+
+
+@pytest.mark.parametrize("cache", [BACKEND, None], ids=["ours", "stock"])
+def test_under_write_through_a_server_hits_as_its_replay_does(replay_settings, cache):
+    """So the comparison over seeds, for which real servers are too slow, holds for them too."""
+    played = served("write_through", cache)
+    texts = [(turn.prompt, turn.reply.output_ids) for turn in played]
+    replayed = mixes.play(texts, replay_settings("write_through", cache))
+    print(f"{hit_rate(played):.2%} of the prompt tokens hit")
+    assert [turn.reply.cached_tokens for turn in played] == replayed
+
+
+@pytest.mark.parametrize("write_policy", ["write_through_selective", "write_back"])
+def test_a_server_is_at_most_half_a_point_behind_stock(write_policy):
+    ours, stock = (hit_rate(served(write_policy, cache)) for cache in (BACKEND, None))
+    print(f"{ours:.2%} against {stock:.2%}")
+    assert ours >= stock - HALF_A_POINT
 
 
 def test_the_default_policy_is_exact_under_write_back():
