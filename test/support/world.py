@@ -322,6 +322,8 @@ class World:
         name, amount = Slots._fields[pool], max(evictable[pool] * eighths // 8, 1)
         self.engine.evict(**{name: amount})
         freed = self.engine.free()[pool] - before[pool]
+        if freed < amount and self.reference:
+            self.reference.check()  # a broken invariant names the cause, where this is the effect
         assert freed >= amount, f"{amount} of {name} were called evictable, but {freed} came free"
 
     @_rule(2, lambda world: world.engine.cache.contents.host, pool=_ANY, amount=(1, 1, 16, 999))

@@ -101,7 +101,7 @@ def a_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
 
 
-@fault(Tier, "_prune", "is a dead tail|called evictable", shape("swa+mamba"))
+@fault(Tier, "_prune", "is a dead tail", shape("swa+mamba"))
 def a_dead_tail_is_not_pruned(prune, tier, node):
     if node.resumable or node.children:
         prune(tier, node)
