@@ -7,6 +7,7 @@ from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from support.engine import Scheduler, open_engine
+from support.points import with_margin
 from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, text
 from unified_cache.replay.settings import Settings
 
@@ -43,7 +44,7 @@ def make_lru_miss(server, times=1):
     """
 
     def send():
-        first = server.serve(text(129))
+        first = server.serve(with_margin(server, text(129)))
         for _ in range(times - 1):
             server.serve(first.prompt)
         return first

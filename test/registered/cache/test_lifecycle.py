@@ -5,10 +5,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import TRACK_INTERVAL, follow_up, serving, text
+from support.points import prompt_point, resumable
+from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=30, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 MODELS = {
     "full": {"shape": "full"},
@@ -37,14 +37,6 @@ def server(model):
         yield server
 
 
-def resumable(server, computed):
-    """The deepest place to resume once this many tokens have been through the model."""
-    settings = server.engine.settings
-    if settings.tracks_states:
-        return computed // TRACK_INTERVAL * TRACK_INTERVAL
-    return (computed - (settings.eagle and not settings.has_state)) // settings.page * settings.page
-
-
 def test_each_turn_resumes_at_the_end_of_the_last(server):
     turn = server.serve(text(600), 150)
     assert turn.hit == 0
@@ -56,7 +48,7 @@ def test_each_turn_resumes_at_the_end_of_the_last(server):
 
 def test_a_client_that_drops_the_output_resumes_at_the_end_of_the_prompt(server):
     first = server.serve(text(600), 200)
-    assert server.serve([*first.prompt, *text(10)]).hit == resumable(server, 600)
+    assert server.serve([*first.prompt, *text(10)]).hit == prompt_point(server, 600)
 
 
 def test_a_chunk_can_be_resumed_while_its_prefill_goes_on(server):
@@ -90,11 +82,12 @@ def test_identical_requests_in_one_batch_are_stored_once(server):
 
 def test_a_retracted_request_resumes_from_its_prompt(server):
     request = server.submit(text(200), 150)
-    server.prefill()
+    while request not in server.running:  # a margin can take a pass of its own
+        server.prefill()
     server.decode(70)
     server.retract(request)
     assert server.engine.protected() == (0, 0, 0)
-    assert server.cached([*request.prompt, *request.output]) == resumable(server, 200)
+    assert server.cached([*request.prompt, *request.output]) == prompt_point(server, 200)
     server.run()
     assert server.serve(follow_up(request)).hit == resumable(server, 349)
 
@@ -120,7 +113,8 @@ def test_abort_between_chunks_keeps_the_chunks_that_were_stored(server, chunks):
 
 def test_abort_while_decoding_keeps_the_output_so_far(server):
     request = server.submit(text(200), 150)
-    server.prefill()
+    while request not in server.running:  # a margin can take a pass of its own
+        server.prefill()
     server.decode(70)
     server.abort(request)
     assert server.serve(follow_up(request)).hit == resumable(server, 270)
@@ -147,7 +141,7 @@ def test_extra_key_and_cache_salt_keep_prefixes_apart(server):
     ]
     assert [server.serve(prompt, **fields).hit for fields in namespaces] == [0] * 4
     hits = [server.serve(prompt + text(5), **fields).hit for fields in namespaces]
-    assert hits == [resumable(server, 200)] * 4
+    assert hits == [prompt_point(server, 200)] * 4
 
 
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
@@ -157,7 +151,7 @@ def test_cache_aware_schedules_put_cached_prefixes_first(shape, schedule, policy
         first = server.serve(text(128))
         cold, warm = server.submit(text(100)), server.submit(follow_up(first))
         assert [server.prefill(), server.prefill()] == [[warm], [cold]]
-        assert (warm.hit, cold.hit) == (128, 0)
+        assert (warm.hit, cold.hit) == (prompt_point(server, 128), 0)
 
 
 @pytest.mark.parametrize(("policy", "schedule"), [(None, "fcfs"), ("frequency", "lpm")])

@@ -10,13 +10,13 @@ from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimod
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_BIDIRECTIONAL_PREFIXES, SERVES_UNLIMITED_OCR, needs
+from support.points import prompt_point
 from support.scheduler import serving, text
 from support.sglang_api import req_types
 from unified_cache.engine import salts
 from unified_cache.replay.scheduler import Model
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 IMAGE_TOKEN = 149_999
 MODELS = {"eagle": {"shape": "swa", "eagle": True}, "hybrid": {"shape": "swa+mamba", "page": 16}}
@@ -47,7 +47,8 @@ def ask_about(server, head, pixels, tail, tokens=100):
 def test_each_lora_adapter_has_prefixes_of_its_own(server):
     prompt, adapters = text(200), [None, "first", "second"]
     assert [server.serve(prompt, lora_id=name).hit for name in adapters] == [0, 0, 0]
-    assert all(server.serve(prompt + text(5), lora_id=name).hit >= 192 for name in adapters)
+    hits = [server.serve(prompt + text(5), lora_id=name).hit for name in adapters]
+    assert hits == [prompt_point(server, 200)] * 3
 
 
 @pytest.mark.parametrize("tokens", [2, 100])
@@ -55,7 +56,7 @@ def test_an_image_is_reused_and_another_is_not_taken_for_it(server, tokens):
     head, tail = text(30), text(170 - tokens)
     ask_about(server, head, [1.0], tail, tokens)
     assert ask_about(server, head, [2.0], tail, tokens).hit <= len(head)
-    assert ask_about(server, head, [1.0], tail + text(5), tokens).hit >= 192
+    assert ask_about(server, head, [1.0], tail + text(5), tokens).hit == prompt_point(server, 200)
 
 
 @needs(HAS_BIDIRECTIONAL_PREFIXES)

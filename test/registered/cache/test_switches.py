@@ -6,10 +6,10 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_STATE_FREE_DECODE_CACHE, needs
+from support.points import prompt_point
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=20, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 TIGHT = {"tokens": 3072, "window_tokens": 1024, "states": 20, "max_running": 4, "page": 16}
 RELEASE_WINDOW = {"SGLANG_OPT_RELEASE_PREFILL_SWA": "1"}
@@ -67,7 +67,7 @@ def test_thinking_is_stripped(shape, strategy, policy):
         first = server.submit(text(128), 300)
         first.req.reasoning_tokens = 200
         server.run()
-        assert server.serve(follow_up(first)).hit == 128
+        assert server.serve(follow_up(first)).hit == prompt_point(server, 128)
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])

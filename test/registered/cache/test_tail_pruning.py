@@ -5,10 +5,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import with_margin
 from support.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 SHORT_POOLS = pytest.mark.parametrize(
     ("shape", "pool"),
@@ -17,6 +17,7 @@ SHORT_POOLS = pytest.mark.parametrize(
 
 
 def evict_until_gone(server, pool, prefix):
+    assert server.cached(prefix) == len(prefix)
     for _ in range(4):
         if server.cached(prefix) == len(prefix):
             server.evict(**{pool: 1})
@@ -26,7 +27,8 @@ def evict_until_gone(server, pool, prefix):
 @SHORT_POOLS
 def test_up_to_the_root(shape, pool, policy):
     with serving(policy=policy, shape=shape) as server:
-        evict_until_gone(server, pool, server.serve(text(192)).prompt)
+        server.serve(with_margin(server, prefix := text(192)))
+        evict_until_gone(server, pool, prefix)
         assert server.engine.used() == (0, 0, 0)
 
 
@@ -36,8 +38,8 @@ def test_up_to_a_checkpoint(shape, pool, checkpoint, policy):
     with serving(policy=policy, shape=shape, page=64) as server:
         prompt = text(448)
         if checkpoint == "turn end":
-            server.serve(prompt[:256])
-        server.serve(prompt)
+            server.serve(with_margin(server, prompt[:256]))
+        server.serve(with_margin(server, prompt))
         assert server.serve(prompt[:256] + text(5)).hit == 256
         server.refuse(server.submit(prompt[:256] + text(5)))  # so it goes last under any policy
         evict_until_gone(server, pool, prompt)
@@ -48,7 +50,7 @@ def test_up_to_a_checkpoint(shape, pool, checkpoint, policy):
 def test_up_to_a_branch(shape, pool, policy):
     with serving(policy=policy, shape=shape) as server:
         shared = text(30)  # too short for a checkpoint of its own
-        old, new = (server.serve(shared + text(98)).prompt for _ in range(2))
+        old, new = (server.serve(with_margin(server, shared + text(98))).prompt for _ in range(2))
         assert server.engine.used().full == 30 + 2 * 98
         server.evict(**{pool: 1})
         assert (server.cached(old), server.cached(new)) == (0, 128)

@@ -13,6 +13,7 @@ from support.capabilities import (
     needs,
 )
 from support.decode_server import DecodeServer
+from support.points import prompt_point
 from support.prefill_server import SWITCHABLE, Sends, switch_role
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay.host import host_tier
@@ -20,7 +21,6 @@ from unified_cache.replay.settings import SHAPES
 from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=10, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def test_a_hit_has_its_window_once_the_server_prefills(roles, shape, page):
         sends = Sends(server.engine)
         request = server.serve(text(1024), 2)
         server.serve(text(2048), 2)  # it writes over any window slots that were freed
-        assert server.serve(follow_up(request), 2).hit >= 1024
+        assert server.serve(follow_up(request), 2).hit >= prompt_point(server, 1024)
         server.serve([*request.prompt[:600], *text(100)], 2)
         sends.check()
 
@@ -80,7 +80,8 @@ def test_nothing_is_cached_once_the_server_decodes_without_its_cache_enabled(sha
         assert [decoder.serve(prompt, 70).hit for _ in range(2)] == [0, 0]
         assert not any(server.engine.used())
         switch_role(server.engine, "prefill")
-        assert [server.serve([*prompt, *text(1)]).hit for _ in range(2)] == [0, 512]
+        hits = [server.serve([*prompt, *text(1)]).hit for _ in range(2)]
+        assert hits == [0, prompt_point(server, 513)]
 
 
 @needs(HAS_STATE_FREE_DECODE_CACHE)

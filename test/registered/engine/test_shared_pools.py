@@ -11,13 +11,13 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import shared_pools
 from support.capabilities import HAS_SEVERAL_WINDOW_POOLS, OVERADMITS_ON_SHARED_MEMORY, needs
+from support.points import with_margin
 from support.scheduler import follow_up, serving, text
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 from unified_cache.settings import StartupError
 
 register_cpu_ci(est_time=30, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 TIGHT = {"shared": True, "tokens": 2048, "window_tokens": 768, "states": 20, "max_running": 4}
 MODELS = {
@@ -99,7 +99,7 @@ def test_a_long_prompt_gets_its_memory_back_from_cached_states(shape, policy, la
 def test_a_window_moves_onto_slots_that_another_request_has_locked(shape, policy):
     with serving(policy=policy, shared=True, shape=shape, page=16) as server:
         shared = text(128)
-        holder = server.submit(shared + text(128), 50)
+        holder = server.submit(with_margin(server, shared + text(96)), 50)
         server.prefill()
         server.submit(shared + text(5), 50)
         server.prefill()
@@ -156,7 +156,7 @@ def test_random_conversations_with_several_window_pools(shape, page):
 @needs(HAS_SEVERAL_WINDOW_POOLS)
 def test_each_window_pool_keeps_its_own_length(policy):
     with serving(policy=policy, shared=True, shape="swa+mamba", more_windows=(96,)) as server:
-        first = server.serve(text(200))
+        first = server.serve(with_margin(server, text(200)))
         cache = server.engine.cache
         assert [cache.window_evictable_size(f"window_{n}") for n in (32, 96)] == [32, 96]
         assert server.serve(follow_up(first)).hit == 192
@@ -186,7 +186,7 @@ def test_a_host_tier_behind_shared_pools(shape, write_policy, policy):
     host = host_tier(write_policy, ratio=4)
     with serving(policy=policy, **TIGHT, **shape, page=16, server_args=host) as server:
         server.engine.link.delay = 2
-        turns = [server.serve(text(256)) for _ in range(16)]
+        turns = [server.serve(with_margin(server, text(256))) for _ in range(16)]
         assert server.cached(turns[0].prompt) == 0
         turns = [server.serve(follow_up(turn)) for turn in turns]
         assert [turn.hit for turn in turns] == [256] * 16

@@ -12,6 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import WRITES_BACK_WITHOUT_WAITING
 from support.host import serving_with_host
+from support.points import prompt_point, with_margin
 from support.scheduler import follow_up, serving, text
 from unified_cache.core.tree.slots import Borrowed
 from unified_cache.core.tree.tier import Tier
@@ -21,7 +22,6 @@ from unified_cache.replay.host import WRITE_POLICIES, host_tier
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 POOLS = {"page": 16, "tokens": 2048, "window_tokens": 1024, "states": 16}
 LENGTH = 192
@@ -46,7 +46,7 @@ def server(shape, write_policy, policy):
 def reused(server, length=LENGTH):
     """A prefix that has been stored and then restored, so that every write policy wants it."""
     prefix = text(length)
-    server.serve(prefix)
+    server.serve(with_margin(server, prefix))
     assert server.serve(prefix + text(1)).hit == length
     return prefix
 
@@ -60,7 +60,7 @@ def on_host_only(server, length=LENGTH):
 
 def with_its_end_on_host_only(server):
     longer = reused(server) + text(128)
-    server.serve(longer)
+    server.serve(with_margin(server, longer))
     server.serve(longer + text(1))
     server.link.finish()
     server.evict(full=128)
@@ -78,7 +78,7 @@ def test_a_prefix_that_the_device_has_evicted_is_loaded_back(server):
 def test_each_write_policy_copies_at_its_own_moment(server, write_policy):
     prefix, copied = text(LENGTH), []
     for step in (
-        lambda: server.serve(prefix),
+        lambda: server.serve(with_margin(server, prefix)),
         lambda: server.serve(prefix + text(1)),
         server.engine.drain,
     ):
@@ -93,7 +93,7 @@ def test_selective_writing_takes_computing_a_prefix_again_for_its_second_use(sha
         prompt, found = [], []
         for _ in range(2):
             prompt += text(LENGTH)
-            server.serve(prompt)
+            server.serve(with_margin(server, prompt))
             server.engine.drain()
             found.append(server.host.resumes_at(prompt))
         assert found == [0, 2 * LENGTH]
@@ -283,8 +283,9 @@ def test_a_loaded_state_has_no_replay_steps_left_from_its_slots_last_owner(polic
 
 def test_write_back_gives_up_what_the_device_has_before_what_it_lacks(shape, policy):
     with serving_with_host("write_back", policy=policy, shape=shape, **POOLS) as server:
-        old, first = on_host_only(server), server.serve(text(LENGTH))
-        second = server.serve([*first.prompt, *text(128)])
+        old, first = on_host_only(server), text(LENGTH)
+        server.serve(with_margin(server, first))
+        second = server.serve(with_margin(server, first + text(128)))
         server.engine.drain()
         server.serve(follow_up(second))
         server.link.finish()
@@ -294,8 +295,10 @@ def test_write_back_gives_up_what_the_device_has_before_what_it_lacks(shape, pol
 
 def test_under_write_back_a_prefix_that_the_device_holds_takes_no_room_on_the_host(shape, policy):
     with serving_with_host("write_back", policy=policy, shape=shape, **POOLS) as server:
-        system = list(server.serve(text(LENGTH)).prompt)
-        prompts = [server.serve(system + text(64)).prompt for _ in range(3)]
+        system = text(LENGTH)
+        prompts = [system + text(64) for _ in range(3)]
+        for prompt in (system, *prompts):
+            server.serve(with_margin(server, prompt))
         lock = server.hold(prompts[-1])
         server.evict(full=POOLS["tokens"])
         assert server.host.used()[PoolName.KV] == 2 * 64
@@ -331,7 +334,7 @@ def test_the_scheduler_waits_for_a_write_back_only_where_stocks_does(shape):
         with serving(policy=None, backend=backend, **settings) as server:
             server.check, link = lambda: None, server.engine.link
             link.delay = math.inf
-            prompts = [server.serve(text(LENGTH)).prompt for _ in range(14)]
+            prompts = [server.serve(with_margin(server, text(LENGTH))).prompt for _ in range(14)]
             copies = len(link.writes)
             assert server.serve([*prompts[0], *text(1)]).hit == LENGTH
             link.delay = 0
@@ -379,7 +382,7 @@ def test_only_tokens_that_neither_tier_keeps_count_as_dropped(shape, policy):
     ) as server:
         lost = []
         server.engine.cache.contents.host.on_lost = lost.append
-        server.serve(reused(server) + text(64))
+        server.serve(with_margin(server, reused(server) + text(64)))
         server.engine.drain()
         assert sum(lost) == 64
 
@@ -389,7 +392,7 @@ def test_namespaces_stay_apart_on_the_host(policy):
         first = server.serve(text(LENGTH), cache_salt="a")
         server.engine.drain()
         hits = [server.serve(follow_up(first), cache_salt=salt).hit for salt in "ba"]
-        assert hits == [0, LENGTH]
+        assert hits == [0, prompt_point(server, LENGTH)]
 
 
 @pytest.mark.parametrize(

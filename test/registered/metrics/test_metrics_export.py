@@ -6,6 +6,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.exporting import exporting, read
+from support.points import with_margin
 from support.scheduler import text
 from unified_cache.metrics import monitor, series
 
@@ -55,12 +56,11 @@ def test_checkpoints_that_find_no_free_state_are_counted():
         assert skipped(server) == [4, 0]
 
 
-@pytest.mark.usefixtures("whole_prompts")
 def test_checkpoints_that_the_policy_declines_are_counted():
     with exporting("adaptive") as server:
         server.serve(text(64))
         server.evict(state=1)  # none is declined unless a pool has been short
-        server.serve(text(24 * 256))
+        server.serve(with_margin(server, text(24 * 256 - 64)))  # in 24 chunks
         points = server.engine.evictable().state
         assert 0 < points < 24
         assert skipped(server) == [0, 24 - points]

@@ -12,6 +12,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.host import serving_with_host
+from support.points import prompt_point, resumable
 from support.scheduler import follow_up, serving, text
 from unified_cache.core.history.misses import REASONS, short_pool
 from unified_cache.core.tree.node import key_of
@@ -19,7 +20,6 @@ from unified_cache.engine.request import notes_of
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=25, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 EVERYTHING = 1 << 20
 
@@ -31,6 +31,12 @@ def shared_length(first, second):
 
 def why(request):
     return {r: n for r, n in zip(REASONS, notes_of(request.req).misses, strict=True) if n}
+
+
+def past_its_point(server, length):
+    """The misses of a known prompt that are the price of its margin."""
+    tokens = resumable(server, length) - prompt_point(server, length)
+    return {"no_checkpoint": tokens} if tokens else {}
 
 
 @pytest.mark.parametrize(("eagle", "computed"), [(False, 1), (True, 2)])
@@ -46,7 +52,7 @@ def test_the_last_page_of_a_known_prompt_is_alignment(shape, policy):
     with serving(policy=policy, shape=shape, page=16) as server:
         prompt = text(128 + 10)
         server.serve(prompt)
-        assert why(server.serve(prompt)) == {"alignment": 10}
+        assert why(server.serve(prompt)) == {"alignment": 10, **past_its_point(server, 138)}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,8 @@ def test_an_evicted_turn_is_put_down_to_the_pool_that_was_short(policy, shape, p
         first = server.serve(text(192))
         server.evict(**{pool: EVERYTHING})
         second = server.serve(follow_up(first, 100))
-        assert why(second) == {reason: 192, "never_seen": 100, "alignment": 1}
+        evicted = {reason: prompt_point(server, 192), **past_its_point(server, 192)}
+        assert why(second) == {**evicted, "never_seen": 100, "alignment": 1}
 
 
 def test_an_evicted_prompt_sent_again_is_put_down_to_its_window(policy):
@@ -81,7 +88,8 @@ def test_a_hit_on_the_host_is_no_miss(policy):
         server.link.finish()
         server.evict(full=EVERYTHING)
         second = server.serve(follow_up(first, 100))
-        assert (second.hit, why(second)) == (192, {"never_seen": 100, "alignment": 1})
+        assert second.hit == prompt_point(server, 192)
+        assert why(second) == {**past_its_point(server, 192), "never_seen": 100, "alignment": 1}
 
 
 def test_a_fork_between_checkpoints(policy):

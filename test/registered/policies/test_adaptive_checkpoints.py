@@ -12,13 +12,13 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.host import serving_with_host
+from support.points import prompt_point, with_margin
 from support.scheduler import follow_up, serving, text
 from support.traffic import make_lru_miss
 from unified_cache.core.tree.node import Kind
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 def points(server, prompt):
@@ -89,7 +89,7 @@ def test_with_states_short_a_long_prompt_takes_few_chunk_ends_but_always_the_las
     with serving(policy="adaptive", shape="mamba", page=64, chunk=128, tokens=16384) as server:
         server.check = lambda: None
         make_lru_miss(server)
-        depths = points(server, server.serve(text(4160)).prompt)
+        depths = points(server, server.serve(with_margin(server, text(4160))).prompt)
         assert depths[-2:] == [4096, 4160]
         assert 6 <= len(depths) <= 12
 
@@ -108,14 +108,14 @@ def test_chunk_ends_are_spaced_evenly_when_states_are_short():
         prompt = server.serve(text(8192)).prompt
         depths = points(server, prompt)
         gaps = [deeper - depth for depth, deeper in pairwise([0, *depths])]
-        assert depths[-1] == 8192
+        assert depths[-1] == prompt_point(server, 8192)
         assert max(gaps) <= 2 * 8192 // len(depths) <= 2048
 
 
 @pytest.mark.parametrize(("policy", "locked"), [("adaptive", (0, 0)), ("lru", (32, 1))])
 def test_a_running_request_gives_up_the_snapshot_that_it_has_passed(policy, locked):
     with serving(policy=policy, shape="swa+mamba", page=16) as server:
-        request = server.submit(text(128), 600)
+        request = server.submit(with_margin(server, text(128)), 600)
         server.prefill()
         assert server.engine.protected().window == 32
         for _ in range(10):  # SGLang frees windows only now and then
@@ -136,7 +136,7 @@ def test_the_host_gives_up_the_state_that_saves_least(write_policy, policy, left
         server.check = check
         prompts = [text(256), text(64)]
         for prompt in prompts:
-            server.serve(prompt)
+            server.serve(with_margin(server, prompt))
             server.serve(prompt + text(1))
             server.engine.drain()
         server.engine.cache.evict_host(1, list(server.engine.cache.components)[-1])
@@ -166,7 +166,7 @@ def test_worth_ages_after_aborts_retractions_and_copies(shape, write_policy):
 
 def test_worth_ages_where_a_running_requests_prompt_end_was_evicted_and_stored_again():
     with serving(policy="adaptive", shape="mamba", page=64) as server:
-        first = server.submit(text(128), 100)
+        first = server.submit(with_margin(server, text(128)), 100)
         server.prefill()
         server.submit([*first.prompt, *text(1)], 100)
         server.prefill()

@@ -9,6 +9,7 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_memory
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import with_margin
 from support.scheduler import serving, text
 from support.traffic import traffic
 from unified_cache.core.history import history
@@ -30,13 +31,14 @@ def test_naming_the_policy_changes_nothing():
     assert hits(None) == hits("adaptive") != hits("lru")
 
 
-@pytest.mark.usefixtures("whole_prompts")
 @pytest.mark.parametrize("policy", [None, "adaptive"])
 def test_what_a_queued_request_waits_for_goes_last(policy):
     with serving(policy=policy, shape="mamba") as server:
         # SGLang's condition for telling the cache about its queue.
         assert get_memory().radix_eviction_policy == "lru"
-        awaited, other = (server.serve(text(length)).prompt for length in (64, 256))
+        awaited, other = text(64), text(256)
+        for prefix in (awaited, other):
+            server.serve(with_margin(server, prefix))
         server.refuse(queued := server.submit([*awaited, *text(1)]))
         server.evict(state=1)
         server.run()

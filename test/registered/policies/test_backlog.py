@@ -10,12 +10,12 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.capabilities import RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC
 from support.decode_server import decode_server
 from support.host import serving_with_host
+from support.points import prompt_point, with_margin
 from support.scheduler import follow_up, serving, text
 from unified_cache.cache import reclaim
 from unified_cache.core.tree import slots
 
 register_cpu_ci(est_time=20, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 POOLS = {"page": 16, "tokens": 4096, "window_tokens": 2048, "states": 40, "max_running": 4}
 # SGLang's own checks of what is freed: whole pages, once, and windows before their partners.
@@ -118,7 +118,8 @@ def test_what_waits_is_evictable_and_goes_before_any_resume_point(shape):
     with full_server(shape=shape) as server:
         request, engine = server.serve(text(640), 10), server.engine
         (full, window), free = waiting(server), engine.free()
-        assert full == POOLS["page"]  # the output, which fills no page
+        point = prompt_point(server, 640)
+        assert full == 640 - point + POOLS["page"]  # the output fills no page
         assert window > 512
         cached, evictable = engine.cache.total_size(), engine.evictable()
 
@@ -126,7 +127,7 @@ def test_what_waits_is_evictable_and_goes_before_any_resume_point(shape):
         assert engine.cache.total_size() == cached
         assert engine.free() == (free.full + full, free.window + window, free.state)
         assert engine.evictable()[:2] == (evictable.full - full, evictable.window - window)
-        assert server.serve(follow_up(request)).hit == 640
+        assert server.serve(follow_up(request)).hit == point
 
 
 def test_it_saves_most_of_the_allocators_window_frees(shape, monkeypatch):
@@ -174,9 +175,9 @@ def test_a_row_that_is_freed_at_once_takes_its_waiting_windows_along(shape):
 def test_a_load_rebinds_no_window_that_waits(shape):
     with serving_with_host("write_through", policy="adaptive", shape=shape, **POOLS) as server:
         fill(server)
-        prompt = server.serve(text(128)).prompt
+        server.serve(with_margin(server, prompt := text(128)))
         server.link.finish()
-        longer = server.submit([*prompt, *text(128)], 500)
+        longer = server.submit(with_margin(server, prompt + text(128)), 500)
         server.prefill()
         server.decode(200)  # it has unlocked the window before, but holds the KV
         server.link.finish()

@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import with_margin
 from support.scheduler import follow_up, serving, text
 from support.traffic import make_lru_miss, traffic
 from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 # A snapshot takes as much as 512 tokens of KV.
 MODELS = {
@@ -46,7 +46,7 @@ def test_a_replay_trades_at_the_models_rates(real):
 def test_a_long_prompt_outlasts_newer_ones_that_are_mostly_snapshot(model, policy, hit):
     with traffic(policy, **model | {"tokens": 4096, "chunk": 2048}) as server:
         make_lru_miss(server)
-        long = server.serve(text(1025))
+        long = server.serve(with_margin(server, text(1025)))
         shorts = [server.serve(text(65)) for _ in range(24)]
         assert server.engine.evictable().full < 1024 + 64 * len(shorts), "nothing was evicted"
         assert server.serve(follow_up(long)).hit == hit
@@ -58,7 +58,7 @@ def test_kv_is_paid_for_by_snapshots_that_save_little(model):
         firsts, lasts = [], []
         for _ in range(12 if model["shape"] == "mamba" else 9):
             firsts.append(server.serve(text(65)))
-            lasts.append(server.serve(follow_up(firsts[-1], 1024)))
+            lasts.append(server.serve(with_margin(server, follow_up(firsts[-1], 1024))))
         points = server.engine.cache.contents.device.tree.nodes
         depths = Counter(node.end for node in points() if node.resumable)
         assert depths[1088] == len(lasts)

@@ -6,12 +6,12 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
+from support.points import MARGIN
 from support.scheduler import TRACK_INTERVAL, serving, text
 from support.traffic import traffic
 
 register_cpu_ci(est_time=15, suite="unit")
 
-MARGIN = 16
 SHAPES = ["swa", "mamba", "swa+mamba"]
 
 

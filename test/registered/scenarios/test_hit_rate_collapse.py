@@ -5,10 +5,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import prompt_point
 from support.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 LONG = {"page": 64, "tokens": 1 << 17, "window_tokens": 1 << 16, "max_running": 4}
 
@@ -23,7 +23,8 @@ def test_long_prompts_do_not_flush_the_state_pool(policy, shape):
     with serving(policy=policy, shape=shape, states=48, chunk=chunk, **LONG) as server:
         chains = [server.serve(text(32_768)).prompt for _ in range(3)]
         assert fork - chunk <= server.serve([*chains[0][:fork], *text(100)]).hit <= fork
-        assert [server.serve([*chain, *text(1)]).hit for chain in chains] == [32_768] * 3
+        hits = [server.serve([*chain, *text(1)]).hit for chain in chains]
+        assert hits == [prompt_point(server, 32_768)] * 3
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])

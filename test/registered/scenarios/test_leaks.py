@@ -6,10 +6,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import with_margin
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 HYBRID = "swa+mamba"
 
@@ -70,7 +70,7 @@ def test_a_match_that_is_not_admitted_keeps_no_state_slot(policy, shape):
     To the cache, a timeout in the queue is an abort.
     """
     with serving(policy=policy, shape=shape, page=16) as server:
-        first = server.serve(text(256))
+        first = server.serve(with_margin(server, text(256)))
         free, evictable = server.engine.free(), server.engine.evictable()
         aborted = server.submit(follow_up(first))
         server.refuse(aborted)
@@ -129,7 +129,8 @@ def test_a_long_speculative_decode_holds_a_bounded_window(policy, shape):
     pools = {"tokens": 20_480, "window_tokens": 2048, "window": 128, "page": 16}
     with serving(policy=policy, shape=shape, eagle=True, **pools) as server:
         request, rng, most = server.submit(text(200), 10_000), random.Random(0), 0
-        server.prefill()
+        while request not in server.running:
+            server.prefill()
         while request.remaining:
             # The steps in the middle are taken many at once, to save time.
             short = not 150 < request.remaining < 9850

@@ -9,6 +9,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.engine import Scheduler, open_engine
+from support.points import prompt_point
 from support.scheduler import SMALL, follow_up, serving, text
 from unified_cache.replay.settings import Settings
 
@@ -16,10 +17,7 @@ register_cpu_ci(est_time=10, suite="unit")
 
 MODEL = {"window": 128, "page": 256, "tokens": 1 << 16}
 CROWDED = {"window": 256, "window_tokens": 1536, "page": 16, "chunk": 512}
-pytestmark = [
-    pytest.mark.parametrize("shape", ["swa", "swa+mamba"]),
-    pytest.mark.usefixtures("whole_prompts"),
-]
+pytestmark = pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 
 
 def assert_served_without_retraction(server, *requests):
@@ -41,7 +39,7 @@ def test_a_cached_window_is_not_charged_twice(policy, shape):
     with serving(policy=policy, shape=shape, schedule="lpm", **pools) as server:
         second = server.submit(follow_up(server.serve(text(1536))), 10)
         assert_served_without_retraction(server, second)
-        assert second.hit == 1536
+        assert second.hit == prompt_point(server, 1536)
 
 
 def test_a_prefill_is_not_starved_by_its_own_chunks(policy, shape):

@@ -15,13 +15,13 @@ from support.capabilities import (
     SKIPS_A_LEADING_MAMBA_LAYER_IN_A_LOAD,
 )
 from support.decode_batch import DecodeBatch, decode_with_overlap
+from support.points import prompt_point
 from support.scheduler import follow_up, serving, text
 from support.speculation import EAGLE, open_a_streaming_session
 from unified_cache.replay import pools
 from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=10, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 
 def on_both_caches(request_number, reads, when=True):
@@ -108,7 +108,7 @@ def test_a_host_load_skips_a_leading_mamba_layer(cache):
         server.engine.drain()
         server.model.states.fill_(-1)  # or the freed slot might still hold the right state
         second = server.serve(follow_up(first))
-        assert second.hit == second.req.host_loaded_length == 192
+        assert second.hit == second.req.host_loaded_length == prompt_point(server, 192)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,14 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.points import with_margin
 from support.scheduler import serving, text
 
 register_cpu_ci(est_time=10, suite="unit")
 
 PAIRS = (None, "a"), (None, "b"), ("a", None), ("a", "bc"), ("ab", "c"), (None, None)
 TENANTS = [{"extra_key": key, "cache_salt": salt} for key, salt in PAIRS]
-pytestmark = [
-    pytest.mark.parametrize("shape", ["swa", "swa+mamba"]),
-    pytest.mark.usefixtures("whole_prompts"),
-]
+pytestmark = pytest.mark.parametrize("shape", ["swa", "swa+mamba"])
 
 
 @pytest.mark.parametrize("chunk", [1024, 128])
@@ -24,7 +22,7 @@ def test_namespaces_that_join_to_the_same_string_stay_apart(policy, shape, chunk
     https://github.com/sgl-project/sglang/issues/37160
     """
     with serving(policy=policy, shape=shape, page=16, chunk=chunk) as server:
-        prompt, output = text(330), text(80)
+        prompt, output = with_margin(server, text(330)), text(80)
         for tenant in TENANTS:
             request = server.submit(prompt, output, **tenant)
             while request not in server.running:

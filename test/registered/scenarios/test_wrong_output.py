@@ -8,10 +8,10 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.decode_batch import DecodeBatch, decode_with_overlap, prefill_at_most
+from support.points import with_margin
 from support.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 HYBRID = "swa+mamba"
 WIDE_PAGES = {
@@ -138,9 +138,9 @@ def test_kv_without_its_state_or_window_is_no_hit(policy, pool):
     """https://github.com/vllm-project/vllm/pull/47491"""
     with serving(policy=policy, shape=HYBRID, page=16, chunk=2048) as server:
         prompt = text(4096)
-        server.serve(prompt)
+        server.serve(with_margin(server, prompt))
         assert server.cached(prompt) == 4096
-        server.submit(prompt + text(128), 2)
+        server.submit(with_margin(server, prompt + text(128)), 2)
         server.prefill()  # it now holds all the KV, and a state and a window further on
         server.evict(**{pool: 4096})
         assert server.engine.protected().full > 4096

@@ -8,12 +8,12 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import script
+from support.points import with_margin
 from support.scheduler import text
 from support.traces import conversations, write_trace
 from support.traffic import make_lru_miss, traffic
 
 register_cpu_ci(est_time=25, suite="unit")
-pytestmark = pytest.mark.usefixtures("whole_prompts")
 
 benchmark = script("benchmark_behaviours")
 
@@ -59,7 +59,7 @@ def a_long_prefill_keeps_few_window_slots(server):
 
 @sign("tail-pruning")
 def kv_goes_with_its_last_state(server):
-    server.serve(text(128))
+    server.serve(with_margin(server, text(128)))
     server.engine.evict(state=1)
     return server.engine.used().full == 0
 
@@ -95,7 +95,7 @@ def a_fork_from_an_evicted_prompt_gets_a_checkpoint(server):
 @sign("tokens-saved")
 def a_state_that_saves_more_outlasts_a_newer_one(server):
     make_lru_miss(server)
-    long = server.serve(text(256)).prompt
+    long = server.serve(with_margin(server, text(256))).prompt
     server.serve(text(64))
     server.engine.evict(state=1)
     return server.serve([*long, *text(1)]).hit == 256
@@ -127,7 +127,7 @@ def a_running_request_locks_no_state(server):
 def what_a_queued_request_needs_goes_last(server):
     make_lru_miss(server)
     awaited = server.serve(text(64)).prompt
-    server.serve(text(256))
+    server.serve(with_margin(server, text(256)))
     server.refuse(queued := server.submit([*awaited, *text(1)], text(1)))
     server.engine.evict(state=1)
     server.run()
