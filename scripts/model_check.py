@@ -24,14 +24,14 @@ def load_walk() -> Any:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
     import_module("torch").set_num_threads(1)
     logging.disable(logging.WARNING)  # the cache would keep advising larger pools
-    walk = import_module("support.walk")
+    walk = import_module("support.model_check.walk")
     gc.freeze()  # or every full collection would visit all of SGLang
     return walk
 
 
 def play(seed: int, shared: bool, storage: bool, episode: tuple[int, int]) -> Counter[str] | str:
     """What an episode of some number and length has seen, or else why it failed."""
-    walk = import_module("support.walk")
+    walk = import_module("support.model_check.walk")
     fixed = walk.with_storage(episode[0]) if storage else {}
     try:
         return walk.walk(

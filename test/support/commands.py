@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "test" / "support" / "fixtures"
+"""What earlier releases wrote. No file there may change."""
 UNIFIED_CACHE = (sys.executable, "-m", "unified_cache")
 
 

@@ -7,10 +7,10 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SHARES_A_SESSIONS_HISTORY, needs
-from support.drafts import CHAIN, accepted_per_step, verify_steps
-from support.kl import OUR_CACHE
-from support.kv_events import assert_knows_the_cache, subscribe
-from support.operations import read_metrics, streaming_session, text
+from support.in_process.kv_events import assert_knows_the_cache, subscribe
+from support.servers.drafts import CHAIN, accepted_per_step, verify_steps
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.tools.client import Client

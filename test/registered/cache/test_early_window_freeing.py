@@ -5,7 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
+from support.in_process.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
 

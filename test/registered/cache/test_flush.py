@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.exporting import exporting
-from support.hints import release, retain
-from support.scheduler import follow_up, text
-from support.traffic import traffic
+from support.in_process.exporting import exporting
+from support.in_process.hints import release, retain
+from support.in_process.scheduler import follow_up, text
+from support.in_process.traffic import traffic
 from unified_cache.core.policies import POLICIES
 from unified_cache.core.policies.adaptive.watches import Watch
 from unified_cache.core.tree.node import Node, Record

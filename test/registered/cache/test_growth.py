@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from scripts.footprint import footprint
 from scripts.leaves import LEAF_TOKENS, ONE_LEAF, Leaves, pools_for, store
 from support.capabilities import HAS_CHECKPOINT_LEVELS
-from support.engine import open_engine
-from support.scheduler import follow_up, text
-from support.scheduler_work import HOST_READS, WorkMeter
-from support.traffic import Traffic, traffic
+from support.in_process.engine import open_engine
+from support.in_process.scheduler import follow_up, text
+from support.in_process.scheduler_work import HOST_READS, WorkMeter
+from support.in_process.traffic import Traffic, traffic
 from unified_cache.core.history import history
 from unified_cache.core.policies.adaptive import referee, watches
 from unified_cache.replay.scheduler import intercept

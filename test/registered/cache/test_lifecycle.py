@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.points import prompt_point, resumable
-from support.scheduler import follow_up, serving, text
+from support.in_process.points import prompt_point, resumable
+from support.in_process.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=30, suite="unit")
 

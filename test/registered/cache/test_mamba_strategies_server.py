@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
+from support.servers.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import HOST_TIER, PAGED, SMALL_POOLS
-from support.drafts import accepted_per_step, mtp_flags, verify_steps
-from support.operations import read_metrics, streaming_session, text
+from support.servers.crowding import HOST_TIER, PAGED, SMALL_POOLS
+from support.servers.drafts import accepted_per_step, mtp_flags, verify_steps
+from support.servers.operations import read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -6,7 +6,7 @@ import pytest
 from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
+from support.in_process.scheduler import follow_up, serving, text
 from support.sglang_api import req_types
 from unified_cache.replay.scheduler import allocate_decode
 from unified_cache.replay.settings import SHAPES

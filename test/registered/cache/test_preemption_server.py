@@ -8,8 +8,8 @@ import httpx
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
-from support.operations import call, streaming_session, text
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Generation

@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
-from support.scheduler_oracle import Oracle
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.scheduler_oracle import Oracle
 
 register_cpu_ci(est_time=15, suite="unit")
 

@@ -10,8 +10,8 @@ from sglang.srt.managers.mm_utils import MultiModalityDataPaddingPatternMultimod
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_BIDIRECTIONAL_PREFIXES, SERVES_UNLIMITED_OCR, needs
-from support.points import prompt_point
-from support.scheduler import serving, text
+from support.in_process.points import prompt_point
+from support.in_process.scheduler import serving, text
 from support.sglang_api import req_types
 from unified_cache.engine import salts
 from unified_cache.replay.scheduler import Model

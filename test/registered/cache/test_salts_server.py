@@ -18,9 +18,9 @@ import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_GRPC_SERVER
-from support.kl import OUR_CACHE
-from support.logs import TEMPLATE
-from support.operations import eventually
+from support.inputs.logs import TEMPLATE
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import eventually
 from unified_cache.cpu import server as cpu_server
 from unified_cache.cpu.ports import free_port
 

@@ -7,7 +7,7 @@ import pytest
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 
 register_cpu_ci(est_time=15, suite="unit")
 

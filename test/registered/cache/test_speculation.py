@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
-from support.speculation import EAGLE, open_a_streaming_session
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.speculation import EAGLE, open_a_streaming_session
 
 register_cpu_ci(est_time=10, suite="unit")
 

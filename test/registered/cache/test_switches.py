@@ -6,8 +6,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_STATE_FREE_DECODE_CACHE, needs
-from support.points import prompt_point
-from support.scheduler import follow_up, serving, text
+from support.in_process.points import prompt_point
+from support.in_process.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=20, suite="unit")
 

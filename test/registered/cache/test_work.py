@@ -7,8 +7,8 @@ import pytest
 import torch
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
-from support.scheduler_work import WorkMeter
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.scheduler_work import WorkMeter
 from unified_cache.replay.settings import SHAPES
 
 register_cpu_ci(est_time=20, suite="unit")

@@ -9,7 +9,7 @@ from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
-from support.cuda import CudaKlChecks
+from support.servers.cuda import CudaKlChecks
 
 register_cpu_ci(est_time=3, suite="unit")
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
-from support.operations import listening_addresses
-from support.oracles import assert_matches_exact_model
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import listening_addresses
+from support.servers.oracles import assert_matches_exact_model
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.tools.client import Client, ClientError

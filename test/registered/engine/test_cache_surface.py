@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.base_prefix_cache import BasePrefixCache
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support import cache_callers
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 from unified_cache.engine.contract import binds, unmet_overrides
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import PURE_SWA, SHAPES

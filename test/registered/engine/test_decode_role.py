@@ -6,8 +6,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.decode_server import decode_server
-from support.scheduler import follow_up, text
+from support.in_process.decode_server import decode_server
+from support.in_process.scheduler import follow_up, text
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 

@@ -9,10 +9,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
-from support.disaggregation import disaggregated
-from support.operations import read_metrics, text
-from support.stores import ask, file_server, stored_bytes, words
+from support.servers.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.servers.disaggregation import disaggregated
+from support.servers.operations import read_metrics, text
+from support.servers.stores import ask, file_server, stored_bytes, words
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -5,9 +5,15 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, TOKENS, assert_exact_under_eviction
-from support.disaggregation import disaggregated
-from support.operations import read_metrics
+from support.servers.crowding import (
+    HOST_TIER,
+    PAGED,
+    SMALL_POOLS,
+    TOKENS,
+    assert_exact_under_eviction,
+)
+from support.servers.disaggregation import disaggregated
+from support.servers.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.tools.conversations import PlayedTurn
 from unified_cache.tools.exactness import matches_oracle

@@ -8,9 +8,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, TOKENS
-from support.drafts import accepted_per_step, mtp_flags
-from support.operations import listening_addresses
+from support.servers.crowding import HOST_TIER, PAGED, SMALL_POOLS, TOKENS
+from support.servers.drafts import accepted_per_step, mtp_flags
+from support.servers.operations import listening_addresses
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

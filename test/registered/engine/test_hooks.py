@@ -11,7 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 from unified_cache import plugin, releases
 from unified_cache.engine import hooks, patching
 from unified_cache.names import BACKEND

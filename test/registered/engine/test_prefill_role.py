@@ -7,8 +7,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT, needs
-from support.prefill_server import Sends
-from support.scheduler import serving, text
+from support.in_process.prefill_server import Sends
+from support.in_process.scheduler import serving, text
 from unified_cache.core.policies.adaptive.placement import AdaptivePlacement
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES

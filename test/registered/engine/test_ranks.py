@@ -16,9 +16,9 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from torch import distributed
 
 from support.capabilities import LEAVES_PIPELINE_SENDS_UNPROFILED, needs
-from support.hints import outcomes, release, retain, set_clock
-from support.scheduler import serving
-from support.storage import serving_with_puppet
+from support.in_process.hints import outcomes, release, retain, set_clock
+from support.in_process.scheduler import serving
+from support.in_process.storage import serving_with_puppet
 from unified_cache.replay import engine
 from unified_cache.replay.host import host_tier
 

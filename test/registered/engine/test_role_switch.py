@@ -12,10 +12,10 @@ from support.capabilities import (
     TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS,
     needs,
 )
-from support.decode_server import DecodeServer
-from support.points import prompt_point
-from support.prefill_server import SWITCHABLE, Sends, switch_role
-from support.scheduler import follow_up, serving, text
+from support.in_process.decode_server import DecodeServer
+from support.in_process.points import prompt_point
+from support.in_process.prefill_server import SWITCHABLE, Sends, switch_role
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES
 from unified_cache.settings import StartupError

@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
-from support.operations import call
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.tools.client import Client

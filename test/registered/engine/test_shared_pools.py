@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import shared_pools
 from support.capabilities import HAS_SEVERAL_WINDOW_POOLS, OVERADMITS_ON_SHARED_MEMORY, needs
-from support.points import with_margin
-from support.scheduler import follow_up, serving, text
+from support.in_process import shared_pools
+from support.in_process.points import with_margin
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 from unified_cache.settings import StartupError

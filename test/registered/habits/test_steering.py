@@ -8,10 +8,10 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
-from support.exporting import exporting, read, samples
-from support.hints import CLIENTS, flood, retain
-from support.scheduler import follow_up, text
-from support.traffic import traffic
+from support.in_process.exporting import exporting, read, samples
+from support.in_process.hints import CLIENTS, flood, retain
+from support.in_process.scheduler import follow_up, text
+from support.in_process.traffic import traffic
 from unified_cache.metrics.tenants import MOST_UNNAMED
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import SHAPES

@@ -11,9 +11,9 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import WRITES_BACK_WITHOUT_WAITING
-from support.host import serving_with_host
-from support.points import prompt_point, with_margin
-from support.scheduler import follow_up, serving, text
+from support.in_process.host import serving_with_host
+from support.in_process.points import prompt_point, with_margin
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.core.tree.slots import Borrowed
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.ranks import Ranks

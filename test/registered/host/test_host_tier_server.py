@@ -8,9 +8,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import script
-from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
-from support.kl import OUR_CACHE
-from support.operations import read_metrics
+from support.servers.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.launch.serving import serving

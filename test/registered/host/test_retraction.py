@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.decode_server import HOST_POOL, decode_server
-from support.scheduler import follow_up, text
+from support.in_process.decode_server import HOST_POOL, decode_server
+from support.in_process.scheduler import follow_up, text
 from unified_cache.replay.settings import SHAPES
 from unified_cache.settings import StartupError
 

@@ -8,7 +8,7 @@ from sglang.srt.configs.kimi_linear import KimiLinearConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 from unified_cache.replay.engine import MODEL_CONFIG
 from unified_cache.settings import StartupError
 

@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING, needs
-from support.decode_server import HOST_POOL, decode_server
-from support.scheduler import serving, text
+from support.in_process.decode_server import HOST_POOL, decode_server
+from support.in_process.scheduler import serving, text
 from unified_cache.cpu.kernels.memory import host_kernels
 from unified_cache.replay import pools
 from unified_cache.replay.engine import MODEL_CONFIG

@@ -8,9 +8,9 @@ import httpx
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
-from support.disaggregation import disaggregated
-from support.drafts import mtp_flags
+from support.servers.crowding import PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.servers.disaggregation import disaggregated
+from support.servers.drafts import mtp_flags
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.conversations import write_text

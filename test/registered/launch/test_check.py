@@ -10,7 +10,6 @@ import pytest
 import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import configs
 from support.capabilities import (
     ACCEPTS_A_SCHEDULE_POLICY_THAT_IT_LACKS,
     KEEPS_A_STATE_FOR_EACH_DRAFT_TOKEN,
@@ -20,7 +19,8 @@ from support.capabilities import (
 )
 from support.checking import check, findings
 from support.commands import ROOT
-from support.refused import BACKUP, CASES, DECODE, HOST, STORE
+from support.inputs import configs
+from support.inputs.refused import BACKUP, CASES, DECODE, HOST, STORE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.launch.features import SWITCHES
 from unified_cache.launch.line import Line

@@ -7,8 +7,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.checking import findings
-from support.kl import OUR_CACHE
-from support.refused import CASES
+from support.inputs.refused import CASES
+from support.servers.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.engine.model import native_architectures

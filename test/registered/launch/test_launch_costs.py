@@ -7,8 +7,8 @@ import pytest
 import transformers
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import configs, tiny_models
-from support.configs import save
+from support.inputs import configs, tiny_models
+from support.inputs.configs import save
 from unified_cache.launch.facts import read_facts
 from unified_cache.launch.pool_sizes import server_pools
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving, text
-from support.traffic import traffic
+from support.in_process.scheduler import serving, text
+from support.in_process.traffic import traffic
 from unified_cache.metrics import monitor
 from unified_cache.sizing.choice import Choice, Split
 from unified_cache.sizing.rule import Needs, Sizes

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.prometheus import ALERTS, RULES, program
+from support.servers.prometheus import ALERTS, RULES, program
 
 register_cpu_ci(est_time=10, suite="nightly")
 

@@ -10,8 +10,8 @@ from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kv_events import Index
-from support.scheduler import follow_up, serving, text
+from support.in_process.kv_events import Index
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.core.tree.tree import TreeObserver
 from unified_cache.replay.host import host_tier
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.exporting import exporting, read
-from support.points import with_margin
-from support.scheduler import text
+from support.in_process.exporting import exporting, read
+from support.in_process.points import with_margin
+from support.in_process.scheduler import text
 from unified_cache.metrics import monitor, series
 
 register_cpu_ci(est_time=12, suite="unit")

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
-from support.operations import call, eventually, read_metrics, streaming_session, text
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call, eventually, read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.cli import main

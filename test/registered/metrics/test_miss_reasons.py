@@ -11,9 +11,9 @@ from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.host import serving_with_host
-from support.points import prompt_point, resumable
-from support.scheduler import follow_up, serving, text
+from support.in_process.host import serving_with_host
+from support.in_process.points import prompt_point, resumable
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.core.history.misses import REASONS, short_pool
 from unified_cache.core.tree.node import key_of
 from unified_cache.engine.request import notes_of

@@ -6,8 +6,8 @@ import time
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.crowding import PAGED, SMALL_POOLS
-from support.operations import read_metrics
+from support.servers.crowding import PAGED, SMALL_POOLS
+from support.servers.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -12,9 +12,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
-from support.kl import OUR_CACHE
-from support.kv_events import assert_knows_the_cache, subscribe
-from support.operations import call, read_metrics, streaming_session, text
+from support.in_process.kv_events import assert_knows_the_cache, subscribe
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call, read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer

@@ -5,13 +5,13 @@ import random
 import resource
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
+from support.commands import FIXTURES
+from support.in_process.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
 from unified_cache.metrics.recorder import Recorder, open_recorder
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
@@ -23,7 +23,7 @@ register_cpu_ci(est_time=20, suite="unit")
 
 RECORD_VARIABLE, RECORD_CAP_VARIABLE = "UNIFIED_CACHE_RECORD", "UNIFIED_CACHE_RECORD_MAX_MIB"
 
-VERSION_1 = Path(__file__).parents[2] / "support" / "recording_v1.jsonl"
+VERSION_1 = FIXTURES / "recording_v1.jsonl"
 
 
 @pytest.fixture

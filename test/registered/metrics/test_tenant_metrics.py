@@ -7,9 +7,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.exporting import exporting, read, samples
-from support.scheduler import follow_up, serving, text
-from support.traffic import traffic
+from support.in_process.exporting import exporting, read, samples
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.traffic import traffic
 from unified_cache.metrics.tenants import FIRST_COMERS, REQUESTS_OF_A_REGULAR
 from unified_cache.replay.host import host_tier
 from unified_cache.settings import StartupError, read_tenant_names

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.traces import conversations, row, write_trace
+from support.inputs.traces import conversations, row, write_trace
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.plan import planner
 from unified_cache.replay import traffic

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import configs
 from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
 from support.checking import findings
-from support.traces import conversations, long_prompts, row, write_trace
+from support.inputs import configs
+from support.inputs.traces import conversations, long_prompts, row, write_trace
 from unified_cache.launch.line import Line
 from unified_cache.plan.trials import Candidate, Trial
 from unified_cache.plan.verdict import Kept, judge

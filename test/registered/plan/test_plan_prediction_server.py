@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE
-from support.stores import wait_until_still
+from support.servers.kl import OUR_CACHE
+from support.servers.stores import wait_until_still
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.cli import main

@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import tiny_models
-from support.traces import conversations, write_trace
+from support.inputs import tiny_models
+from support.inputs.traces import conversations, write_trace
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.cli import main
 from unified_cache.tools.client import Client

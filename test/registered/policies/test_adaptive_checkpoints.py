@@ -11,10 +11,10 @@ from sglang.srt.session.session_controller import Session
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
-from support.host import serving_with_host
-from support.points import prompt_point, with_margin
-from support.scheduler import follow_up, serving, text
-from support.traffic import make_lru_miss
+from support.in_process.host import serving_with_host
+from support.in_process.points import prompt_point, with_margin
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.traffic import make_lru_miss
 from unified_cache.core.tree.node import Kind
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 

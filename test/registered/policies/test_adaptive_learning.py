@@ -9,9 +9,9 @@ from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.runtime_context import get_memory
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.points import with_margin
-from support.scheduler import serving, text
-from support.traffic import traffic
+from support.in_process.points import with_margin
+from support.in_process.scheduler import serving, text
+from support.in_process.traffic import traffic
 from unified_cache.core.history import history
 from unified_cache.core.policies.adaptive import hazards, referee, watches
 from unified_cache.core.tree.node import Node

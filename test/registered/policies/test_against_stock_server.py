@@ -6,7 +6,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_CHECKPOINT_LEVELS
-from support.kl import OUR_CACHE
+from support.servers.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -8,10 +8,10 @@ from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC
-from support.decode_server import decode_server
-from support.host import serving_with_host
-from support.points import prompt_point, with_margin
-from support.scheduler import follow_up, serving, text
+from support.in_process.decode_server import decode_server
+from support.in_process.host import serving_with_host
+from support.in_process.points import prompt_point, with_margin
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.cache import reclaim
 from unified_cache.core.tree import slots
 

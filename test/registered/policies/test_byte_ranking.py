@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.points import with_margin
-from support.scheduler import follow_up, serving, text
-from support.traffic import make_lru_miss, traffic
+from support.in_process.points import with_margin
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.traffic import make_lru_miss, traffic
 from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")

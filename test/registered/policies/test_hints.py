@@ -5,7 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.hints import (
+from support.in_process.hints import (
     CLIENTS,
     action,
     check_hints,
@@ -18,9 +18,9 @@ from support.hints import (
     retained,
     set_clock,
 )
-from support.host import serving_with_host
-from support.scheduler import follow_up, serving, text
-from support.traffic import traffic
+from support.in_process.host import serving_with_host
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.traffic import traffic
 from unified_cache.core.eviction.retain_hint import MOST_RETAINS_PER_POINT
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES

@@ -7,12 +7,12 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import LOADS_PLUGINS_IN_TOKENIZER_WORKERS
-from support.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
-from support.disaggregation import disaggregated
-from support.engine import GRANTED
-from support.hints import action, envelope
-from support.kl import OUR_CACHE
-from support.operations import eventually, read_metrics
+from support.in_process.engine import GRANTED
+from support.in_process.hints import action, envelope
+from support.servers.crowding import HOST_TIER, PAGED, SMALL_POOLS, assert_exact_under_eviction
+from support.servers.disaggregation import disaggregated
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import eventually, read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -6,9 +6,9 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
-from support.points import MARGIN
-from support.scheduler import TRACK_INTERVAL, serving, text
-from support.traffic import traffic
+from support.in_process.points import MARGIN
+from support.in_process.scheduler import TRACK_INTERVAL, serving, text
+from support.in_process.traffic import traffic
 
 register_cpu_ci(est_time=15, suite="unit")
 

@@ -5,11 +5,11 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.hints import check_hints, flood, resumes
-from support.host import serving_with_host
-from support.scheduler import follow_up, text
-from support.storage import serving_with_puppet
-from support.traffic import traffic
+from support.in_process.hints import check_hints, flood, resumes
+from support.in_process.host import serving_with_host
+from support.in_process.scheduler import follow_up, text
+from support.in_process.storage import serving_with_puppet
+from support.in_process.traffic import traffic
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.engine import GRANTED, NOT_GRANTED
-from support.hints import check_hints, flood, outcomes, release, resumes, retain
-from support.scheduler import follow_up, text
-from support.traffic import traffic
+from support.in_process.engine import GRANTED, NOT_GRANTED
+from support.in_process.hints import check_hints, flood, outcomes, release, resumes, retain
+from support.in_process.scheduler import follow_up, text
+from support.in_process.traffic import traffic
 
 register_cpu_ci(est_time=8, suite="unit")
 

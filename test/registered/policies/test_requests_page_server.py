@@ -17,12 +17,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
-from support.hints import action, envelope
-from support.kl import OUR_CACHE
-from support.logs import save_tokenizer
-from support.operations import call, eventually, text
-from support.prometheus import DASHBOARD, RULES, scraping
-from support.stores import stored_bytes
+from support.in_process.hints import action, envelope
+from support.inputs.logs import save_tokenizer
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call, eventually, text
+from support.servers.prometheus import DASHBOARD, RULES, scraping
+from support.servers.stores import stored_bytes
 from unified_cache.core.history.misses import REASONS
 from unified_cache.cpu.exact import WIDTH, ExactModel
 from unified_cache.cpu.server import CpuServer

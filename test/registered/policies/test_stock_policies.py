@@ -13,7 +13,7 @@ from support.capabilities import (
     HAS_STATE_COST_POLICY,
     needs,
 )
-from support.scheduler import follow_up, serving, text
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.names import BACKEND
 from unified_cache.settings import StartupError
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.hints import retain
-from support.scheduler import text
-from support.traffic import traffic
+from support.in_process.hints import retain
+from support.in_process.scheduler import text
+from support.in_process.traffic import traffic
 from unified_cache.core.eviction import tenants
 from unified_cache.core.eviction.tenants import Ranking
 

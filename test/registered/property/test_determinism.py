@@ -25,7 +25,7 @@ def decide(hash_seed, clock):
     paths = [str(ROOT), str(ROOT / "test"), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(paths)}
     process = subprocess.run(
-        [sys.executable, "-m", "support.decisions", clock, str(STEPS), *POLICIES],
+        [sys.executable, "-m", "support.model_check.decisions", clock, str(STEPS), *POLICIES],
         env={**os.environ, **variables, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,

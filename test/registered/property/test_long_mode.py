@@ -10,8 +10,8 @@ import torch
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import walk
 from support.commands import ROOT
+from support.model_check import walk
 from unified_cache.core.tree.tier import Tier
 
 register_cpu_ci(est_time=2, suite="unit")

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.walk import choose, on_shared_pools, walk, with_storage
-from support.world import CHOICES, RULES
+from support.model_check.walk import choose, on_shared_pools, walk, with_storage
+from support.model_check.world import CHOICES, RULES
 from unified_cache.cache.api import Cache
 from unified_cache.cache.reclaim import Reclaimer
 from unified_cache.cache.states import Snapshot, Snapshots

@@ -1,4 +1,4 @@
-"""Hypothesis plays the rules of `support.world`, and shrinks a failure to its fewest steps."""
+"""Hypothesis plays the rules of the model check, and shrinks a failure to its fewest steps."""
 
 import sys
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.world import CHOICES, RULES, open_world
+from support.model_check.world import CHOICES, RULES, open_world
 
 register_cpu_ci(est_time=12, suite="unit")
 

@@ -7,9 +7,9 @@ import pytest
 from sglang.srt.runtime_context import get_schedule
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.engine import Scheduler, open_engine
-from support.scheduler import SMALL, CheckedScheduler, follow_up, serving, text
-from support.scheduler_oracle import Oracle
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.scheduler import SMALL, CheckedScheduler, follow_up, serving, text
+from support.in_process.scheduler_oracle import Oracle
 from unified_cache.replay.engine import LeakError
 from unified_cache.replay.scheduler import StalledError
 from unified_cache.replay.settings import SHAPES, Settings

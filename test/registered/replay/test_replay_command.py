@@ -11,7 +11,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_CHECKPOINT_LEVELS
 from support.commands import ROOT
-from support.traces import conversations, write_trace
+from support.inputs.traces import conversations, write_trace
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import SHAPES, Settings
 from unified_cache.tools.cli import main

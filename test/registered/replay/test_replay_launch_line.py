@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import configs
 from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
-from support.traces import conversations, long_prompts, row, write_trace
+from support.inputs import configs
+from support.inputs.traces import conversations, long_prompts, row, write_trace
 from unified_cache.tools.cli import main
 
 register_cpu_ci(est_time=20, suite="unit")

@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.points import prompt_point
-from support.scheduler import serving, text
+from support.in_process.points import prompt_point
+from support.in_process.scheduler import serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
 

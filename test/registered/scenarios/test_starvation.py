@@ -8,9 +8,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.engine import Scheduler, open_engine
-from support.points import prompt_point
-from support.scheduler import SMALL, follow_up, serving, text
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.points import prompt_point
+from support.in_process.scheduler import SMALL, follow_up, serving, text
 from unified_cache.replay.settings import Settings
 
 register_cpu_ci(est_time=10, suite="unit")

@@ -9,15 +9,15 @@ from dataclasses import replace
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import scheduler_oracle
 from support.capabilities import (
     KEEPS_A_STATE_FROM_PAST_A_SESSIONS_TURN,
     SKIPS_A_LEADING_MAMBA_LAYER_IN_A_LOAD,
 )
-from support.decode_batch import DecodeBatch, decode_with_overlap
-from support.points import prompt_point
-from support.scheduler import follow_up, serving, text
-from support.speculation import EAGLE, open_a_streaming_session
+from support.in_process import scheduler_oracle
+from support.in_process.decode_batch import DecodeBatch, decode_with_overlap
+from support.in_process.points import prompt_point
+from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.speculation import EAGLE, open_a_streaming_session
 from unified_cache.replay import pools
 from unified_cache.replay.host import host_tier
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.points import with_margin
-from support.scheduler import serving, text
+from support.in_process.points import with_margin
+from support.in_process.scheduler import serving, text
 
 register_cpu_ci(est_time=10, suite="unit")
 

@@ -7,9 +7,9 @@ import pytest
 from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.decode_batch import DecodeBatch, decode_with_overlap, prefill_at_most
-from support.points import with_margin
-from support.scheduler import follow_up, serving, text
+from support.in_process.decode_batch import DecodeBatch, decode_with_overlap, prefill_at_most
+from support.in_process.points import with_margin
+from support.in_process.scheduler import follow_up, serving, text
 
 register_cpu_ci(est_time=15, suite="unit")
 

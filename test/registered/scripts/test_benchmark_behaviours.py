@@ -8,10 +8,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import script
-from support.points import with_margin
-from support.scheduler import text
-from support.traces import conversations, write_trace
-from support.traffic import make_lru_miss, traffic
+from support.in_process.points import with_margin
+from support.in_process.scheduler import text
+from support.in_process.traffic import make_lru_miss, traffic
+from support.inputs.traces import conversations, write_trace
 
 register_cpu_ci(est_time=25, suite="unit")
 

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.traces import conversations, write_trace
+from support.inputs.traces import conversations, write_trace
 
 register_cpu_ci(est_time=20, suite="unit")
 

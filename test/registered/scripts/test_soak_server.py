@@ -7,7 +7,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT, output_of
-from support.operations import streaming_session
+from support.servers.operations import streaming_session
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 

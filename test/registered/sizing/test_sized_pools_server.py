@@ -10,10 +10,10 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import CHARGES_POOLS_FOR_THE_REQUEST_TABLE, needs
-from support.crowding import HOST_TIER
-from support.kl import OUR_CACHE
-from support.oracles import assert_matches_exact_model
-from support.traces import row, write_trace
+from support.inputs.traces import row, write_trace
+from support.servers.crowding import HOST_TIER
+from support.servers.kl import OUR_CACHE
+from support.servers.oracles import assert_matches_exact_model
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.cli import main

@@ -11,8 +11,8 @@ from sglang.srt.arg_groups import model_override_base
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import configs
 from support.capabilities import CHARGES_POOLS_FOR_THE_REQUEST_TABLE, needs
+from support.inputs import configs
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pool_sizes import size_pools

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, serving, text
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.sizing.rule import BUSY, Needs, Sizes, wanted_sizes
 
 register_cpu_ci(est_time=15, suite="unit")

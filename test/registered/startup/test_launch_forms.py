@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_memory
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import serving, text
+from support.in_process.scheduler import serving, text
 
 register_cpu_ci(est_time=20, suite="unit")
 

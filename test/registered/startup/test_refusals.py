@@ -20,7 +20,7 @@ from support.capabilities import (
     SERVES_DEEPSEEK_V4_1,
     needs,
 )
-from support.scheduler import serving, text
+from support.in_process.scheduler import serving, text
 from unified_cache import plugin
 from unified_cache.engine import model
 from unified_cache.names import BACKEND

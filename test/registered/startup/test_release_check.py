@@ -12,7 +12,7 @@ from sglang.srt.session.streaming_session import StreamingSession
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT
-from support.scheduler import follow_up, serving, text
+from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.engine import hooks
 from unified_cache.engine.contract import revised
 from unified_cache.releases import TESTED, cache_class, selection

@@ -16,8 +16,15 @@ from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import ASKS_FOR_STORAGE_HINT_SOURCES
-from support.scheduler import follow_up, text
-from support.storage import FOLDER_VARIABLE, HARMS, files, harm, serving_with_storage, storage_tier
+from support.in_process.scheduler import follow_up, text
+from support.in_process.storage import (
+    FOLDER_VARIABLE,
+    HARMS,
+    files,
+    harm,
+    serving_with_storage,
+    storage_tier,
+)
 from unified_cache.replay.settings import SHAPES
 from unified_cache.storage import client as backend
 from unified_cache.storage import store

@@ -10,8 +10,8 @@ from unittest.mock import patch
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.scheduler import follow_up, text
-from support.storage import serving_with_puppet, serving_with_storage
+from support.in_process.scheduler import follow_up, text
+from support.in_process.storage import serving_with_puppet, serving_with_storage
 from unified_cache.storage import client
 
 register_cpu_ci(est_time=10, suite="unit")

@@ -6,14 +6,14 @@ import base64
 import json
 import logging
 import sys
-from pathlib import Path
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import storage
 from support.capabilities import by_release
-from support.checkpoints import model_folder, whole_launch
+from support.commands import FIXTURES
+from support.in_process import storage
+from support.inputs.checkpoints import model_folder, whole_launch
 from unified_cache.storage.identity.migration import VARIABLE
 
 register_cpu_ci(est_time=5, suite="unit")
@@ -29,7 +29,7 @@ CASES = {
 def fixture(release=""):
     sglang = by_release({"0.5.23": "0.5", "1.0.1": "1.0"})
     name = f"storage_v1{release and f'_from_{release}'}_sglang_{sglang}.json"
-    return json.loads(Path(storage.__file__).with_name(name).read_text())
+    return json.loads((FIXTURES / name).read_text())
 
 
 @pytest.fixture

@@ -20,9 +20,9 @@ from sglang.srt.runtime_context import get_context
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import HAS_FP4_INDEXER_FLAGS
-from support.checkpoints import model_folder, safetensors
-from support.scheduler import follow_up, text
-from support.storage import files, identity, serving_with_storage
+from support.in_process.scheduler import follow_up, text
+from support.in_process.storage import files, identity, serving_with_storage
+from support.inputs.checkpoints import model_folder, safetensors
 from unified_cache.engine import hooks
 from unified_cache.settings import StartupError
 from unified_cache.storage import options

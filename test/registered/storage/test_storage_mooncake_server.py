@@ -10,12 +10,12 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import COPIES_HND_PAGES_TO_THE_HOST
-from support.engine import Scheduler, open_engine
-from support.mooncake import ENVIRONMENT, Mooncake, in_private_network
-from support.operations import read_metrics
-from support.scheduler import SMALL, text
-from support.storage import serving_with_storage, storage_tier
-from support.stores import FLAGS, MODEL, OUR_CACHE, ask, take_turn, wait_for_writes, words
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.scheduler import SMALL, text
+from support.in_process.storage import serving_with_storage, storage_tier
+from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
+from support.servers.operations import read_metrics
+from support.servers.stores import FLAGS, MODEL, OUR_CACHE, ask, take_turn, wait_for_writes, words
 from unified_cache.cpu.server import CpuServer
 from unified_cache.replay.settings import Settings
 from unified_cache.tools.client import Client

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from sglang.test.ci.ci_register import register_cpu_ci
 from torch import zeros
 
-from support.operations import call, read_metrics
-from support.storage import files, harm
-from support.stores import (
+from support.in_process.storage import files, harm
+from support.servers.operations import call, read_metrics
+from support.servers.stores import (
     MODEL,
     OUR_CACHE,
     REPLY_TOKENS,

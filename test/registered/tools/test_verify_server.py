@@ -7,10 +7,10 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import stale_state
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import UNIFIED_CACHE, run
-from support.kl import OUR_CACHE
+from support.servers import stale_state
+from support.servers.kl import OUR_CACHE
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client

@@ -12,10 +12,10 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import logs
-from support.logs import CALLS, SYSTEM
-from support.sglang_logs import log_lines, metrics_lines, request, result, serve
-from support.traces import as_played
+from support.inputs import logs
+from support.inputs.logs import CALLS, SYSTEM
+from support.inputs.sglang_logs import log_lines, metrics_lines, request, result, serve
+from support.inputs.traces import as_played
 from unified_cache.tools.cli import main
 from unified_cache.traces import fields, files, server_output
 from unified_cache.traces.reader import read_trace

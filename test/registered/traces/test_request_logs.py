@@ -8,8 +8,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 from transformers import ByT5Tokenizer
 
-from support.logs import as_events
-from support.traces import as_played, write_trace
+from support.inputs.logs import as_events
+from support.inputs.traces import as_played, write_trace
 from unified_cache.traces import fields
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import MOST_KINDS, TraceError

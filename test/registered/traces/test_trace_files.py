@@ -10,8 +10,8 @@ import tracemalloc
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.commands import ROOT, run
-from support.traces import as_played, conversations, row, write_trace
+from support.commands import FIXTURES, run
+from support.inputs.traces import as_played, conversations, row, write_trace
 from unified_cache.traces import files
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError
@@ -158,7 +158,7 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, cause):
 
 
 RECORDING = [
-    json.loads(line) for line in (ROOT / "test/support/recording_v1.jsonl").read_text().splitlines()
+    json.loads(line) for line in (FIXTURES / "recording_v1.jsonl").read_text().splitlines()
 ]
 
 

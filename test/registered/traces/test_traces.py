@@ -6,7 +6,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.traces import row, write_trace
+from support.inputs.traces import row, write_trace
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import Trace
 from unified_cache.traces.workload import STITCHES, Workload

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import logs
-from support.logs import CALLS
-from support.traces import as_played, write_trace
+from support.inputs import logs
+from support.inputs.logs import CALLS
+from support.inputs.traces import as_played, write_trace
 from unified_cache.tools.cli import main
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.trace import TraceError

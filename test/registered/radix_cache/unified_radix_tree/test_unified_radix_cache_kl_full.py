@@ -7,7 +7,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.kl import OUR_CACHE, KlChecks
+from support.servers.kl import OUR_CACHE, KlChecks
 from unified_cache.cpu.server import CpuServer
 
 register_cpu_ci(est_time=80, suite="server")

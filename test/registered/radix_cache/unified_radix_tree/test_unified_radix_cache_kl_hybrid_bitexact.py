@@ -11,8 +11,8 @@ import httpx
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.kl import OUR_CACHE, KlChecks, KlChecksUnderPressure, Script
-from support.oracles import assert_matches_exact_model
+from support.servers.kl import OUR_CACHE, KlChecks, KlChecksUnderPressure, Script
+from support.servers.oracles import assert_matches_exact_model
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.consistency import compare

@@ -9,7 +9,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cuda_ci
 
-from support.cuda import CudaKlChecks, state_flags
+from support.servers.cuda import CudaKlChecks, state_flags
 
 register_cuda_ci(est_time=300, suite="server")
 

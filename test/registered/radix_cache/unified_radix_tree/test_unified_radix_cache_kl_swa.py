@@ -5,9 +5,9 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support import tiny_models
-from support.kl import OUR_CACHE, KlChecksUnderPressure
-from support.oracles import assert_matches_transformers
+from support.inputs import tiny_models
+from support.servers.kl import OUR_CACHE, KlChecksUnderPressure
+from support.servers.oracles import assert_matches_transformers
 from unified_cache.cpu.server import CpuServer
 
 register_cpu_ci(est_time=45, suite="server")

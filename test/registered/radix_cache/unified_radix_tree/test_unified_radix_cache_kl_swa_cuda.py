@@ -5,7 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cuda_ci
 
-from support.cuda import CudaKlChecks
+from support.servers.cuda import CudaKlChecks
 
 register_cuda_ci(est_time=300, suite="server")
 

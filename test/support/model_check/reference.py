@@ -7,9 +7,9 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.runtime_context import get_disagg
 
-from support import shared_pools
-from support.inventory import Inventory, Paths, Text
-from support.scheduler_oracle import check_ownership, full_slots, window_slots
+from support.in_process import shared_pools
+from support.in_process.scheduler_oracle import check_ownership, full_slots, window_slots
+from support.model_check.inventory import Inventory, Paths, Text
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.core.tree.tier import TierObserver
 

@@ -2,7 +2,7 @@
 
 import time
 
-from support.operations import read_metrics
+from support.servers.operations import read_metrics
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.conversations import PlayedTurn

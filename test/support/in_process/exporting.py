@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from prometheus_client import REGISTRY
 from sglang.srt.runtime_context import get_parallel
 
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 
 
 @contextmanager

@@ -5,7 +5,7 @@ grid of 64, a prompt of 200 tokens has its state at 128, and one of 208 has it a
 """
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
-from support.scheduler import TRACK_INTERVAL, text
+from support.in_process.scheduler import TRACK_INTERVAL, text
 
 MARGIN = 16
 

@@ -2,7 +2,7 @@
 
 from sglang.srt.session.session_controller import Session
 
-from support.scheduler import text
+from support.in_process.scheduler import text
 from unified_cache.replay.scheduler import allocate_decode
 
 EAGLE = {

@@ -1,6 +1,6 @@
 """Prints a digest of every step's outcome, a line for each, under a clock that misbehaves.
 
-python -m support.decisions frozen|jumping STEPS POLICY...
+python -m support.model_check.decisions frozen|jumping STEPS POLICY...
 """
 
 import random
@@ -29,7 +29,7 @@ def replace_clocks():
 
 def outcome(world):
     """The hits, what each tier holds in which slots, and so the victims and the slots freed."""
-    from support.scheduler_oracle import window_slots
+    from support.in_process.scheduler_oracle import window_slots
     from unified_cache.core.tree.slots import Borrowed
 
     cache = world.engine.cache
@@ -51,8 +51,8 @@ def outcome(world):
 
 def main(clock, steps, *policies):
     sources = replace_clocks()
-    from support.walk import choose, steps_of
-    from support.world import open_world
+    from support.model_check.walk import choose, steps_of
+    from support.model_check.world import open_world
 
     jumps = random.Random(0)
     sources.append({"frozen": lambda: 1e6, "jumping": lambda: jumps.uniform(0, 2e6)}[clock])

@@ -3,7 +3,7 @@
 import random
 from collections import deque
 
-from support.world import CHOICES, HYBRID_SHAPES, RULES, open_world
+from support.model_check.world import CHOICES, HYBRID_SHAPES, RULES, open_world
 from unified_cache.engine.flags import DEFAULT_POLICY
 from unified_cache.replay.host import WRITE_POLICIES
 from unified_cache.replay.settings import SHAPES

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from sglang.srt.managers.kv_hints import decode_kv_hints_envelope
 
-from support.scheduler import follow_up, text
+from support.in_process.scheduler import follow_up, text
 from unified_cache.core.eviction.queue import Protection
 from unified_cache.core.tree.slots import FULL, STATE
 from unified_cache.engine import ranks

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.kl import OUR_CACHE, KlChecks
+from support.servers.kl import OUR_CACHE, KlChecks
 from unified_cache.cpu.server import CpuServer
 
 

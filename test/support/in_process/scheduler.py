@@ -14,8 +14,8 @@ from itertools import cycle
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from support.engine import Scheduler, open_engine
-from support.scheduler_oracle import HEAD_DIM, Oracle, check_ownership
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.scheduler_oracle import HEAD_DIM, Oracle, check_ownership
 from unified_cache.replay.settings import Settings
 
 SMALL = {

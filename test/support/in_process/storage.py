@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from support.host import HostOracle
-from support.scheduler import serving
+from support.in_process.host import HostOracle
+from support.in_process.scheduler import serving
 from unified_cache.replay.host import host_tier
 from unified_cache.storage import client, fetch, jobs, store, workers
 

@@ -11,7 +11,7 @@ from sglang.srt.managers.scheduler_components.batch_result_processor import (
 )
 from sglang.srt.mem_cache.common import release_kv_cache
 
-from support.scheduler import text
+from support.in_process.scheduler import text
 from support.sglang_api import enable_overlap
 from unified_cache.replay.release import release
 

@@ -13,16 +13,16 @@ import torch
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from support import shared_pools
 from support.capabilities import ADMITS_HYBRIDS_BY_EACH_POOLS_SHARE, ROUNDS_HYBRID_MEMORY_DOWN
-from support.decode_server import DecodeServer
-from support.engine import Scheduler, open_engine
-from support.hints import check_hints, release, retain, set_clock
-from support.inventory import Text
-from support.prefill_server import SWITCHABLE, Sends, switch_role
-from support.reference import Reference
-from support.scheduler_oracle import HEAD_DIM, Oracle
-from support.storage import HARMS, harmed, puppet_store, storage_tier
+from support.in_process import shared_pools
+from support.in_process.decode_server import DecodeServer
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.hints import check_hints, release, retain, set_clock
+from support.in_process.prefill_server import SWITCHABLE, Sends, switch_role
+from support.in_process.scheduler_oracle import HEAD_DIM, Oracle
+from support.in_process.storage import HARMS, harmed, puppet_store, storage_tier
+from support.model_check.inventory import Text
+from support.model_check.reference import Reference
 from unified_cache.cache import reclaim
 from unified_cache.core.policies import POLICIES
 from unified_cache.replay.engine import Slots

@@ -13,7 +13,7 @@ from support.capabilities import (
     COPIES_RETRACTED_REQUESTS_WITHOUT_WAITING,
     TELLS_A_DECODE_CACHE_TO_IGNORE_WINDOWS,
 )
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 from support.sglang_api import take_row
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.scheduler import allocate_decode

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from sglang.srt.managers.io_struct import GenerateReqInput
 from sglang.srt.observability.request_metrics_exporter import FileRequestMetricsExporter
 
-from support.logs import chat_request
+from support.inputs.logs import chat_request
 from support.sglang_api import request_logger
 
 

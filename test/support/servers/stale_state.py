@@ -12,7 +12,7 @@ def environment(folder, switch):
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stale_state\nVersion: 0\n")
     (info / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nstale_state = {__name__}:plant")
-    paths = [folder, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+    paths = [folder, Path(__file__).parents[2], os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), _SWITCH: str(switch)}
 
 

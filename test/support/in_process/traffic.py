@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from support.engine import Scheduler, open_engine
-from support.points import with_margin
-from support.scheduler import SMALL, TRACK_INTERVAL, follow_up, text
+from support.in_process.engine import Scheduler, open_engine
+from support.in_process.points import with_margin
+from support.in_process.scheduler import SMALL, TRACK_INTERVAL, follow_up, text
 from unified_cache.replay.settings import Settings
 
 

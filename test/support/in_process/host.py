@@ -13,7 +13,7 @@ from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.hicache_storage import PoolName
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
-from support.scheduler import serving
+from support.in_process.scheduler import serving
 from unified_cache.core.tree.node import key_of
 from unified_cache.core.tree.slots import Borrowed
 from unified_cache.replay.host import host_tier

@@ -9,7 +9,7 @@ import httpx
 import yaml
 
 from support.commands import ROOT
-from support.operations import call, eventually
+from support.servers.operations import call, eventually
 from unified_cache.cpu.ports import free_port
 
 ALERTS = ROOT / "monitoring" / "alerts.yml"

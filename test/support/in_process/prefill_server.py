@@ -12,9 +12,9 @@ from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers.io_struct import PdRoleSwitchReqInput
 from sglang.srt.runtime_context import get_disagg
 
-from support import shared_pools
 from support.capabilities import SENDS_A_LAST_CHUNK_BEFORE_ITS_CHECKPOINT
-from support.scheduler_oracle import window_slots
+from support.in_process import shared_pools
+from support.in_process.scheduler_oracle import window_slots
 from support.sglang_api import sendable_end
 
 SWITCHABLE = {"enable_pd_role_switch": True, "disaggregation_decode_enable_radix_cache": True}

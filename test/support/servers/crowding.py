@@ -1,6 +1,6 @@
 """Conversations that overflow small pools, each reply held to the exact model's oracle."""
 
-from support.kl import OUR_CACHE
+from support.servers.kl import OUR_CACHE
 from unified_cache.tools.conversations import play, reusable_tokens, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
