@@ -12,7 +12,7 @@ from support.model_check.walk import choose, on_shared_pools, walk, with_storage
 from support.model_check.world import CHOICES, RULES
 from unified_cache.cache.api import Cache
 from unified_cache.cache.reclaim import Reclaimer
-from unified_cache.cache.states import Snapshot, Snapshots
+from unified_cache.cache.states import RequestStates, TrackedState
 from unified_cache.core.eviction.queue import EvictionQueue
 from unified_cache.core.eviction.waiting import Waiting
 from unified_cache.core.history.usage import Usage
@@ -84,7 +84,7 @@ def a_window_is_one_page_short(init, window, length, page, join):
 
 @fault(Reclaimer, "free_all", "FULL pages are lost, or owned twice", shape("full"))
 def kv_is_freed_twice(free, reclaimer):
-    reclaimer._device.freed += reclaimer._device.freed[:1]
+    reclaimer.device.freed += reclaimer.device.freed[:1]
     free(reclaimer)
 
 
@@ -95,10 +95,10 @@ def an_interrupted_request_leaks_a_state(release, cache, req, *, checkpointed):
         cache.pools.take_state()
 
 
-@fault(Snapshots, "latest", "wrong states", shape("mamba"))
+@fault(RequestStates, "latest", "wrong states", shape("mamba"))
 def a_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     snapshot = latest(snapshots, *args)
-    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
+    return snapshot and TrackedState(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
 
 
 @fault(Tier, "_prune", "is a dead tail", shape("swa+mamba"))
@@ -176,10 +176,10 @@ def a_shared_state_is_leaked(release, cache, req, *, checkpointed):
     cache.pools.take_state()
 
 
-@fault(Snapshots, "latest", "wrong states", shared("mamba"))
+@fault(RequestStates, "latest", "wrong states", shared("mamba"))
 def a_shared_state_is_stored_at_the_wrong_depth(latest, snapshots, *args):
     snapshot = latest(snapshots, *args)
-    return snapshot and Snapshot(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
+    return snapshot and TrackedState(snapshot.depth - snapshots._pools.page, snapshot.tracking_slot)
 
 
 def has_store(choices):

@@ -23,8 +23,7 @@ from support.servers.stores import (
     wait_until_still,
     words,
 )
-from unified_cache.cpu import arithmetic
-from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.exact import CONV_HISTORY, WIDTH, ExactModel
 from unified_cache.tools.client import Client
 
 register_cpu_ci(est_time=300, suite="nightly")
@@ -79,8 +78,8 @@ def bytes_by_the_format(model, tokens):
     conversation has one too, since its client has not yet been seen to send a reply back.
     """
     float32 = 4
-    layer_page = PAGE * 2 * arithmetic.WIDTH * float32
-    layer_state = (arithmetic.CONV_HISTORY + 1) * arithmetic.WIDTH * float32
+    layer_page = PAGE * 2 * WIDTH * float32
+    layer_state = (CONV_HISTORY + 1) * WIDTH * float32
     kv_page = CHECKSUM_BYTES + model.pattern.count("F") * layer_page
     window_page = CHECKSUM_BYTES + model.pattern.count("S") * layer_page
     state = CHECKSUM_BYTES + model.pattern.count("M") * layer_state
