@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from unified_cache.launch.dry_run import with_config_file
 from unified_cache.launch.facts import Facts, read_facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pool_sizes import ServerPools, reasons_at_any_size, server_pools
+from unified_cache.launch.pool_sizes import reasons_at_any_size, server_pools
 from unified_cache.names import BACKEND
+from unified_cache.sizing.rule import ServerPools
 
 STOCK = "stock"
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import torch
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -17,15 +16,7 @@ from unified_cache.launch.line import RefusedError, assumed_gpu
 from unified_cache.releases import installed
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
-from unified_cache.sizing.rule import Sizes
-
-
-class ServerPools(NamedTuple):
-    sizes: Sizes
-    rows: int
-    """The most requests that the server runs at once."""
-    room: int
-    """How many of those can be longer than the window."""
+from unified_cache.sizing.rule import ServerPools, Sizes
 
 
 class _Waiting(BaseException):
@@ -87,13 +78,13 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
         config = configurator.config_from_budget(budget)
     if get_memory().enable_unified_memory:
         release().check_shared(configurator)
-    room = rows = configurator.resolve_max_num_reqs(config.max_total_num_tokens)
+    rows = configurator.resolve_max_num_reqs(config.max_total_num_tokens)
     sizes = Sizes(config.max_total_num_tokens, config.swa_max_total_num_tokens or 0)
     if configurator.mambaish_config is not None:
         sizes = sizes._replace(states=release().state_slots(configurator))
-    if sizes.window_tokens and not get_memory().enable_unified_memory:
-        room = min(rows, needs_of(configurator).requests_in(sizes.window_tokens))
-    return ServerPools(sizes, rows, room)
+    if get_memory().enable_unified_memory:  # windows have no pool of a fixed size there
+        return ServerPools(sizes, rows, rows)
+    return needs_of(configurator).pools(sizes, rows)
 
 
 @contextmanager

@@ -15,12 +15,12 @@ from sglang.srt.server_args import ServerArgs
 
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import LaunchError
-from unified_cache.launch.pool_sizes import ServerPools, server_pools
+from unified_cache.launch.pool_sizes import server_pools
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings, shape_of
 from unified_cache.sizing.budget import flag_of, slot_bytes_of
-from unified_cache.sizing.rule import Sizes
+from unified_cache.sizing.rule import ServerPools, Sizes
 
 # Fields of `ServerArgs` that change hits, and that SGLang's code in a replay reads for itself.
 _CARRIED = (

@@ -12,8 +12,8 @@ from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.pools import Pools
 from unified_cache.engine.request import Req
-from unified_cache.sizing.choice import Choice, Split
-from unified_cache.sizing.rule import wanted_sizes
+from unified_cache.sizing.choice import Choice
+from unified_cache.sizing.rule import ServerPools, wanted_sizes
 
 
 class Crowding:
@@ -21,7 +21,9 @@ class Crowding:
     another ended, and then took the last free row or window.
     """
 
-    def __init__(self, pools: Pools, ours: Split, stock: Split, prefill_tokens: int) -> None:
+    def __init__(
+        self, pools: Pools, ours: ServerPools, stock: ServerPools, prefill_tokens: int
+    ) -> None:
         self.ours, self.stock = ours, stock
         self.peak = 1
         """The most requests that have run at once."""

@@ -11,7 +11,7 @@ import sglang
 
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line, RefusedError
-from unified_cache.launch.pool_sizes import ServerPools, server_pools
+from unified_cache.launch.pool_sizes import server_pools
 from unified_cache.launch.serving import differences
 from unified_cache.names import BACKEND
 from unified_cache.plan import search
@@ -30,6 +30,7 @@ from unified_cache.plan.trials import (
 from unified_cache.plan.verdict import Kept, best_of, judge
 from unified_cache.replay.outcome import ceiling
 from unified_cache.sizing.budget import CHUNKS_IN_FLIGHT
+from unified_cache.sizing.rule import ServerPools
 
 _CURVE = (0.5, 1, 2, 4)
 """The multiples of the memory at which the report's curve is played."""

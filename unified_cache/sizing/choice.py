@@ -33,7 +33,7 @@ from unified_cache.sizing.budget import (
     needs_of,
     undercharges_draft,
 )
-from unified_cache.sizing.rule import Needs, Sizes, wanted_sizes
+from unified_cache.sizing.rule import Needs, ServerPools, wanted_sizes
 
 logger = logging.getLogger(__name__)
 
@@ -43,22 +43,13 @@ _SHARED = "they share one memory, and trade it as needed"
 
 
 @dataclass(frozen=True)
-class Split:
-    sizes: Sizes
-    rows: int
-    """The most requests that SGLang runs at once."""
-    room: int
-    """How many of those can be longer than the window."""
-
-
-@dataclass(frozen=True)
 class Choice:
     ratios: Ratios = field(default_factory=dict)
     """Ours. Empty if SGLang's sizes stand."""
     left: tuple[str, ...] = ()
     """What we left as it was, and why."""
-    ours: Split | None = None
-    stock: Split | None = None
+    ours: ServerPools | None = None
+    stock: ServerPools | None = None
     needs: Needs | None = None
     shared: bool = False
     """There is no split to choose, but the number of rows may be ours."""
@@ -83,7 +74,7 @@ def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
     ours = _split(budget, choice.needs, ratios)
     if get_schedule().max_running_requests is None and ours.rows > rows:
         # SGLang adds rows as FULL grows, each a context long, and their table is not budgeted.
-        ours = Split(ours.sizes, rows, min(ours.room, rows))
+        ours = ServerPools(ours.sizes, rows, min(ours.room, rows))
     return replace(choice, ours=ours)
 
 
@@ -110,10 +101,8 @@ def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
     return Choice(ratios, tuple(left), stock=stock, needs=needs)
 
 
-def _split(budget: Budget, needs: Needs, ratios: Ratios) -> Split:
-    sizes, rows = budget.sizes(ratios), budget.rows(ratios)
-    room = needs.requests_in(sizes.window_tokens) if sizes.window_tokens else rows
-    return Split(sizes, rows, min(room, rows))
+def _split(budget: Budget, needs: Needs, ratios: Ratios) -> ServerPools:
+    return needs.pools(budget.sizes(ratios), budget.rows(ratios))
 
 
 def _agree(ratios: Ratios, stock_rows: int) -> tuple[Ratios, int]:

@@ -13,7 +13,8 @@ from sglang.srt.runtime_context import get_memory, get_schedule, get_server_args
 from unified_cache.names import BACKEND
 from unified_cache.settings import read_variables
 from unified_cache.sizing.budget import flag_of, quietly
-from unified_cache.sizing.choice import SIZING_VARIABLE, Choice, Split
+from unified_cache.sizing.choice import SIZING_VARIABLE, Choice
+from unified_cache.sizing.rule import ServerPools
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def describe(choice: Choice) -> str:
     )
 
 
-def _outline(split: Split) -> str:
+def _outline(split: ServerPools) -> str:
     return f"{split.sizes} (room for {split.room:,} running requests)"
 
 

@@ -33,6 +33,14 @@ class Sizes(NamedTuple):
         return ", ".join(f"{size:,} {name}" for size, name in parts if size)
 
 
+class ServerPools(NamedTuple):
+    sizes: Sizes
+    rows: int
+    """The most requests that the server runs at once."""
+    room: int
+    """How many of those can be longer than the window."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     """What a model's slots cost, and how many of them running requests hold."""
@@ -56,6 +64,10 @@ class Needs:
         """How many can run that are longer than the window. One always can, chunk by chunk."""
         usual = (window_tokens - self.prefill_tokens) // self.usual_window_tokens
         return max(1, min(usual, window_tokens // self.most_window_tokens))
+
+    def pools(self, sizes: Sizes, rows: int) -> ServerPools:
+        room = self.requests_in(sizes.window_tokens) if sizes.window_tokens else rows
+        return ServerPools(sizes, rows, min(room, rows))
 
     def requests_for(self, sizes: Sizes) -> float:
         """How many can run, going by the window and state pools."""

@@ -27,7 +27,7 @@ from unified_cache.traces.trace import printable
 if TYPE_CHECKING:
     from unified_cache.launch.check import Findings
     from unified_cache.launch.facts import Facts
-    from unified_cache.launch.pool_sizes import ServerPools
+    from unified_cache.sizing.rule import ServerPools
 
 
 FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.in_process.scheduler import serving, text
 from support.in_process.traffic import traffic
 from unified_cache.metrics import monitor
-from unified_cache.sizing.choice import Choice, Split
-from unified_cache.sizing.rule import Needs, Sizes
+from unified_cache.sizing.choice import Choice
+from unified_cache.sizing.rule import Needs, ServerPools, Sizes
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -35,7 +35,10 @@ def sized(monkeypatch, caplog):
         )
         ours = Sizes(65536, 0, 5 * rows) if has_state else Sizes(65536, 160 * room + 512)
         stock = Sizes(20000, 0, 50 * rows) if has_state else Sizes(40000, 32000)
-        splits = Split(ours, rows, room), Split(stock, 10 * rows if has_state else rows, 10 * room)
+        splits = (
+            ServerPools(ours, rows, room),
+            ServerPools(stock, 10 * rows if has_state else rows, 10 * room),
+        )
         monkeypatch.setattr(monitor, "chosen", lambda: Choice({"ratio": 1}, (), *splits, needs))
         sizes = ours._asdict() | {"window": 32, "chunk": 256, "page": 1, "max_running": rows}
         with caplog.at_level(logging.WARNING), traffic(None, shape=shape, **sizes | settings) as it:

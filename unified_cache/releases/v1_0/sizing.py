@@ -9,8 +9,8 @@ from dataclasses import replace
 from msgspec import structs
 
 from unified_cache.engine.objects import SglangObject
-from unified_cache.sizing.choice import Split, chosen, revise
-from unified_cache.sizing.rule import Sizes, affordable_rows
+from unified_cache.sizing.choice import chosen, revise
+from unified_cache.sizing.rule import ServerPools, Sizes, affordable_rows
 
 
 def cap_rows(
@@ -32,6 +32,6 @@ def cap_rows(
     return ours
 
 
-def _split(sized: SglangObject) -> Split:
+def _split(sized: SglangObject) -> ServerPools:
     rows = sized.max_running_requests
-    return Split(Sizes(sized.full_tokens, sized.window_tokens), rows, rows)
+    return ServerPools(Sizes(sized.full_tokens, sized.window_tokens), rows, rows)
