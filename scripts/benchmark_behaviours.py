@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -125,6 +126,19 @@ def _snapshots_stay_locked() -> AbstractContextManager[Any]:
     return patch.object(RequestWindows, "__init__", locking)
 
 
+def _no_loans() -> AbstractContextManager[Any]:
+    """A write-back host copies all KV on the way to a point, even what the device still has."""
+    from unified_cache.host.tier import HostTier
+
+    build = HostTier.__init__
+
+    def without_lending(host: HostTier, **parts: Any) -> None:
+        build(host, **parts)
+        host._lends = False
+
+    return patch.object(HostTier, "__init__", without_lending)
+
+
 _late_freeing = partial(
     patch.dict, os.environ, SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS="0"
 )
@@ -156,16 +170,20 @@ BEHAVIOURS = (
     ),
     Behaviour("early-unlock", "adaptive", _snapshots_stay_locked),
     Behaviour("queue-protection", "adaptive", _returning(Waiting, "protect", None)),
+    Behaviour("loans", "adaptive", _no_loans),
 )
 
 _jobs: list[tuple[Behaviour, Cell]] = []  # forked workers inherit them, traces and all
 
 
-def _replay(index: int) -> float | None:
+def _replay(host_ratio: float | None, index: int) -> float | None:
+    from unified_cache.replay.host import host_tier
     from unified_cache.replay.playback import play
 
     behaviour, cell = _jobs[index]
     settings = cell.settings(Cache(BACKEND, behaviour.policy))
+    if host_ratio:
+        settings = replace(settings, server_args=host_tier("write_back", host_ratio))
     try:
         with behaviour.removed():
             return play(cell.traffic.workload, settings, warmup=cell.traffic.warmup).hit_rate
@@ -174,7 +192,9 @@ def _replay(index: int) -> float | None:
         return None
 
 
-def report(behaviours: Sequence[Behaviour], cells: Sequence[Cell], processes: int) -> None:
+def report(
+    behaviours: Sequence[Behaviour], cells: Sequence[Cell], host_ratio: float | None, processes: int
+) -> None:
     """Print a row for each policy as it is, then the points that each removal gains or loses."""
     warnings.simplefilter("ignore")  # about the missing GPU
     from unified_cache.replay import playback  # noqa: F401 (once, for all workers)
@@ -188,7 +208,7 @@ def report(behaviours: Sequence[Behaviour], cells: Sequence[Cell], processes: in
     _print_row(*["---"] * (2 + len(cells)))
     gc.freeze()
     with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as workers:
-        replays = workers.imap(_replay, range(len(_jobs)))
+        replays = workers.imap(partial(_replay, host_ratio), range(len(_jobs)))
         for row in rows:
             rates = [next(replays) for _ in cells]
             if not row.name:
@@ -228,12 +248,19 @@ _POSITIVE = click.IntRange(min=1)
     multiple=True,
     help="Take out only this behaviour. Can be repeated.",
 )
+@click.option(
+    "--write-back",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="RATIO",
+    help="Add a write-back host tier of this many times the pools. Loans need one.",
+)
 @click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
 @click.option("--jobs", type=_POSITIVE, default=1, help="Replays to run at once.")
 def main(
     traces: Sequence[tuple[Path, str, int]],
     cells: Sequence[tuple[str, int, str]],
     only: Sequence[str],
+    write_back: float | None,
     requests: int | None,
     jobs: int,
 ) -> None:
@@ -243,7 +270,8 @@ def main(
             trace = read_trace(path, limit=requests)
             traffic = Traffic(path.name.split(".")[0], trace, [stitch] * len(trace), warmup)
             played += [Cell(traffic, *cell) for cell in cells]
-        report([each for each in BEHAVIOURS if not only or each.name in only], played, jobs)
+        chosen = [each for each in BEHAVIOURS if not only or each.name in only]
+        report(chosen, played, write_back, jobs)
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

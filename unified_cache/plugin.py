@@ -31,7 +31,12 @@ def _after_publish(*_: object, role: str, **__: object) -> None:
 
     if role not in ("tokenizer", "scheduler") or get_memory().radix_cache_backend != BACKEND:
         return
-    release = releases.installed()
+    try:
+        release = releases.installed()
+    except ValueError:
+        if role == "tokenizer":
+            raise
+        return  # `_build` refuses it, where SGLang passes a scheduler's error on
     from unified_cache.startup import process
 
     process.prepare(release, role)

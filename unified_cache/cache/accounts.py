@@ -32,11 +32,11 @@ class Accounts:
         sent = [
             each.kv for duplicates in self._reclaimer.in_transit.values() for each in duplicates
         ]
-        return torch.cat([self._pools.no_slots, *cached, *self._device.freed, *sent])
+        return torch.cat([self._pools.no_slots, *cached, *self._device.backlog, *sent])
 
     def state_slots(self) -> Tensor:
         cached = [node.state for node in self._device.tree.nodes() if node.state is not None]
-        return torch.cat([self._pools.no_slots, *cached, *self._device.states.freed])
+        return torch.cat([self._pools.no_slots, *cached, *self._device.states.backlog])
 
     def check(self) -> None:
         for tier in self._tiers:

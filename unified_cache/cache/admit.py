@@ -38,8 +38,8 @@ class Hit(Untracked):
     """If the host can resume deeper."""
     kv_depth: int
     """How deep FULL KV alone matches, in either tier."""
-    state_fork: int
-    """Where the request should track a state for others, if that is past the hit."""
+    track_state_at: int
+    """Where the request should track a state, at a fork or its margin, if that is past the hit."""
 
 
 class Matcher:
@@ -97,11 +97,11 @@ class Restorer:
         # On a decode server, the request's slot is receiving the state after the whole prompt.
         self._loads_state = self._device.shape.has_state and role is not Role.DECODE
 
-    def stage_state(self, kv: Row, point: Node, has_slot_coming: bool) -> Node:
+    def stage_state(self, kv: Row, point: Node, slot_comes_later: bool) -> Node:
         """Have the next forward pass copy the point's state. With no slot to copy it to, the match
         is a miss, and this returns the root.
         """
-        if point.end and not (kv.holds_mamba or has_slot_coming):
+        if point.end and not (kv.holds_mamba or slot_comes_later):
             slot = self._states.unused_slot()
             if slot is None:
                 lock = self._device.lock(point)
@@ -133,7 +133,8 @@ class Restorer:
             fresh = None if kv.holds_mamba else self._states.new_slot()
             working = kv.mamba_pool_idx.unsqueeze(0) if kv.holds_mamba else fresh
         if working is not None or not self._loads_state:
-            self._reclaimer.free_all()  # the load may give a waiting window's FULL slots another
+            # The load may remap FULL slots whose old window slots are still in the backlog.
+            self._reclaimer.free_all()
             point = host.load(source, anchor, working)
         self._device.unlock(device_lock)
         host.tier.unlock(host_lock)
@@ -179,19 +180,19 @@ class Admission:
         self._waiting.protect(point)
         return point
 
-    def reserve(self, req: Req, key: Key, restores: bool, has_slot_coming: bool) -> Hit:
-        """Prepare a waiting request to resume. It may yet be turned down, so no clock moves.
+    def reserve(self, req: Req, key: Key, copies_state: bool, slot_comes_later: bool) -> Hit:
+        """Prepare a waiting request to resume. It may be turned down, so nothing counts as used.
 
-        With `restores` it also gets its state: into a slot from here, unless it `has_slot_coming`.
+        With `copies_state` it also gets the point's state, and a slot unless `slot_comes_later`.
         """
         match, attempt = self._matcher.on_device(key), attempt_of(req)
         point, kv_depth = self.protect(match), match.kv_depth
         if attempt.awaited is not point:
             self._waiting.leave(attempt.awaited)
             attempt.awaited = point
-        restores = restores and self._pools.has_state
-        if restores:
-            point = self._restorer.stage_state(req.kv, point, has_slot_coming)
+        copies_state = copies_state and self._pools.has_state
+        if copies_state:
+            point = self._restorer.stage_state(req.kv, point, slot_comes_later)
         depth, on_host = point.end, None
         # Only now, since making room for the state can change the host.
         if self._host is not None and (deeper := self._matcher.on_host(key)) is not None:
@@ -203,32 +204,32 @@ class Admission:
             kv_depth = max(kv_depth, min(self.storage.matched(req, depth), key.length))
 
         attempt.limit, attempt.offered, attempt.kv_depth = key.length, point.end, kv_depth
-        if restores and not attempt.admitted:
+        if copies_state and not attempt.admitted:
             # The scheduler must know now where to track; other forks can wait for admission.
             self._usage.look_up(attempt, key, point, depth)
-            state_fork = self._choose_state_fork(req, attempt)
+            track_state_at = self._choose_state_fork(req, attempt)
             self._planner.place_margin(req, attempt, depth)
-            if state_fork <= depth:
-                state_fork = attempt.kept_margin
+            if track_state_at <= depth:
+                track_state_at = attempt.margin_depth
         else:
-            state_fork = self._matcher.on_state_grid(kv_depth)
-        return Hit(point, point.end, on_host, kv_depth, state_fork)
+            track_state_at = self._matcher.on_state_grid(kv_depth)
+        return Hit(point, point.end, on_host, kv_depth, track_state_at)
 
     def _choose_state_fork(self, req: Req, attempt: Attempt) -> int:
         """Where to track a state for other requests, or 0.
 
-        On some releases a fork near the prompt's end gets a state only in place of that end.
+        SGLang 0.5 tracks one state for each chunk, so a nearby fork replaces the prompt's end.
         """
         fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
-        attempt.passed_fork = attempt.passed_end = 0
+        attempt.skipped_fork = attempt.skipped_end = 0
         if fork > attempt.hit and attempt.length - fork < self._setup.traits.one_state_within:
             hint = self._hint_of(req)
             will_return = hint is not None and hint.lifetime and end > fork
-            is_wanted = attempt.is_third_at(fork) or not will_return
+            is_wanted = attempt.is_known_fork(fork) or not will_return
             if not (is_wanted and self._usage.policy.placement.prefers_fork(attempt, fork)):
-                fork, attempt.passed_fork = 0, fork
+                fork, attempt.skipped_fork = 0, fork
             elif end > fork:
-                attempt.passed_end = end
+                attempt.skipped_end = end
         return fork
 
     def _hint_of(self, req: Req) -> Hint | None:
@@ -252,7 +253,7 @@ class Admission:
         attempt = attempt_of(req)
         if not attempt.admitted:
             point, pools = req.last_node, self._pools
-            if not point.end:  # SGLANG_RADIX_FORCE_MISS discards the match, but not its copy
+            if not point.end:  # SGLANG_RADIX_FORCE_MISS discards the match, but not the state copy
                 self._restorer.cancel_state(req.kv)
             # A decode server matches a prompt to its very end; the others leave one token.
             matched = max(point.end, attempt.kv_depth) + pools.bigram
@@ -262,12 +263,16 @@ class Admission:
                 point = self._device.tree.root
             if not pools.has_state:
                 self._planner.place_margin(req, attempt, point.end)
-            if attempt.priority and not self._setup.counts_priority:
-                attempt.priority = 0
-                self._setup.monitor.ignored_priority()
-            self._priorities.admitting(attempt)
-            self._usage.admit(attempt, key, point)
-            self._priorities.admitted(attempt)
+            if self._setup.counts_priority:
+                # Priorities must follow the use that `admit` records, and then need what it finds.
+                self._priorities.admitting(attempt)
+                self._usage.admit(attempt, key, point)
+                self._priorities.admitted(attempt)
+            else:
+                if attempt.priority:
+                    attempt.priority = 0
+                    self._setup.monitor.ignored_priority()
+                self._usage.admit(attempt, key, point)
             if self._host is not None:
                 self._host.keep(point)
             for cap in self._caps:

@@ -1,4 +1,4 @@
-"""SGLang's prefix-cache interface. Each method only translates a call for the part that serves it.
+"""SGLang's prefix-cache interface. Most methods only pass a call on to a part of `Contents`.
 
 A node handle is a core `Node`, and a lock's receipt a core `Lock`.
 """
@@ -90,7 +90,7 @@ class Cache(BasePrefixCache):
 
     contents: Contents
     retraction: Retraction
-    # SGLang reads these from any cache that passes for its own.
+    # SGLang reads these attributes as if this were its own cache.
     hicache_storage_pass_prefix_keys = False
     # Nothing that involves the store keeps the scheduler from being idle, or from a flush.
     ongoing_prefetch = ongoing_backup = ()
@@ -115,7 +115,7 @@ class Cache(BasePrefixCache):
             dynamo_format=params.dynamo_kv_event_format,
             lora_names=params.kv_event_lora_names,
         )
-        # A bad setting must not leave a recording behind.
+        # Read before `Monitor` opens the recording, so that a bad setting leaves no file behind.
         new_policy, variables = choose_policy(params), read_variables()
         self.pools = pools
         self.monitor = Monitor(params, pools, variables)
@@ -128,6 +128,7 @@ class Cache(BasePrefixCache):
             counts_priority=counts_priority(params.eviction_policy),
             clock=SharedClock(params, traits.isend),
             sessions=self.session,
+            has_radix_sessions=self.enable_session_radix_cache,
             kv_events=self.kv_events,
             state_grid=mamba_checkpoint_grid(self.page_size) if pools.has_state else 0,
             tracks_states=params.enable_mamba_extra_buffer,
@@ -216,7 +217,7 @@ class Cache(BasePrefixCache):
             best_match_node=on_host or handle,
             full_kv_hit_length=kv_depth,
             swa_branching_seqlen=kv_depth if kv_depth > depth and self.pools.windows else None,
-            mamba_branching_seqlen=hit.state_fork if hit.state_fork > depth else None,
+            mamba_branching_seqlen=hit.track_state_at if hit.track_state_at > depth else None,
             **from_host,
         )
 
@@ -229,7 +230,7 @@ class Cache(BasePrefixCache):
         """The fields of a `MatchResult` that say how much of each window a load takes."""
 
     def touch_prefix(self, key: RadixKey) -> None:
-        """SGLang names a queued request's tokens, of which it will compute the last in any case."""
+        """Protect a queued request's point. Its last token is always computed, so skip it."""
         usable = self.pools.key(key)
         if key.limit is None and usable.length:
             usable.length -= 1
@@ -262,7 +263,7 @@ class Cache(BasePrefixCache):
     def dec_lock_ref(self, node: Handle, params: Lock | None = None) -> DecLockRefResult:
         device = self.contents.device
         if params is None:
-            params = device.whole_lock(device.point_at(node) if isinstance(node, Match) else node)
+            params = device.receipt_for(device.point_at(node) if isinstance(node, Match) else node)
         self.unlock(TreeLock(node, params))
         return DecLockRefResult()
 
@@ -270,6 +271,7 @@ class Cache(BasePrefixCache):
 
     @then_free
     def maybe_hand_to_session(self, req: Req) -> None:
+        """SGLang calls this once a request has its slots, so it is our sign of an admission."""
         self._follow_role()  # a decode server may not have matched
         self.contents.admission.allocated(req)
         self.session.take(req)
@@ -361,7 +363,7 @@ class Cache(BasePrefixCache):
         return 0 if self.pools.all_window else self.contents.accounts.protected(FULL)
 
     def mamba_evictable_size(self, include_pinned: bool = True) -> int:
-        return self.contents.accounts.evictable(STATE)  # only an external linker pins states
+        return self.contents.accounts.evictable(STATE)  # none is pinned without a linker
 
     def mamba_protected_size(self) -> int:
         return self.contents.accounts.protected(STATE)
@@ -537,11 +539,11 @@ class Cache(BasePrefixCache):
         return handle is self.root_node
 
     def is_backuped(self, handle: object) -> bool:
-        """SGLang prefetches only below such a node. The store may have more below any."""
+        """Always true, so that SGLang lets us prefetch from the store below any node."""
         return True
 
     def get_last_hash_value(self, handle: object) -> None:
-        """Objects have names of our own."""
+        """None, since our objects' names do not use SGLang's hashes."""
 
     @then_free
     def prefetch_from_storage(self, request: Hashable, /, *_: object, **__: object) -> None:

@@ -40,7 +40,7 @@ class Checkpoint(Untracked):
 
 
 class Planner:
-    """Works out which checkpoints are possible, and asks the policy which it wants.
+    """Works out which checkpoints are possible, and asks the policy about a chunk's end.
 
     With states, only the position at which the scheduler has tracked one is possible. Without, a
     request leaves one at a fork, at its prompt's end, and at the end of its chunk or output.
@@ -79,9 +79,9 @@ class Planner:
     def track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
         """The scheduler tracks one position for us at a time, and a fork comes first."""
         tracked = req.mamba_branching_seqlen or 0
-        if self._margin_step and (tracked <= start or tracked == attempt.kept_margin):
+        if self._margin_step and (tracked <= start or tracked == attempt.margin_depth):
             self.place_margin(req, attempt, start)
-            req.mamba_branching_seqlen = attempt.kept_margin or None
+            req.mamba_branching_seqlen = attempt.margin_depth or None
 
     def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterable[Checkpoint]:
         """Shallowest first. Insert each before asking for the next, which builds on it."""
@@ -91,7 +91,7 @@ class Planner:
             checkpoint = self._at_state(req, attempt, key, finished)
             points: Iterable[Checkpoint] = () if checkpoint is None else (checkpoint,)
         else:
-            points = self._anywhere(req, attempt, key, finished)
+            points = self._without_states(req, attempt, key, finished)
         if self.role is Role.PREFILL and not finished:
             return chain(points, self._before_sending(req, key))
         return points
@@ -109,7 +109,7 @@ class Planner:
         if state is None or state.depth <= req.kv.cache_protected_len:
             return None
         depth, prompt = state.depth, len(req.origin_input_ids)
-        if depth == attempt.kept_margin and depth > attempt.fork:
+        if depth == attempt.margin_depth and depth > attempt.fork:
             kind = Kind.PROMPT_END
         elif depth == req.mamba_branching_seqlen:
             kind = Kind.FORK
@@ -127,7 +127,7 @@ class Planner:
         has_point = node.resumable and node.end == shared == depth
         return Checkpoint(depth, kind, starts, None if has_point else state)
 
-    def _anywhere(
+    def _without_states(
         self, req: Req, attempt: Attempt, key: Key, finished: bool
     ) -> Iterator[Checkpoint]:
         """Any position is possible, as long as the request still has the window before it."""
@@ -157,7 +157,11 @@ class Planner:
     def _window_starts(
         self, req: Req, depth: int, earliest: int, keep_all: bool = False
     ) -> list[int] | None:
-        """Where each window begins for resuming from `earliest` to `depth`, or None if too late."""
+        """Where each window begins, so that a request can resume from `earliest` to `depth`.
+
+        None if the request has freed a part of the window before `depth`. With `keep_all`, the
+        point keeps all window slots that the request still has, unless the pool is short.
+        """
         starts = []
         for number, window in enumerate(self._device.windows):
             start = window.start_for(depth)
@@ -222,7 +226,7 @@ class Inserter:
         return lock.node
 
     def unlock_state(self, req: Req) -> None:
-        """By its first checkpoint, a request's copy of the state has been issued."""
+        """Unlock the state that the request resumed from. Its copy is on the stream by now."""
         if req.lock is not None:
             self.device.unlock_state(req.lock.receipt)
 
@@ -301,21 +305,21 @@ class Inserter:
         tier = self.device
         kv, windows = own_copy(row[start : node.end]), {}
         for number, (window, first) in enumerate(zip(tier.windows, window_starts, strict=True)):
-            covered, doubled = node.end, []
+            done_from, duplicates = node.end, []
             for owner, low, high in window.gaps(node, first):
-                if high < covered:
-                    doubled.append(kv[high - start : covered - start])
-                covered = low
+                if high < done_from:
+                    duplicates.append(kv[high - start : done_from - start])
+                done_from = low
                 self._fill_gap(number, owner, low, kv[low - start : high - start])
-            if first < covered:
-                doubled.append(kv[first - start : covered - start])
-            if doubled:
-                windows[number] = concatenate(doubled)
+            if first < done_from:
+                duplicates.append(kv[first - start : done_from - start])
+            if duplicates:
+                windows[number] = concatenate(duplicates)
         row[start : node.end] = concatenate(tier.tree.pieces(node, start))
         return Duplicates(start, kv, windows)
 
     def _fill_gap(self, window: int, owner: Node, start: int, ours: Tensor) -> None:
-        """Give a node the window slots of `ours`, which then names FULL slots without any."""
+        """Give a node the window slots of `ours`. Those FULL slots then have no window slots."""
         undo_shortcut(owner)
         head = start - owner.start
         tail = head + ours.numel()
@@ -323,7 +327,7 @@ class Inserter:
         if owner.locks or len(self.device.windows) > 1:
             self._reclaimer.move_window(window, ours, theirs)
         else:
-            # Trading FULL slots leaves the mapping that a running forward pass may be reading.
+            # Trading FULL slots changes no FULL-to-SWA mapping, which a forward pass may read.
             owner.kv = torch.cat([owner.kv[:head], ours, owner.kv[tail:]])
             ours.copy_(theirs)
         self.device.windows[window].fill(owner, start)
@@ -387,6 +391,7 @@ class Checkpoints:
         """Prepare for the request's next chunk, or for decoding."""
         self._windows.retire_passed(req, key_length)
         if (left := len(req.origin_input_ids) - up_to) > 0:
+            # The next chunk is taken to be as long as this one.
             self._evictor.expect(left - (up_to - req.prefix_len))
             if self._pools.has_state:
                 self._planner.track_margin(req, attempt, up_to)

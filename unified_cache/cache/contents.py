@@ -147,14 +147,17 @@ class Contents:
 
     def _connect_listeners(self) -> None:
         """Who is told, and in which order, that a tier is about to drop a resume point."""
-        host, policy = self.host, self.policy
+        setup, host, policy = self._setup, self.host, self.policy
         # Sessions and hints come last: they move on to the copy that the host may just have made.
-        protections = [self.radix_sessions.dropping, self.hints.dropping]
+        protections = [
+            *([self.radix_sessions.dropping] if setup.has_radix_sessions else []),
+            *([self.hints.dropping] if setup.variables.retain_share else []),
+        ]
         self.device.on_drop += [
             note_eviction,
             policy.dropping,  # before the host, whose copy gets the worth that the policy passes on
             *([host.device_dropping] if host else []),
-            self._setup.monitor.dropping,
+            setup.monitor.dropping,
             *protections,
         ]
         if host is not None:

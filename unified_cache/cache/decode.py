@@ -17,10 +17,13 @@ class RequestWindows:
         """With `locks_snapshots`, a request keeps its last checkpoint's window and state locked."""
         self.device = device = reclaimer.device
         self.locks_snapshots = locks_snapshots
+        # This variable is SGLang's, and on by default.
         self.frees_early: bool = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
         self._pools = setup.pools
         self._reclaimer = reclaimer
         self._sessions = setup.sessions
+        # Some models compute the last window again after a hit: because a flag says so, or because
+        # their window lies in a ring that only a host tier could restore.
         self._replays_window = replays_window = setup.replays_window
         host_has_windows = reclaimer.host is not None and reclaimer.host.tier.windows
         self._rebuilds_window = is_unified_kv_triton() and not host_has_windows
@@ -34,17 +37,17 @@ class RequestWindows:
         replays = self._replays_window and not self._sessions.will_lend_record(req)
         return max(self._pools.windows, default=0) if replays or self._rebuilds_window else 0
 
-    def resent_hit(self, req: Req, key_length: int) -> int:
+    def hit_if_repeated(self, req: Req, key_length: int) -> int:
         """Where the same prompt, sent again, resumes."""
         depth = key_length - max(self.reprefill_tail(req), 1)
         return depth - depth % self._pools.page
 
     def earliest_hit(self, req: Req, key_length: int) -> int:
         """The shallowest position that a prompt's window must serve."""
-        depth, attempt = self.resent_hit(req, key_length), notes_of(req).attempt
+        depth, attempt = self.hit_if_repeated(req, key_length), notes_of(req).attempt
         if attempt is None or self._pools.has_state:
             return depth
-        return min(depth, attempt.kept_margin or depth)
+        return min(depth, attempt.margin_depth or depth)
 
     def retain_floor(self, kv: Row, window: int | None) -> int | None:
         """A tracked state is only worth caching with the window before it."""
@@ -56,7 +59,7 @@ class RequestWindows:
     # Its own slots
 
     def retire(self, kv: Row, window: int, up_to: int) -> int:
-        """Give up the window slots before a page boundary. Return where the request's now begin."""
+        """Give up the window slots before a page boundary. Return where the rest begin."""
         pools = self._pools
         own = pools.window_start(kv, window)
         if own >= up_to or (start := max(own, pools.window_floor(kv))) >= up_to:
@@ -86,7 +89,7 @@ class RequestWindows:
             self.device.unlock_snapshot(lock.receipt)
 
     def unpin_decoded(self, req: Req) -> None:
-        """The scheduler has counted a window of decode steps, but the lock may have moved since."""
+        """Unpin if decoding is a whole window past the lock, which SGLang's count may overstate."""
         length, anchor = req.kv.kv_committed_len, req.kv.cache_protected_len
         if all(length - window >= anchor for window in self._pools.windows):
             self.unpin((self._sessions.borrowed_slot(req) or req).lock)
@@ -103,7 +106,7 @@ class RequestWindows:
         lock = req.lock.receipt
         if not lock.window_starts or lock.node.end != pools.window_floor(kv):
             return False
-        depth = self.resent_hit(req, min(kv.kv_committed_len, req.seqlen - 1))
+        depth = self.hit_if_repeated(req, min(kv.kv_committed_len, req.seqlen - 1))
         if pools.has_state and (tracked := kv.mamba_last_track_seqlen) is not None:
             depth = min(depth, tracked - tracked % pools.page)
         start = min(self.device.windows[number].start_for(depth), lock.node.end)

@@ -13,14 +13,14 @@ from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.slots import FULL
 from unified_cache.metrics.monitor import Monitor
 
-# A batch has at most this many more victims, and this part of what is evictable.
+# A batch has at most this many more victims, and 1/64 of what is evictable.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory every free can move pages, so eviction goes in steps of this part of the bytes.
+# In shared memory every free can move pages, so eviction goes in steps of 1/256 of the bytes.
 _BYTES_SHARE = 256
-_CACHED, _WAITING = attrgetter("size"), attrgetter("freed.size")
+_CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
 
 Amounts = list[tuple[int, int]]
 """Pools, in the order in which to evict from them, each with a number of slots."""
@@ -34,7 +34,7 @@ class Evictor:
         self._monitor = monitor
         self._upcoming = 0
         self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
-        # Such a policy's ranks are per byte, so in shared memory any pool can pay for another.
+        # Unless it keeps to stock, a policy ranks shared memory per byte, so any pool can pay.
         self._slot_bytes = () if policy.keeps_to_stock else self._device.shape.slot_bytes
 
     def expect(self, tokens: int) -> None:
@@ -56,29 +56,29 @@ class Evictor:
         parts, started = self._device.components, perf_counter()
         if self._host is not None:
             self._host.before_evicting(amounts)
-        cached, waiting = list(map(_CACHED, parts)), list(map(_WAITING, parts))
-        sizes = [
-            (pool, cached[pool] + waiting[pool] - amount)
+        cached, backlog = list(map(_CACHED, parts)), list(map(_IN_BACKLOG, parts))
+        targets = [
+            (pool, cached[pool] + backlog[pool] - amount)
             for pool, amount in amounts
-            if amount > waiting[pool]
+            if amount > backlog[pool]
         ]
         if satisfied is None:
-            self._shrink(sizes, cached, allocating)
+            self._shrink(targets, cached, allocating)
         elif not (self._slot_bytes and self._take_bytes(amounts, satisfied)):
             self._reclaimer.free_all()
-            while not satisfied() and (next_pool := self._next_pool(sizes)) is not None:
+            while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
                 self._device.evict(next_pool, 1)
                 self._reclaimer.free_all()
         if (evicted := cached[FULL] - parts[FULL].size) > 0:
             self._monitor.evicted(evicted, perf_counter() - started)
         return [
-            max(cached[pool] + waiting[pool] - part.size - part.freed.size, 0)
+            max(cached[pool] + backlog[pool] - part.size - part.backlog.size, 0)
             for pool, part in enumerate(parts)
         ]
 
-    def _shrink(self, sizes: Amounts, before: list[int], allocating: bool) -> None:
+    def _shrink(self, targets: Amounts, before: list[int], allocating: bool) -> None:
         device, in_batches = self._device, allocating and self._in_batches
-        for pool, size in sizes:
+        for pool, size in targets:
             part = device.components[pool]
             device.evict(pool, part.size - size)
             if allocating and pool == FULL and self._upcoming > 0:
@@ -126,14 +126,14 @@ class Evictor:
     def _bytes(self, slots: Iterable[int]) -> int:
         return sum(map(mul, self._slot_bytes, slots))
 
-    def _next_pool(self, sizes: Amounts) -> int | None:
-        """The pool to evict from next, of those that are still above their sizes."""
+    def _next_pool(self, targets: Amounts) -> int | None:
+        """The pool to evict from next, of those that are still above their targets."""
         device, ranks = self._device, []
-        for pool, size in sizes:
+        for pool, size in targets:
             queue = device.queues.get(pool) if device.components[pool].size > size else None
             if queue is not None and (first := queue.first()) is not None:
-                turn, (level, *_, victim) = first
-                ranks.append((turn, level, self._policy.rank(pool, victim), pool))
+                tenants_turn, (level, *_, victim) = first
+                ranks.append((tenants_turn, level, self._policy.rank(pool, victim), pool))
         if not ranks:
             return None
         return (min(ranks) if self._policy.ranks_across_pools else ranks[0])[-1]

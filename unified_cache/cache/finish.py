@@ -1,4 +1,7 @@
-"""A request's way out, whether it has finished, been aborted, or goes back to the queue."""
+"""An admitted request's way out, whether it has finished, been aborted, or goes back to the queue.
+
+SGLang says nothing of one that leaves the queue unserved: see `core/eviction/waiting.py`.
+"""
 
 from sglang.srt.runtime_context import get_spec
 
@@ -53,7 +56,7 @@ class Finish:
         session_id = req.session.session_id
         if not req.finished() and (slot := sessions.borrowed_slot(req)) is not None:
             # The scheduler counts on the row of a request that it retracts or preempts. And with
-            # overlap, its state is a step past its last token. So it goes as any request's does.
+            # overlap, its state is a step past its last token. So the session gives the row up.
             sessions.find_active_slot(req)  # this ends the turn if it is being aborted
             del sessions.slots[session_id]
             req.lock = slot.lock

@@ -104,7 +104,7 @@ class Hints:
     def checkpointed(self, attempt: Attempt, point: Node) -> None:
         """The next turn may need the prompt's end, which nothing locks while the request runs."""
         running = self._running.get(attempt.mark)
-        stands_in = point.kind == Kind.FORK and attempt.passed_end
+        stands_in = point.kind == Kind.FORK and attempt.skipped_end
         if running is not None and (stands_in or point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)):
             self._keep(running, point)
 

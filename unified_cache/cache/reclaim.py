@@ -1,4 +1,4 @@
-"""The one place that frees the device's slots, and so asks who may still read them:
+"""The one place where the cache frees the device's slots. These readers must be done first:
 
 - A forward pass. It runs before anything that could be given the slot, so it needs no waiting for.
 - A copy to the host. Under write-through it has a lock. Under write-back it is guarded here.
@@ -46,25 +46,26 @@ class Reclaimer:
         self.in_transit_sizes: Counter[int] = Counter()
         """For each pool. SGLang is told that these slots are protected."""
         tiers = [device] if host is None else [device, host.tier]
-        self._backlogs = [component.freed for tier in tiers for component in tier.components]
-        self._sends = role is Role.PREFILL
-        self._sent_early = False
+        self._backlogs = [component.backlog for tier in tiers for component in tier.components]
+        self._is_prefill = role is Role.PREFILL
+        self._keeps_duplicates = False
         # Frees can wait only where the scheduler counts them as evictable, and evicts before it
-        # allocates. A decode server may not evict for windows, and in shared memory states would
-        # lack the room.
+        # allocates. A decode server may not evict for windows, and in shared memory the slots would
+        # take bytes that states need.
         counts_windows = bool(device.windows) and device.shape.needs_windows
-        self._evicts = role in (Role.STANDALONE, Role.PREFILL)
-        self._can_wait = counts_windows and self._evicts and not pools.shares_memory()
+        self._scheduler_evicts = role in (Role.STANDALONE, Role.PREFILL)
+        self._can_wait = counts_windows and self._scheduler_evicts and not pools.shares_memory()
 
     # Into the backlogs
 
     def give_up_duplicates(self, duplicates: Duplicates, req: Req | None) -> None:
-        if self._sent_early and req is not None:
+        if self._keeps_duplicates and req is not None:
             self._keep_in_transit(req, duplicates)
             return
         start, kv, windows = duplicates
-        if self._sends and req is not None:
-            # Only the last chunk's transfer reads windows, and no checkpoint comes between.
+        if self._is_prefill and req is not None:
+            # Window slots need not wait: only the last chunk's transfer reads them, and the request
+            # takes no checkpoint while that is under way.
             sent = self.pools.sent(req)
             if sent and sent.start < start + len(kv) and sent.stop > start:
                 self._keep_in_transit(req, Duplicates(start, kv[: sent.stop - start], {}))
@@ -73,15 +74,15 @@ class Reclaimer:
 
     def give_up_window(self, window: int, partners: Tensor) -> None:
         """`partners` may be a view of a row."""
-        self.device.windows[window].freed.add(own_copy(partners), partners.numel())
+        self.device.windows[window].backlog.add(own_copy(partners), partners.numel())
 
     def give_up_state(self, slot: Tensor) -> None:
-        self.device.states.freed.add(slot, 1)
+        self.device.states.backlog.add(slot, 1)
 
     def give_up_row(self, kv: Row, ranges: list[tuple[int, int]]) -> None:
-        """The end of a row joins whatever waits. With nothing waiting it is freed at once."""
+        """Add the end of a row to the backlogs if they are in use, or else free it now."""
         device, pools = self.device, self.pools
-        if not (device.freed.slack or (device.windows and device.windows[0].freed)):
+        if not (device.backlog.slack or (device.windows and device.windows[0].backlog)):
             pools.free_row(kv, ranges)
         elif len(ranges) != 1 or pools.window_floor(kv) > ranges[0][0]:
             self.free_all()  # waiting window slots may be named by this row
@@ -89,29 +90,29 @@ class Reclaimer:
         elif (start := ranges[0][0]) < (end := ranges[0][1]):
             slots = pools.whole_pages(kv, start, end)
             count = slots.numel()
-            device.freed.add(slots, count)
+            device.backlog.add(slots, count)
             for name, window in zip(pools.window_names, device.windows, strict=True):
                 if (dead := kv.get_evicted_seqlen(name) - start) <= 0:
-                    window.freed.add(slots, count)
+                    window.backlog.add(slots, count)
                 elif start + dead < end:
-                    window.freed.add(slots[dead:], count - dead)
+                    window.backlog.add(slots[dead:], count - dead)
 
     def _add(self, kv: Tensor, windows: dict[int, Tensor]) -> None:
         for number, partners in windows.items():
-            self.device.windows[number].freed.add(partners, partners.numel())
+            self.device.windows[number].backlog.add(partners, partners.numel())
         if count := kv.numel():
-            self.device.freed.add(kv, count)
+            self.device.backlog.add(kv, count)
 
     # Transfers to a decode server
 
     @contextmanager
-    def sent_early(self) -> Iterator[None]:
-        """Within this, a checkpoint's request may have been sent whole already."""
-        before, self._sent_early = self._sent_early, True
+    def keeping_duplicates(self) -> Iterator[None]:
+        """Keep all duplicates until their request ends, since it may have been sent already."""
+        before, self._keeps_duplicates = self._keeps_duplicates, True
         try:
             yield
         finally:
-            self._sent_early = before
+            self._keeps_duplicates = before
 
     def transfer_ended(self, req: Req) -> None:
         for duplicates in self.in_transit.pop(req, ()):
@@ -127,23 +128,23 @@ class Reclaimer:
     def let_frees_wait(self) -> None:
         """The pools are full, so other frees can go with the next eviction."""
         device = self.device
-        if self._can_wait and not device.freed.slack:
-            device.freed.slack = _MOST_WAITING
+        if self._can_wait and not device.backlog.slack:
+            device.backlog.slack = _MOST_WAITING
             for window in device.windows:
-                window.freed.slack = _MOST_WAITING
+                window.backlog.slack = _MOST_WAITING
 
     def keep_spare_states(self) -> None:
         """Shared memory is full. To free a state there and take another moves pages about, so a
-        few wait to be the next checkpoints.
+        few evicted states stay in the backlog, for the next checkpoints to reuse.
         """
         states = self.device.states
-        if self._evicts:
-            states.freed.slack = min(states.size // _CACHED_PER_SPARE_STATE, _MOST_SPARE_STATES)
-            states.freed.is_due = states.freed.size > states.freed.slack
+        if self._scheduler_evicts:
+            states.backlog.slack = min(states.size // _CACHED_PER_SPARE_STATE, _MOST_SPARE_STATES)
+            states.backlog.is_due = states.backlog.size > states.backlog.slack
         self.free_due()
 
     def take_spare_state(self) -> Tensor | None:
-        spares = self.device.states.freed
+        spares = self.device.states.backlog
         if not (spares and spares.slack):
             return None
         if self.host is not None:
@@ -156,7 +157,7 @@ class Reclaimer:
         is_idle = not device.tree.locked  # an idle cache keeps only what it can serve
         for backlog in self._backlogs:  # SGLang makes some of these calls at every step
             if backlog.is_due or (is_idle and backlog):
-                self._free(everything=is_idle or device.freed.is_due, spares_too=is_idle)
+                self._free(everything=is_idle or device.backlog.is_due, spares_too=is_idle)
                 return
 
     def free_all(self) -> None:
@@ -170,13 +171,13 @@ class Reclaimer:
             self.host.free_backlogs()
         # Windows first: they are named by their FULL partners.
         for number, window in enumerate(device.windows):
-            if window.freed and (everything or window.freed.is_due):
-                pools.free_window(number, concatenate(window.freed))
-                window.freed.clear()
-        if everything and device.freed:
-            pools.free_kv(concatenate(device.freed))
-            device.freed.clear()
-        if (states := device.states.freed) and (spares_too or states.is_due):
+            if window.backlog and (everything or window.backlog.is_due):
+                pools.free_window(number, concatenate(window.backlog))
+                window.backlog.clear()
+        if everything and device.backlog:
+            pools.free_kv(concatenate(device.backlog))
+            device.backlog.clear()
+        if (states := device.states.backlog) and (spares_too or states.is_due):
             spares = [states.take_one() for _ in range(0 if spares_too else states.slack // 2)]
             pools.free_states(concatenate(states))
             states.clear()

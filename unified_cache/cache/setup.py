@@ -40,6 +40,8 @@ class Setup:
     counts_priority: bool
     clock: SharedClock
     sessions: Sessions
+    """SGLang's streaming sessions."""
+    has_radix_sessions: bool
     kv_events: KVCacheEventRecorder
     state_grid: int
     """The spacing of the positions at which a prefill can track a state, or 0."""

@@ -14,7 +14,8 @@ class Counters:
     pruned: int = 0
     """Tokens freed because they no longer led to a resume point."""
     no_room: int = 0
-    """Checkpoints that were due, but had no free state slot or no whole window."""
+    """Checkpoints that were due, but lacked a free state slot, a whole window, or a row that
+    continues from the request's lock."""
     declined: int = 0
     """Checkpoints that the policy did not want."""
     hints: Counter[str] = field(default_factory=Counter)

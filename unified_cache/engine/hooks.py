@@ -1,7 +1,7 @@
 """Every place where the cache hooks into SGLang, in one table.
 
 Start-up installs from `TABLE`, and first checks that each target exists. If one does not, the
-launch is refused or the log says what is lost. The contract of each release reads the table too.
+launch is refused or the log says what is lost. `releases/selection.py` reads the table too.
 
 A wrapper is called with SGLang's function, and then that function's own arguments. Wrappers are
 given by name, so that a process imports only those that it needs, and no other release's.
@@ -33,8 +33,8 @@ class Hooks:
     process: Process = "scheduler"
     wrappers: Mapping[str, str]
     """For each target under `sglang.srt`, a "module:function" under `unified_cache`."""
-    otherwise: str
-    """What happens without them, and what the operator can do."""
+    if_missing: str
+    """Ends the message "Without our hook there, ...": what happens, and what to do about it."""
     is_required: bool = True
     is_needed: Callable[[], object] = lambda: True
     """Asked once the process knows its flags."""
@@ -42,7 +42,7 @@ class Hooks:
     """A module under `sglang.srt`. An SGLang that lacks it has nothing to hook."""
     since: tuple[int, int] = (0, 0)
     until: tuple[int, int] | None = None
-    """The first and the last release of ours that have them: (1, 0) for `releases/v1_0`."""
+    """The first and the last SGLang release that they fit: (1, 0) stands for `releases/v1_0`."""
 
 
 def _has_cache() -> bool:
@@ -82,7 +82,7 @@ _SHARED_ALLOCATORS = (
 UPDATER = f"{_PARTS}.weight_updater.SchedulerWeightUpdaterManager"
 _WEIGHTS = "storage.identity.weights"
 
-_TENANTS_SHARE = "tenants would share hits. Install a tested release of SGLang"
+_SALTS_IGNORED = "tenants would share hits. Install a tested release of SGLang"
 _NO_EXPLANATION = "no reply could carry its explanation. Unset UNIFIED_CACHE_EXPLAIN"
 _STATE_AHEAD = "a retracted request resumes from a wrong state. Add --disable-overlap-schedule"
 
@@ -91,7 +91,7 @@ TABLE: Mapping[str, Hooks] = {
     "salts": Hooks(
         process="tokenizer",
         wrappers={f"{_TOKENIZER}.generate_request": "engine.salts:read_from_body"},
-        otherwise=_TENANTS_SHARE,
+        if_missing=_SALTS_IGNORED,
     ),
     "salts in tokenizer workers": Hooks(
         process="tokenizer",
@@ -100,7 +100,7 @@ TABLE: Mapping[str, Hooks] = {
                 "engine.salts:tell_workers"
             )
         },
-        otherwise=_TENANTS_SHARE,
+        if_missing=_SALTS_IGNORED,
         is_needed=lambda: get_serving().tokenizer_worker_num > 1,
     ),
     "salts over gRPC": Hooks(
@@ -109,17 +109,17 @@ TABLE: Mapping[str, Hooks] = {
             f"entrypoints.grpc_bridge.RuntimeHandle.submit_openai_{call}": "engine.salts:keep_body"
             for call in ("embed", "classify", "score", "rerank")
         },
-        otherwise=_TENANTS_SHARE,
+        if_missing=_SALTS_IGNORED,
         only_with="entrypoints.grpc_bridge",
     ),
     "salts of embeddings": Hooks(
         wrappers={"managers.scheduler.Req.__init__": "engine.salts:give_to_request"},
-        otherwise=_TENANTS_SHARE,
+        if_missing=_SALTS_IGNORED,
     ),
     # Start-up
     "early refusals": Hooks(
         wrappers={f"{_SCHEDULER}.init_model_worker": "releases.preflight:before_loading"},
-        otherwise="a launch that gives wrong replies could start. Install a tested release",
+        if_missing="a launch that gives wrong replies could start. Install a tested release",
     ),
     "sizing": Hooks(
         wrappers={
@@ -127,12 +127,12 @@ TABLE: Mapping[str, Hooks] = {
             f"{_CONFIGURATOR}.config_from_budget": "sizing.choice:before_tokens",
             f"{_CONFIGURATOR}.resolve_max_num_reqs": "sizing.choice:cap_rows",
         },
-        otherwise="the pools keep SGLang's split, which can cost most hits",
+        if_missing="the pools keep SGLang's split, which can cost most hits",
         is_required=False,
     ),
-    "sizing the table of requests": Hooks(
+    "sizing req_to_token": Hooks(
         wrappers={"mem_cache.kv.sizing.size_plan": "releases.v1_0.sizing:cap_rows"},
-        otherwise="the table of requests may take a tenth of shared memory",
+        if_missing="SGLang's req_to_token table may take a tenth of shared memory",
         is_required=False,
         since=(1, 0),
     ),
@@ -142,7 +142,7 @@ TABLE: Mapping[str, Hooks] = {
                 "startup.build:forget_trial_prefills"
             )
         },
-        otherwise="pipeline stages would evict differently. Remove --enable-dynamic-chunking",
+        if_missing="pipeline stages would evict differently. Remove --enable-dynamic-chunking",
         is_needed=lambda: _has_cache() and get_schedule().enable_dynamic_chunking,
     ),
     # Retraction
@@ -151,7 +151,7 @@ TABLE: Mapping[str, Hooks] = {
             f"{_SCHEDULER}.update_running_batch": "releases.v0_5.retraction:update_running_batch",
             "managers.schedule_batch.ScheduleBatch.retract_decode": "engine.retraction:retract",
         },
-        otherwise=_STATE_AHEAD,
+        if_missing=_STATE_AHEAD,
         is_needed=_may_decode_with_overlap,
         until=(0, 5),
     ),
@@ -160,7 +160,7 @@ TABLE: Mapping[str, Hooks] = {
             f"{_SCHEDULER}.update_running_batch": "releases.v1_0.retraction:update_running_batch",
             "managers.schedule_batch.retract_decode": "engine.retraction:retract",
         },
-        otherwise=_STATE_AHEAD,
+        if_missing=_STATE_AHEAD,
         is_needed=_may_decode_with_overlap,
         since=(1, 0),
     ),
@@ -169,7 +169,7 @@ TABLE: Mapping[str, Hooks] = {
             f"{_PARTS}.batch_result_processor.SchedulerBatchResultProcessor"
             ".process_batch_result_prefill": "releases.v0_5.retraction:drop_skipped_logprobs"
         },
-        otherwise="a request can get another's input logprobs. Remove --radix-cache-backend",
+        if_missing="a request can get another's input logprobs. Remove --radix-cache-backend",
         until=(0, 5),
     ),
     # Shared memory
@@ -178,7 +178,7 @@ TABLE: Mapping[str, Hooks] = {
             f"{_ADDER}._select_prefill_admission": f"{_SHARED_0_5}:admit_one_chunked_prefill",
             f"{_ADDER}._request_slot_reserve_for_req": f"{_SHARED_0_5}:budget_for_tracking",
         },
-        otherwise="a prefill could stop the server. Remove --enable-unified-memory",
+        if_missing="a prefill could stop the server. Remove --enable-unified-memory",
         is_needed=_shares_memory,
         until=(0, 5),
     ),
@@ -190,7 +190,7 @@ TABLE: Mapping[str, Hooks] = {
             },
             "mem_cache.allocation.ensure_mamba_capacity": f"{_SHARED_0_5}:room_for_states",
         },
-        otherwise="a copy could leave a prefill no room. Remove --enable-unified-memory",
+        if_missing="a copy could leave a prefill no room. Remove --enable-unified-memory",
         is_needed=lambda: _shares_memory() and has_host_pools(),
         until=(0, 5),
     ),
@@ -204,7 +204,7 @@ TABLE: Mapping[str, Hooks] = {
             f"{UPDATER}.release_memory_occupation": f"{_WEIGHTS}:release_memory",
             f"{UPDATER}.check_weights": f"{_WEIGHTS}:check",
         },
-        otherwise="an update of the weights could go unseen, so no store can be attached",
+        if_missing="an update of the weights could go unseen, so no store can be attached",
         is_required=False,
         is_needed=has_host_pools,
     ),
@@ -216,25 +216,25 @@ TABLE: Mapping[str, Hooks] = {
                 "metrics.server_info:add_to_internal_state"
             ),
         },
-        otherwise="/server_info lacks the cache's version, policy and pools",
+        if_missing="/server_info lacks the cache's version, policy and pools",
         is_required=False,
     ),
     "sending explanations": Hooks(
         wrappers={f"{_SCHEDULER}.get_output_streamer_class": "metrics.explanation:send"},
-        otherwise=_NO_EXPLANATION,
+        if_missing=_NO_EXPLANATION,
         is_needed=_explains,
     ),
     "receiving explanations": Hooks(
         process="tokenizer",
         wrappers={f"{_TOKENIZER}.update_request_meta_info": "metrics.explanation:receive"},
-        otherwise=_NO_EXPLANATION,
+        if_missing=_NO_EXPLANATION,
         is_needed=_explains,
     ),
 }
 
 
 def of_release(release: str) -> dict[str, Hooks]:
-    """The part of the table that applies to a release of ours, such as "v1_0"."""
+    """The part of the table that applies to a release, such as "v1_0"."""
     number = tuple(map(int, release.removeprefix("v").split("_")))
     return {
         job: hooks
@@ -257,16 +257,25 @@ def missing_targets(hooks: Hooks) -> list[str]:
 def install(jobs: Iterable[Hooks]) -> None:
     """Install those that the launch needs, each at most once. Raises `StartupError`."""
     for hooks in jobs:
-        if not hooks.is_needed():
-            continue
-        if not (missing := missing_targets(hooks)):
-            for target, wrapper in hooks.wrappers.items():
-                wrap_once(target, wrapper)
-            continue
-        fault = f"this SGLang lacks {missing[0]}. Without our hook there, {hooks.otherwise}."
-        if hooks.is_required:
-            raise StartupError(fault)
-        logger.warning("unified-cache: %s", fault)
+        if hooks.is_needed() and (cause := _try_to_install(hooks)):
+            fault = f"{cause}. Without our hook there, {hooks.if_missing}."
+            if hooks.is_required:
+                raise StartupError(fault)
+            logger.warning("unified-cache: %s", fault)
+
+
+def _try_to_install(hooks: Hooks) -> str | None:
+    """Return why not, if it fails."""
+    try:
+        for target in hooks.wrappers:
+            patching.resolve(f"sglang.srt.{target}")
+        for target, wrapper in hooks.wrappers.items():
+            wrap_once(target, wrapper)
+    except patching.MissingTargetError as error:
+        return str(error)
+    except ImportError as error:
+        return f"our hook on sglang.srt.{target} does not fit this SGLang ({error})"
+    return None
 
 
 @cache

@@ -5,26 +5,30 @@ plugin has hooked already. Here a missing target is an error, and replacements s
 """
 
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from types import FunctionType, ModuleType
 
 from unified_cache.engine.objects import SglangObject
 
 
 class MissingTargetError(RuntimeError):
-    def __init__(self, target: str) -> None:
-        super().__init__(f"this SGLang lacks {target}")
+    def __init__(self, target: str, cause: object) -> None:
+        super().__init__(f"this SGLang lacks {target} ({cause})")
 
 
 def resolve(target: str) -> SglangObject:
     """What a dotted name stands for now. Raises `MissingTargetError`."""
     path, _, name = target.rpartition(".")
     try:
+        # `resolve_name` would hide why a module fails to import. Classes begin with a capital.
+        import_module(re.split(r"\._?[A-Z]", path)[0])
         return getattr(pkgutil.resolve_name(path), name)
     except (ImportError, AttributeError) as error:
-        raise MissingTargetError(target) from error
+        raise MissingTargetError(target, error) from error
 
 
 def wrap(target: str, wrapper: Callable[[SglangObject], object]) -> None:
@@ -58,7 +62,7 @@ def replaced(values: Mapping[str, object], may_lack: Container[str] = ()) -> Ite
             elif target in may_lack:
                 undo.callback(delattr, owner, name)
             else:
-                raise MissingTargetError(target)
+                raise MissingTargetError(target, "a replay needs it")
             setattr(owner, name, value)
         yield
 

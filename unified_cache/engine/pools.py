@@ -93,6 +93,8 @@ class Pools(ABC):
         self.allocator: Allocator = params.token_to_kv_pool_allocator
         # A state cannot be wound back by the one token that bigrams cost.
         self.bigram: bool = params.is_eagle and not has_state
+        """Under EAGLE a position depends on the next token too, so a key is one shorter than its
+        tokens. Lengths are converted by adding or subtracting this."""
         self.all_window = is_all_window(self.allocator)
         self.no_slots = torch.empty(0, dtype=torch.int64, device=self.rows.device)
         self._row_at = cache(self.rows.req_to_token.__getitem__)  # even a view is a torch call

@@ -77,7 +77,7 @@ def copy_point(
             if bind is not None:
                 bind(number, node.kv[start - node.start : end - node.start], piece)
             window.fill(node, start, None if bind else piece)
-    target.take_past(copy, point)
+    target.copy_usage(copy, point)
     target.make_point(copy, window_starts, arrived.state)
     lock = target.lock(copy, window_starts=window_starts or None)
     if lend:
@@ -102,7 +102,7 @@ def place_point(
         had, used = point.end - anchor.end, depth - anchor.end
         for spare in payload.kv[:had], payload.kv[used:]:
             if len(spare):
-                tier.freed.add(spare, len(spare))
+                tier.backlog.add(spare, len(spare))
         if had < used:
             point = tier.tree.append(point, key, depth, payload.kv[had:used])
     starts = [window.start_for(depth) for window in tier.windows]
@@ -111,13 +111,13 @@ def place_point(
         end = depth
         for node, gap_start, gap_end in [*window.gaps(point, first), (None, first, first)]:
             if gap_end < end:
-                window.freed.add(slots[gap_end - first : end - first], end - gap_end)
+                window.backlog.add(slots[gap_end - first : end - first], end - gap_end)
             if node is not None:
                 window.fill(node, gap_start, slots[gap_start - first : gap_end - first])
             end = gap_start
     state = payload.state
     if state is not None and point.resumable:
-        tier.states.freed.add(state, 1)
+        tier.states.backlog.add(state, 1)
         state = None
     if not point.resumable:
         point.kind = kind

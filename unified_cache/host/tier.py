@@ -140,9 +140,9 @@ class HostTier:
     def free_backlogs(self) -> None:
         """Return what the host's tree has given up to the host's pools."""
         for pool, component in enumerate(self.tier.components):
-            if component.freed:
-                self.transfers.free_host_slots(pool, concatenate(component.freed))
-                component.freed.clear()
+            if component.backlog:
+                self.transfers.free_host_slots(pool, concatenate(component.backlog))
+                component.backlog.clear()
 
     def load(self, point: Node, anchor: Node, working_slot: Slots | None) -> Node | None:
         """Queue a host point's way back to the device, its state also into a request's slot.
@@ -295,7 +295,7 @@ class HostTier:
         twin = self._twins.get(point)
         if twin is not None:
             self._part(point, twin)
-            self.tier.take_past(twin, point)
+            self.tier.copy_usage(twin, point)
             self.tier.reorder(twin)
         elif is_lost and self.on_lost is not None and not point.children:
             kept = shared_depth(point, self.tier, self._host_anchor(point))

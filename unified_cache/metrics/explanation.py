@@ -50,7 +50,9 @@ def log(req: Req) -> None:
 def send(get_class: Callable[..., type[_Streamer]], scheduler: SglangObject) -> type:
     """The hook in a scheduler, which has built its cache and asks for its streamer's class."""
     streamer_class, obstacle = get_class(scheduler), None
-    reaches_workers = getattr(scheduler.tree_cache, "hooks_all_tokenizers", False)
+    reaches_workers = getattr(scheduler.tree_cache, "hooks_all_tokenizers", None)
+    if reaches_workers is None:  # SGLang has turned the prefix cache off for this model
+        return streamer_class
     if envs.SGLANG_RUST_SERVER.get():
         obstacle = "SGLang's Rust server"
     elif get_serving().tokenizer_worker_num > 1 and not reaches_workers:

@@ -37,7 +37,7 @@ class Tenants:
         if tenant:
             for tier in self._tiers:
                 if tier.tenants is None:  # a server without tenants never pays for them
-                    tier.count_in(TenantSizes(self._tenant_of, tier.shape.pools))
+                    tier.track_tenants(TenantSizes(self._tenant_of, tier.shape.pools))
         label = self._labels.get(tenant) or self._new_label(tenant)
         before = self.tokens.get(label)
         self.tokens[label] = list(tokens if before is None else map(add, before, tokens))

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from sglang.srt.runtime_context import get_memory
 
 from unified_cache.engine.objects import SglangObject
-from unified_cache.releases import cache_class
+from unified_cache.releases import cache_class, installed
 from unified_cache.settings import StartupError
+from unified_cache.startup.process import confirm_scheduler
 from unified_cache.startup.refusals import reasons_from_config
 from unified_cache.storage.identity.model_files import note_files_before_loading
 
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def before_loading(load: Callable[..., object], scheduler: SglangObject) -> object:
+    confirm_scheduler(installed())
     try:
         reasons = reasons_from_config(scheduler.model_config, cache_class().refusals)
     except Exception:  # a config can be odd in any way, and `build` asks most of this again

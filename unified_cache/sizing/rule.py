@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf, sqrt
 from typing import NamedTuple
 
-BUSY = 128
+DEFAULT_RUNNING_REQUESTS = 128
 """Running requests to leave room for, if the operator has named no number."""
 # Resume points lie anywhere from a snapshot's worth of KV to a whole context apart, and a server
 # cannot know where. The pools are sized for the geometric mean of the two.
@@ -84,7 +84,8 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
     floor = _floor(needs, stock, limit)
     snapshot = Sizes(0, needs.window, 1).bytes_at(cost)
     share = 1 / (1 + sqrt(_LONG_CONTEXT * cost.tokens / snapshot))
-    # A limit that was typed will be reached. Ours is for a rush, and until then holds the cache.
+    # A typed limit is expected to be reached, so the cache's share comes on top of it. The default
+    # is reached only in a rush, so at other times those slots serve the cache.
     taken = floor if limit else Sizes(0)
     points = max(memory - taken.bytes_at(cost), 0) * share / snapshot
     window_tokens = int(taken.window_tokens + points * needs.window)
@@ -98,14 +99,14 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
 
 def affordable_rows(memory: int, row_bytes: int) -> int:
     """For a table of requests that takes its bytes from the pools."""
-    return max(BUSY, memory // (_TABLE_SHARE * row_bytes))
+    return max(DEFAULT_RUNNING_REQUESTS, memory // (_TABLE_SHARE * row_bytes))
 
 
 def _floor(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
     """What the running requests need. A pool stays at stock's size if FULL cannot pay for more:
     it keeps half of what stock gives it, and room for the longest request.
     """
-    cost, requests = needs.slot_bytes, limit or BUSY
+    cost, requests = needs.slot_bytes, limit or DEFAULT_RUNNING_REQUESTS
     kept = max(stock.tokens // 2, min(stock.tokens, needs.context)) if limit else stock.tokens
     spare = (stock.tokens - kept) * cost.tokens
     states = requests * needs.states_per_request

@@ -4,6 +4,7 @@ It imports little, since the launching process must not load the scheduler's GPU
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from sglang.srt.runtime_context import get_device
 
@@ -14,17 +15,26 @@ _prepared: set[str] = set()
 
 
 def prepare(release: str, process: str) -> None:
-    """`process` is "tokenizer" in the one that launches the others. Raises `StartupError`."""
+    """`process` is "tokenizer" in the one that launches the others. Only that one raises."""
+    jobs = [job for job in hooks.of_release(release).values() if job.process == process]
     if process == "tokenizer":
         if reasons := list(reasons_in_the_launcher()):
             raise StartupError(" ".join(reasons))
         share_tenant_key()
-    hooks.install(job for job in hooks.of_release(release).values() if job.process == process)
+        hooks.install(jobs)
+    else:
+        # A scheduler that fails this early tells no other process, and a data-parallel launch would
+        # hang. So `confirm_scheduler` raises the error, from within SGLang's own handler.
+        for job in jobs:
+            with suppress(StartupError):
+                hooks.install([job])
     _prepared.add(process)
 
 
 def confirm_scheduler(release: str) -> None:
-    """Call as the cache is built. SGLang may have changed a flag since `prepare`."""
+    """Raise `StartupError` unless every required hook is in place. Call it before the weights load,
+    and again as the cache is built, since SGLang settles some flags only then.
+    """
     if "scheduler" not in _prepared:
         raise StartupError(
             "SGLang did not run our hook on sglang.srt.runtime_context.publish, which installs all"

@@ -62,7 +62,7 @@ def reasons_to_refuse(model: Model, of_release: ReleaseRefusals, is_disabled: bo
     """Those that also hold where the cache is built without a server, as in a replay."""
     reasons = reasons_against_retraction(model.config)
     if is_disabled:
-        return reasons + _reasons_without_a_cache(model)
+        return [*reasons, *_reasons_without_a_cache(model), *_faults_of(read_variables)]
     refused = (each for each in (*_of_every_release(model), *of_release(model)) if each[0])
     return [
         *reasons,
@@ -75,24 +75,28 @@ def reasons_to_refuse(model: Model, of_release: ReleaseRefusals, is_disabled: bo
 
 def _faults_in_settings() -> Iterator[str]:
     """What reading them would raise, but for the recording's path."""
-    try:
-        variables = read_variables()
-    except StartupError as error:
-        yield error.reason
+    if faults := _faults_of(read_variables):
+        yield from faults
         return
     policy = get_memory().radix_eviction_policy, get_memory().radix_eviction_policy_config
-    for check in partial(policy_maker, *policy), read_tenant_names:
-        try:
-            check()
-        except StartupError as error:
-            yield error.reason
-    if envs.SGLANG_RUST_SERVER.get() and not variables.allow_rust_server:
+    yield from _faults_of(partial(policy_maker, *policy), read_tenant_names)
+    if envs.SGLANG_RUST_SERVER.get() and not read_variables().allow_rust_server:
         # No Python sees the body of a request to that server, so no hook can rescue its salt.
         yield (
             "SGLANG_RUST_SERVER drops cache_salt on /v1/completions and other routes, so tenants"
             " would share hits. Unset it. Or, if clients send salts only to /generate and"
             " /v1/chat/completions, or none at all, set UNIFIED_CACHE_ALLOW_RUST_SERVER=1."
         )
+
+
+def _faults_of(*readers: Callable[[], object]) -> list[str]:
+    faults = []
+    for read in readers:
+        try:
+            read()
+        except StartupError as error:
+            faults.append(error.reason)
+    return faults
 
 
 def _reasons_without_a_cache(model: Model) -> list[str]:

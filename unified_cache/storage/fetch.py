@@ -314,5 +314,5 @@ class Fetches:
             fetch.landing, fetch.share = None, 0
             self._landings.discard(landing.branch)
             for pool, slots in landing.payload.by_pool().items():
-                self._tier.components[pool].freed.add(slots, len(slots))
+                self._tier.components[pool].backlog.add(slots, len(slots))
             self._tier.unlock(landing.anchor)

@@ -55,7 +55,7 @@ class Selection:
             return point.end // spacing > previous_point(point).end // spacing
         if point.kind != Kind.PROMPT_END:
             return True
-        if point.state is not None and 0 < attempt.kept_margin < point.end:
+        if point.state is not None and 0 < attempt.margin_depth < point.end:
             return False  # it is one step past the margin's state
         # A client that has sent one output back will resume from the end of the next one too.
         return not attempt.resumes_output

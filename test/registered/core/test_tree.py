@@ -32,9 +32,9 @@ def test_splitting_keeps_handles_slots_and_locks():
     assert join(tier.tree.pieces(leaf)) == tokens(0, 10)
     assert join(tier.tree.pieces(branch)) == [0, 1, 2, 3, 10, 11]
     tier.evict(FULL, 100)
-    assert (join(tier.freed), tier.tree.locked) == ([10, 11], 10)
+    assert (join(tier.backlog), tier.tree.locked) == ([10, 11], 10)
     tier.unlock(lock)
-    assert tier.evictable(FULL) == 10 + tier.freed.size == 12
+    assert tier.evictable(FULL) == 10 + tier.backlog.size == 12
 
 
 def test_a_match_only_reads_and_its_point_can_be_made_after_other_splits():
@@ -76,7 +76,7 @@ def test_dropping_an_inner_point_merges_its_node_into_the_next():
     leaf = tier.store(tokens(0, 10))
     tier.evict(STATE, 1)
     assert list(tier.tree.nodes()) == [leaf]
-    assert (leaf.kv, tier.freed, tier.states.freed) == (tokens(0, 10), [], [["state 4"]])
+    assert (leaf.kv, tier.backlog, tier.states.backlog) == (tokens(0, 10), [], [["state 4"]])
     assert (tier.hit(tokens(0, 9)), tier.hit(tokens(0, 10))) == (0, 10)
 
 
@@ -88,7 +88,7 @@ def test_a_tree_deeper_than_the_recursion_limit_can_be_evicted():
     tier.make_point(node, [])
     check_integrity(tier)
     tier.evict(FULL, depth)
-    assert sorted(join(tier.freed)) == tokens(1, depth)
+    assert sorted(join(tier.backlog)) == tokens(1, depth)
 
 
 def test_the_integrity_check_finds_a_tail_that_leads_nowhere():

@@ -30,7 +30,7 @@ def test_an_empty_path_matches_locks_and_evicts_nothing():
     tier.unlock(tier.lock(tier.tree.root))
     tier.evict(WINDOW, 8)
     assert tier.hit([]) == tier.hit(tokens(0, 4)) == 0
-    assert (window.size, window.locked, window.freed) == (0, 0, [])
+    assert (window.size, window.locked, window.backlog) == (0, 0, [])
 
 
 def test_an_all_dead_path_matches_as_kv_but_cannot_be_resumed():
@@ -40,7 +40,7 @@ def test_an_all_dead_path_matches_as_kv_but_cannot_be_resumed():
     assert tier.match(Key(tokens(0, 20))) == (tier.tree.root, 0, 20)
     assert window.gaps(node, 12) == [(node, 12, 20)]
     tier.unlock(lock)
-    assert (window.freed, join(tier.freed)) == ([], tokens(0, 20))
+    assert (window.backlog, join(tier.backlog)) == ([], tokens(0, 20))
 
 
 def test_an_all_live_path_resumes_anywhere():
@@ -59,14 +59,14 @@ def test_a_path_with_holes_resumes_only_a_whole_window_after_each():
 def test_eviction_frees_each_live_slot_once_and_no_dead_one():
     tier, window, _ = with_points(20, 40, 44, 60)
     tier.evict(WINDOW, 1000)
-    assert sorted(join(window.freed)) == tokens(12, 8) + tokens(32, 12) + tokens(52, 8)
-    assert sorted(join(tier.freed)) == tokens(0, 60)
+    assert sorted(join(window.backlog)) == tokens(12, 8) + tokens(32, 12) + tokens(52, 8)
+    assert sorted(join(tier.backlog)) == tokens(0, 60)
 
 
 def test_slots_that_two_points_share_stay_until_both_are_gone():
     tier, window, _ = with_points(40, 44)
     tier.evict(WINDOW, 1)
-    assert join(window.freed) == tokens(32, 4)
+    assert join(window.backlog) == tokens(32, 4)
     assert tier.hit(tokens(0, 44)) == 44
 
 
@@ -78,7 +78,7 @@ def test_a_lock_keeps_one_window_even_if_its_node_is_split():
     assert window.size == window.locked == 8
     assert tier.hit(tokens(0, 40)) == 40
     tier.unlock(lock)
-    assert tier.evictable(WINDOW) == 8 + len(join(window.freed))
+    assert tier.evictable(WINDOW) == 8 + len(join(window.backlog))
 
 
 def test_a_point_that_loses_its_window_under_a_lock_is_pruned_at_unlock():

@@ -15,6 +15,7 @@ from support.in_process.scheduler import serving
 from unified_cache import plugin, releases
 from unified_cache.engine import hooks, patching
 from unified_cache.names import BACKEND
+from unified_cache.releases import preflight
 from unified_cache.settings import StartupError
 from unified_cache.startup import process
 
@@ -34,7 +35,7 @@ NEEDS_EVERY_HOOK = {
 
 @pytest.fixture
 def start(monkeypatch):
-    """Starts a process as far as SGLang's `publish`, and returns the targets that it would wrap."""
+    """Starts a process as far as its weights, and returns the targets that it would wrap."""
     plugin.register()
     HookRegistry.apply_hooks()
     before, wrapped = runtime_context.snapshot_context(), []
@@ -46,6 +47,8 @@ def start(monkeypatch):
         monkeypatch.setenv("UNIFIED_CACHE_EXPLAIN", explain)
         fields = {"model_path": "dummy", "radix_cache_backend": BACKEND} | flags
         runtime_context.publish(ServerArgs(**fields), role=role)
+        if role == "scheduler" and fields["radix_cache_backend"]:
+            process.confirm_scheduler(releases.installed())
         return wrapped
 
     yield start
@@ -62,7 +65,7 @@ def remove(target, monkeypatch):
 
 def test_a_launch_that_needs_every_hook_gets_each(start):
     start("tokenizer", **NEEDS_EVERY_HOOK)
-    assert sorted(start("scheduler", **NEEDS_EVERY_HOOK)) == sorted(t for _, t in TARGETS)
+    assert set(start("scheduler", **NEEDS_EVERY_HOOK)) == {target for _, target in TARGETS}
 
 
 @pytest.mark.parametrize(("name", "target"), TARGETS)
@@ -78,8 +81,24 @@ def test_a_missing_target_is_noticed_at_start_up(start, monkeypatch, caplog, nam
             wrapped = start(job.process, **NEEDS_EVERY_HOOK)
         assert not set(wrapped) & set(job.wrappers)
         message = caplog.text
-    assert f"lacks sglang.srt.{target}." in message
-    assert job.otherwise in message
+    assert f"lacks sglang.srt.{target} " in message
+    assert job.if_missing in message
+
+
+def test_a_scheduler_is_refused_where_sglang_passes_the_error_on(start, monkeypatch):
+    """SGLang's handler begins after `publish`. An error in there hangs a data-parallel launch."""
+    remove(*JOBS["salts of embeddings"].wrappers, monkeypatch)
+    server_args = ServerArgs(model_path="dummy", radix_cache_backend=BACKEND)
+    runtime_context.publish(server_args, role="scheduler")
+    with pytest.raises(StartupError, match="tenants would share hits"):
+        preflight.before_loading(pytest.fail, None)
+
+
+def test_a_module_that_fails_to_import_is_reported_with_its_error(start, monkeypatch):
+    module = "sglang.srt.managers.scheduler_components.dynamic_chunk_sizer"
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(StartupError, match=f"import of {module} halted"):
+        start("scheduler", enable_dynamic_chunking=True)
 
 
 def test_a_hook_that_the_launch_does_not_need_may_be_missing(start, monkeypatch, caplog):

@@ -30,7 +30,7 @@ def shape(request):
 def waiting(server):
     """FULL and window slots."""
     tier = server.engine.cache.contents.device
-    return tier.freed.size, tier.windows[0].freed.size
+    return tier.backlog.size, tier.windows[0].backlog.size
 
 
 def count_window_frees(server):

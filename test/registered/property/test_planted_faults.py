@@ -84,7 +84,7 @@ def a_window_is_one_page_short(init, window, length, page, join):
 
 @fault(Reclaimer, "free_all", "FULL pages are lost, or owned twice", shape("full"))
 def kv_is_freed_twice(free, reclaimer):
-    reclaimer.device.freed += reclaimer.device.freed[:1]
+    reclaimer.device.backlog += reclaimer.device.backlog[:1]
     free(reclaimer)
 
 

@@ -9,9 +9,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import script
 from support.in_process.points import with_margin
-from support.in_process.scheduler import text
+from support.in_process.scheduler import follow_up, text
 from support.in_process.traffic import make_lru_miss, traffic
 from support.inputs.traces import conversations, write_trace
+from unified_cache.replay.host import host_tier
 
 register_cpu_ci(est_time=25, suite="unit")
 
@@ -132,6 +133,13 @@ def what_a_queued_request_needs_goes_last(server):
     server.engine.evict(state=1)
     server.run()
     return queued.hit == 64
+
+
+@sign("loans", server_args=host_tier("write_back"))
+def the_host_takes_no_kv_that_the_device_still_has(server):
+    server.serve(follow_up(server.serve(text(256))) + text(256))
+    server.engine.evict(state=1)
+    return server.engine.cache.contents.host.tier.tree.borrowed > 0
 
 
 @pytest.mark.parametrize("behaviour", benchmark.BEHAVIOURS, ids=lambda b: f"{b.name}-{b.policy}")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.in_process.scheduler import follow_up, serving, text
-from unified_cache.sizing.rule import BUSY, Needs, Sizes, wanted_sizes
+from unified_cache.sizing.rule import DEFAULT_RUNNING_REQUESTS, Needs, Sizes, wanted_sizes
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -60,7 +60,7 @@ def test_by_default_kv_only_gains_and_a_busy_server_keeps_its_batch(server):
     assert 0 <= stock.bytes_at(needs.slot_bytes) - ours.bytes_at(needs.slot_bytes) < 1 << 16
     assert ours.window_tokens <= stock.window_tokens
     assert ours.states <= stock.states
-    assert room(needs, ours) >= min(BUSY, room(needs, stock))
+    assert room(needs, ours) >= min(DEFAULT_RUNNING_REQUESTS, room(needs, stock))
 
 
 @given(servers(), st.integers(1, 4096))

@@ -63,6 +63,14 @@ def test_an_unknown_option(policy):
         assert part in message
 
 
+def test_a_bad_variable_is_refused_with_the_cache_off_too():
+    environment = {"UNIFIED_CACHE_RECORD_MAX_MIB": "lots"}
+    message = refusal(
+        policy=None, server_args={"disable_radix_cache": True}, environment=environment
+    )
+    assert "UNIFIED_CACHE_RECORD_MAX_MIB is 'lots'. Give a whole number" in message
+
+
 @pytest.mark.parametrize("field", ["enable_lmcache", "enable_flexkv"])
 def test_an_unsupported_flag(field):
     message = refusal(policy="lru", server_args={field: True})

@@ -136,7 +136,7 @@ def check_ownership(engine, requests):
         in_cache = 0
         for number, slots in enumerate(partners):
             # What waits to be freed is the cache's, even where its partner is a request's.
-            waiting = cache.contents.device.windows[number].freed if settings.backend else []
+            waiting = cache.contents.device.windows[number].backlog if settings.backend else []
             ours = torch.isin(held, torch.cat([cached, *waiting]))
             in_cache += int((slots[ours] >= page).sum())
         assert in_cache * page == counted[1], "the cache miscounts its SWA slots"

@@ -61,7 +61,7 @@ class Inventory:
         self.window = self.state = _NOTHING, _NOTHING
         if tier.windows and partners:
             found = partners(slots).numpy()
-            waiting = torch.cat([_NO_SLOTS, *tier.windows[0].freed])
+            waiting = torch.cat([_NO_SLOTS, *tier.windows[0].backlog])
             live = (found >= self.page) & ~np.isin(slots.numpy(), waiting.numpy())
             self.window = found[live], hashes[live]
         elif tier.windows:

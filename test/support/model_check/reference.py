@@ -110,19 +110,19 @@ class Reference:
         tier = self.cache.contents.device
         sent_kv, sent_windows = self._sent_duplicates(active)
         held = np.concatenate(
-            [slots[::page] for slots in (device.kv[0], *own, *tier.freed, *sent_kv)]
+            [slots[::page] for slots in (device.kv[0], *own, *tier.backlog, *sent_kv)]
         )
         counted = tuple(map(sum, zip(engine.evictable(), engine.protected(), strict=True)))
         found = (
-            len(device.kv[0]) + sum(map(len, (*tier.freed, *sent_kv))),
+            len(device.kv[0]) + sum(map(len, (*tier.backlog, *sent_kv))),
             len(device.window[0])
-            + sum(len(piece) for w in tier.windows for piece in w.freed)
+            + sum(len(piece) for w in tier.windows for piece in w.backlog)
             + sent_windows,
-            len(device.state[0]) + len(tier.states.freed),
+            len(device.state[0]) + len(tier.states.backlog),
         )
         assert counted == found, f"the cache counts {counted} slots, but holds {found}"
 
-        states = [*device.state[0].tolist(), *map(int, tier.states.freed)]
+        states = [*device.state[0].tolist(), *map(int, tier.states.backlog)]
         for kv in kvs if settings.has_state else ():
             states.append(int(kv.mamba_pool_idx))
             if kv.mamba_ping_pong_track_buffer is not None:

@@ -34,9 +34,9 @@ class RadixSessions:
             self._device.advance(session_id, nearest_point(node))
 
     def dropping(self, tier: Tier, point: Node, _: int | None) -> None:
-        if self._generations:
-            points = self._device if tier is self._device.tier or not self._host else self._host
-            points.recede(point)
+        for points in self._device, self._host:
+            if points is not None and points.tier is tier:
+                points.recede(point)
 
 
 class _SessionPoints:

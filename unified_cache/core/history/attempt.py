@@ -18,9 +18,9 @@ class Attempt(Untracked):
     """The point that its last match found."""
     kv_depth: int = 0
     """How deep cached FULL KV matches."""
-    passed_fork: int = 0
+    skipped_fork: int = 0
     """A fork that gets no checkpoint this time."""
-    passed_end: int = 0
+    skipped_end: int = 0
     """The prompt's end, if a fork takes its checkpoint."""
 
     # Written by cache/checkpoint.py
@@ -58,11 +58,11 @@ class Attempt(Untracked):
     # Written by core/policies/adaptive/
     margin: tuple[int, int] | None = None
     """The last position for a point clear of the prompt's final tokens, and the last of all."""
-    kept_margin: int = 0
+    margin_depth: int = 0
     """The first of those two, if a request must be able to resume there."""
     prompt_end: Record | None = None
 
-    def is_third_at(self, fork: int) -> bool:
+    def is_known_fork(self, fork: int) -> bool:
         """Whether two other requests have parted there, or deeper."""
         origin = self.origin
         return origin is not None and origin.depth >= fork and origin.kind == Kind.FORK

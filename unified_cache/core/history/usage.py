@@ -70,11 +70,11 @@ class Usage:
         if len(self._shortfalls) > _MOST_SHORTFALLS:
             self._shortfalls = dict(list(self._shortfalls.items())[_MOST_SHORTFALLS // 2 :])
         self._history.note(attempt.chain, key, 0, attempt.mark)
-        if attempt.passed_fork:
-            self._decline(attempt, key, attempt.passed_fork, Kind.FORK)
-        if attempt.passed_end and self.policy.placement.may_follow_prompt(attempt):
+        if attempt.skipped_fork:
+            self._decline(attempt, key, attempt.skipped_fork, Kind.FORK)
+        if attempt.skipped_end and self.policy.placement.may_follow_prompt(attempt):
             # Without a record there, the next turn would take the prompt's end for a fork too.
-            self._record(attempt, key, attempt.passed_end, Kind.PROMPT_END)
+            self._record(attempt, key, attempt.skipped_end, Kind.PROMPT_END)
         if node.end:
             node.accessed = node.used = self.clock
             known = node.record

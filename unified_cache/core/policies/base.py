@@ -29,31 +29,38 @@ class Placement:
         return True
 
     def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
-        """May set `attempt.margin`. Points can be every `step` positions from `start` on."""
+        """May move the prompt's point back from its end, by setting `attempt.margin_depth` to where
+        it must be. Points can be every `step` positions from `start` on.
+        """
 
     def note_margin(
         self, attempt: Attempt, point: Record, known: int, record_at: Callable[[int], Record]
     ) -> None:
-        """A prompt with a margin has its point. The history can record any depth up to `known`."""
+        """A prompt with an `attempt.margin` has its point. Depths up to `known` can be recorded."""
 
 
 class Policy(TierObserver):
     """Only `rank` is required. The constructor's keyword arguments are the operator's options.
 
     A policy keeps its data for nodes in tables of its own. It observes both tiers, and forgets a
-    node in `retiring`.
+    node in `TreeObserver.retiring`.
     """
 
     placement = Placement()
     keeps_to_stock = True
-    """Whether, apart from `rank`, the cache works as SGLang's own does. If not, running requests
-    unlock windows and states early, slots are freed in batches, prompts may get margins, clients'
-    priorities come before ranks, and in shared memory the ranks of all pools are compared."""
+    """Whether, apart from `rank`, the cache works as SGLang's own does. If not:
+
+    - running requests unlock their windows and states early;
+    - slots are freed in batches;
+    - prompts may get margins;
+    - clients' priorities come before ranks;
+    - ranks in shared memory are per byte, and the lowest of any pool goes first.
+    """
     ranks_across_pools = False
-    """Whether pools that share their memory give it up in one common order."""
+    """For a policy that keeps to stock: whether shared pools are evicted in one common order."""
 
     def attach(self, device: Tier, host: Tier | None, host_is_exclusive: bool) -> None:
-        """Called once, before anything else. An exclusive host has what the device lacks."""
+        """Called once, before anything else. A host is exclusive under write-back."""
 
     # How points rank
 

@@ -45,7 +45,7 @@ def check_integrity(tier: Tier) -> None:
 
 def check_nothing_is_due(tier: Tier) -> None:
     for pool, component in enumerate(tier.components):
-        _expect(not component.freed.is_due, f"slots of pool {pool} were given up, but not freed")
+        _expect(not component.backlog.is_due, f"slots of pool {pool} were given up, but not freed")
 
 
 def _check_node(tier: Tier, node: Node) -> None:

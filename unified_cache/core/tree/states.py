@@ -8,7 +8,7 @@ class States:
     def __init__(self) -> None:
         self.size = 0
         self.locks: dict[Node, int] = {}
-        self.freed = Backlog()
+        self.backlog = Backlog()
         self.meter: Meter | None = None
 
     @property
@@ -35,7 +35,7 @@ class States:
 
     def free(self, node: Node) -> None:
         assert node.state is not None
-        self.freed.add(node.state, 1)
+        self.backlog.add(node.state, 1)
         node.state = None
         self.size -= 1
         if self.meter is not None:

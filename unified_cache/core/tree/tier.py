@@ -46,7 +46,7 @@ class Shape:
 
 
 class Lock(Untracked):
-    """Keeps the FULL KV down to `node`, and until they are unlocked its window and state."""
+    """Locks the FULL KV down to `node`, and its window and state, which can be unlocked sooner."""
 
     node: Node
     window_starts: Sequence[int]
@@ -66,11 +66,11 @@ class Match(NamedTuple):
 
 class TierObserver(TreeObserver):
     def copied(self, tier: "Tier", copy: Node, original: Node) -> None:
-        """A node of `tier` has taken over the past of the same resume point in another tier."""
+        """A node of `tier` has taken over the usage of the same resume point in another tier."""
 
 
 class Tier:
-    """It frees nothing itself: slots that it gives up wait in each component's `freed`."""
+    """It frees nothing itself: slots that it gives up wait in each component's `backlog`."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Tier:
         self.windows = [Window(length, shape.page, join) for length in shape.windows]
         self.states = States()
         self.tree.observers += self.windows
-        self.freed = self.tree.freed
+        self.backlog = self.tree.backlog
         self.protections = protections = Protections()
         self.on_drop: list[Callable[[Tier, Node, int | None], None]] = []
         """Called with this tier, a resume point that it is about to drop, and the pool that is
@@ -110,7 +110,7 @@ class Tier:
         self._snapshot_queues = list(self.queues.values())[1:]
         self.tenants: TenantSizes | None = None
         if cap is not None:
-            self.count_in(cap)
+            self.track_tenants(cap)
 
     def observe(self, observer: TierObserver) -> None:
         self._observers.append(observer)
@@ -122,7 +122,7 @@ class Tier:
             references.clear()
         self.queues.clear()
 
-    def count_in(self, tenants: TenantSizes) -> None:
+    def track_tenants(self, tenants: TenantSizes) -> None:
         """Count each tenant's slots, those that the tier has now and all that it gets."""
         for node in self.tree.nodes():
             for pool, slots in enumerate(self.slots_of(node)):
@@ -146,7 +146,7 @@ class Tier:
 
     def evictable(self, pool: int) -> int:
         component = self.components[pool]
-        return component.size - component.locked + component.freed.size
+        return component.size - component.locked + component.backlog.size
 
     def match(self, key: Key) -> Match:
         """Find the deepest place to resume. This changes nothing."""
@@ -198,8 +198,8 @@ class Tier:
             else:
                 below += node.children.values()
 
-    def take_past(self, copy: Node, original: Node) -> None:
-        """Take over what is known of the same resume point in another tier."""
+    def copy_usage(self, copy: Node, original: Node) -> None:
+        """Take over the clocks, kind and record of the same resume point in another tier."""
         copy.accessed = max(copy.accessed, original.accessed)
         copy.used = max(copy.used, original.used)
         copy.kind, copy.record = original.kind, original.record
@@ -226,7 +226,7 @@ class Tier:
             self.states.lock(node)
         return Lock(node, window_starts or (), with_state)
 
-    def whole_lock(self, node: Node) -> Lock:
+    def receipt_for(self, node: Node) -> Lock:
         """A receipt for a lock on the node, for a caller of SGLang's that has kept none."""
         window_starts = [window.start_for(node.end) for window in self.windows]
         return Lock(node, window_starts, node in self.states.locks)
@@ -306,7 +306,7 @@ class Tier:
             self.states.free(point)
         for queue in self.queues.values():
             queue.discard(point)
-        if short == FULL:
+        if short == FULL:  # its own tokens count as evicted, though `_prune` adds them
             self._counters.pruned -= point.end - point.start
         self._prune(point)
 
@@ -331,7 +331,7 @@ class Tier:
             self.drop(point)
 
     def _prune(self, node: Node) -> None:
-        """Prune the tail that ends at `node`, and merge what remains if it is a bare chain."""
+        """Prune the tail that ends at `node`, and merge what remains into its only child."""
         while not (node.resumable or node.children or node.locks):
             self._counters.pruned += node.end - node.start
             leaf, node = node, node.parent

@@ -92,7 +92,7 @@ class Tree:
         """Of the nodes, but for the root."""
         self.borrowed = 0
         """How much of `size` has no slots here."""
-        self.freed = Backlog()
+        self.backlog = Backlog()
         self.meter: Meter | None = None
         self._numbers = count()
         self.root = Node(next(self._numbers), None, (), 0, 0, b"", NO_SLOTS)  # type: ignore[arg-type]
@@ -261,7 +261,7 @@ class Tree:
         return first_page if node.start else (node.namespace, first_page)
 
     def _give_up(self, node: Node) -> None:
-        self.freed.add(node.kv, node.end - node.start)
+        self.backlog.add(node.kv, node.end - node.start)
         if self.meter is not None:
             self.meter(FULL, node, node.start - node.end)
 

@@ -36,7 +36,7 @@ class Window(TreeObserver):
         self.locked = 0
         self.spans: dict[Node, Span] = {}
         self.claimed_from: dict[Node, int] = {}
-        self.freed = Backlog()
+        self.backlog = Backlog()
         self.meter: Callable[[Node, int], None] | None = None
         self._join = join
 
@@ -192,7 +192,7 @@ class Window(TreeObserver):
             claimed = min(span.claims)
             needed = claimed if claimed < needed else needed
         if needed > span.start:
-            self.freed.add(self._slots(node, span, span.start, needed), needed - span.start)
+            self.backlog.add(self._slots(node, span, span.start, needed), needed - span.start)
             if span.slots is not None:
                 span.slots = untracked(span.slots[needed - span.start :], len(self.spans))
             self.size -= needed - span.start

@@ -153,7 +153,7 @@ class UnifiedRadixCache(Cache):
 
     def defer_device_frees(self, sink: list[object]) -> AbstractContextManager[None]:
         """The sink stays empty: what a transfer may read is held until its request's release."""
-        return self.contents.reclaimer.sent_early()
+        return self.contents.reclaimer.keeping_duplicates()
 
     def apply_deferred_frees(self, sink: list[object]) -> None:
         """SGLang releases the request next."""

@@ -117,7 +117,7 @@ class AdaptivePlacement(Placement):
         at_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
         if at_end.chance() <= output_end.chance():
             return True  # the next turn will resume from the output's end
-        if attempt.is_third_at(fork):
+        if attempt.is_known_fork(fork):
             return True  # one checkpoint will serve all the rest
         at_fork = self._groups.other(groups.FORK)
         return at_fork.worth() * (fork - attempt.hit) > at_end.worth() * (attempt.length - fork)
@@ -131,9 +131,9 @@ class AdaptivePlacement(Placement):
             # Without states, a margin is only a few more window slots.
             is_free = not (self._shape.has_state or self.is_short(WINDOW))
             attempt.margin = early, late
-            attempt.kept_margin = early if is_free or self._balance > 0 else 0
+            attempt.margin_depth = early if is_free or self._balance > 0 else 0
         elif attempt.margin is not None and (attempt.margin[0] > start or not attempt.admitted):
-            attempt.margin, attempt.kept_margin = None, 0
+            attempt.margin, attempt.margin_depth = None, 0
 
     def note_margin(
         self, attempt: Attempt, point: Record, known: int, record_at: Callable[[int], Record]
@@ -145,12 +145,12 @@ class AdaptivePlacement(Placement):
             if depth <= known:
                 record = record_at(depth)
                 record.margin_gain = 0 if record.reuses else gain
-                if attempt.kept_margin and depth < point.depth and record.policy_data is None:
+                if attempt.margin_depth and depth < point.depth and record.policy_data is None:
                     record.policy_data = point.policy_data  # the point's window serves both
 
     def weigh_margins(self, attempt: Attempt) -> None:
         """A request has been admitted: book its own margin, and what its last turn's was worth."""
-        if attempt.kept_margin and self._balance > 0:
+        if attempt.margin_depth and self._balance > 0:
             self._balance -= _UPKEEP
         if (origin := attempt.origin) is not None:
             balance, origin.margin_gain = self._balance + origin.margin_gain, 0
