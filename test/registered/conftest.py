@@ -1,10 +1,22 @@
 import gc
+from functools import cache
 
+import msgspec
 import pytest
+
+# SGLang lists the fields of `ServerArgs` several times for every engine, and each time msgspec
+# evaluates hundreds of annotations.
+_fields, _fields_of_class = msgspec.structs.fields, cache(msgspec.structs.fields)
+msgspec.structs.fields = lambda of: _fields_of_class(of) if isinstance(of, type) else _fields(of)
+
+
+def pytest_collection():
+    gc.disable()  # imports make millions of objects and next to no garbage
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would visit all of SGLang
+    gc.enable()
 
 
 @pytest.fixture(params=[None, "lru"], ids=["default", "lru"])
