@@ -132,7 +132,7 @@ class _Board:
         if self.interrupted:
             return 130
         pytest = ["-P", _CLAIMS, str(progress.claims), *job.files] if job.files else []
-        line = ""
+        result = ""
         with subprocess.Popen(
             [python_of(env), *pytest, *job.arguments],
             cwd=ROOT,
@@ -146,6 +146,9 @@ class _Board:
                 sys.stdout.flush()
                 if line.startswith(("FAILED ", "ERROR ")):
                     progress.summary.append(line)
-        killed = f"killed by signal {-process.returncode} after: " if process.returncode < 0 else ""
-        progress.summary.append(killed + line.strip("= "))
+                # pytest's result is its last heading. Libraries may print after it, as they exit.
+                if line.startswith("=") or not job.files:
+                    result = line.strip("= ")
+        killed = process.returncode < 0
+        progress.summary.append(f"killed by signal {-process.returncode}" if killed else result)
         return process.returncode
