@@ -11,6 +11,7 @@ up the second release, runs its tests, and then takes over part of what the firs
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -144,7 +145,7 @@ class _Board:
             for line in filter(None, map(str.rstrip, process.stdout or ())):
                 sys.stdout.write(f"[{job.title}] {line}\n")
                 sys.stdout.flush()
-                if line.startswith(("FAILED ", "ERROR ")):
+                if re.match(r"(FAILED|ERROR) \S", line):  # a captured log pads its "ERROR"
                     progress.summary.append(line)
                 # pytest's result is its last heading. Libraries may print after it, as they exit.
                 if line.startswith("=") or not job.files:
