@@ -77,8 +77,8 @@ def layout_of(settings: Settings) -> Layout:
     head_dim, window_head_dim, state_heads = _widths(settings)
     return Layout(
         page=settings.page,
-        tokens=settings.tokens,
-        window_tokens=settings.window_tokens,
+        tokens=settings.tokens // settings.page * settings.page,
+        window_tokens=settings.window_tokens // settings.page * settings.page,
         states=settings.states,
         max_running=settings.max_running,
         row_width=row_width(settings),

@@ -31,6 +31,15 @@ def test_it_drives_the_stock_cache_too(shape):
         assert server.serve(follow_up(server.serve(text(600), 110))).hit == 704
 
 
+def test_shared_pools_are_rounded_down_to_whole_pages_too():
+    def size(extra):
+        sizes = {"tokens": 8192 + extra, "window_tokens": 4096 + extra}
+        with open_engine(Settings(shape="swa+mamba", shared=True, page=64, **sizes)) as engine:
+            return engine.cache.pools.shared_bytes()
+
+    assert size(63) == size(0)
+
+
 def test_closing_an_engine_restores_the_configuration(server):
     with serving(policy="lru", page=16, environment={"REPLAY_TEST": "1"}):
         assert (get_schedule().page_size, os.environ["REPLAY_TEST"]) == (16, "1")
