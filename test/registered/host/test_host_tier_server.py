@@ -80,7 +80,7 @@ def replay_settings(tmp_path):
 def test_over_seeds_the_default_policy_is_at_most_half_a_point_behind_stock(
     replay_settings, write_policy
 ):
-    """Under write-through either cache can lead by two points on a seed, so this takes the mean."""
+    """Except under selective writing, either cache can lead by over a point on a single seed."""
     settings = replay_settings(write_policy, BACKEND)
     rates = (mixes.hit_rates(written(seed), settings) for seed in range(SEEDS))
     leads = [ours - stock for ours, stock in rates]
