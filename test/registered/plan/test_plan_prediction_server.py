@@ -74,7 +74,9 @@ def test_the_prediction_holds(tmp_path, traffic, concurrency, pattern, memory, f
         info = Client(server.url).server_info()
         wait_until_still(lambda: recording.stat().st_size)
 
-    words = ["plan", recording, "--memory", f"{memory}B", "--json", "--", "--model", model, *line]
+    # Without its peak, `plan` keeps room for as many running requests as the line has.
+    options = "--memory", f"{memory}B", "--concurrency", concurrency, "--json"
+    words = ["plan", recording, *options, "--", "--model", model, *line]
     result = CliRunner().invoke(main, list(map(str, words)))
     assert result.exit_code == 0, result.stderr
     plan = json.loads(result.stdout)
