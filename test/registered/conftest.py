@@ -10,13 +10,8 @@ _fields, _fields_of_class = msgspec.structs.fields, cache(msgspec.structs.fields
 msgspec.structs.fields = lambda of: _fields_of_class(of) if isinstance(of, type) else _fields(of)
 
 
-def pytest_collection():
-    gc.disable()  # imports make millions of objects and next to no garbage
-
-
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would visit all of SGLang
-    gc.enable()
 
 
 @pytest.fixture(params=[None, "lru"], ids=["default", "lru"])
