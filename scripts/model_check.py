@@ -23,7 +23,8 @@ def load_walk() -> Any:
     """It lives with the tests, and imports SGLang, which takes a while."""
     sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
     import_module("torch").set_num_threads(1)
-    logging.getLogger("unified_cache").setLevel(logging.ERROR)  # the cache would keep advising larger pools
+    # The cache would keep advising larger pools.
+    logging.getLogger("unified_cache").setLevel(logging.ERROR)
     walk = import_module("support.model_check.walk")
     gc.freeze()  # or every full collection would visit all of SGLang
     return walk

@@ -4,6 +4,7 @@ SGLang's own hook registry only logs a target that has moved, and passes over on
 plugin has hooked already. Here a missing target is an error, and replacements stack.
 """
 
+import os
 import pkgutil
 import re
 import sys
@@ -65,6 +66,18 @@ def replaced(values: Mapping[str, object], may_lack: Container[str] = ()) -> Ite
                 raise MissingTargetError(target, "a replay needs it")
             setattr(owner, name, value)
         yield
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for a while. Whatever else is set meanwhile is undone too."""
+    before = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def _place_of(target: str) -> tuple[object, str]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import MISSING, fields, replace
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from sglang.srt.arg_groups import pipeline
 from sglang.srt.arg_groups.model_override_base import resolving_view
@@ -68,7 +67,7 @@ def launched(
     """
     found = [] if reasons is None else reasons
     with (
-        patch.dict(os.environ),
+        patching.environment({}),
         _on_a_gpu(),
         quietly("transformers", "unified_cache"),
         ExitStack() as stack,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
 
 import sglang
 from sglang.srt.environ import envs
@@ -183,7 +182,7 @@ def configured(settings: Settings) -> Iterator[SglangObject]:
     plugin.register()
     capacity = settings.storage_bytes
     with (
-        patch.dict(os.environ, settings.environment),
+        patching.environment(settings.environment),
         _without_a_gpu(),
         nullcontext() if capacity is None else storage.modelled(capacity, settings.slot_bytes),
         get_context().override_server_args(**_server_args(settings)) as server_args,

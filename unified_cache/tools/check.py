@@ -4,14 +4,13 @@ Modules that import SGLang are imported late, so that --help and bad input need 
 """
 
 import json
-import os
 import sys
 from importlib.metadata import version
 from typing import TYPE_CHECKING
-from unittest.mock import patch
 
 import click
 
+from unified_cache.engine import patching
 from unified_cache.launch.line import Line, assumed_gpu
 from unified_cache.names import BACKEND
 from unified_cache.tools.shared_options import gpu_option, memory_option
@@ -49,7 +48,7 @@ def check(memory: int | None, as_json: bool, words: tuple[str, ...]) -> None:
     """
     with reporting_errors():
         line = Line.parse(words)
-        with sglang_kept_quiet(), patch.dict(os.environ, line.variables):
+        with sglang_kept_quiet(), patching.environment(line.variables):
             with waiting("Loading SGLang"):
                 from unified_cache.launch.check import check_line
             findings = check_line(line, memory)

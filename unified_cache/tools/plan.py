@@ -6,10 +6,10 @@ import time
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
-from unittest.mock import patch
 
 import click
 
+from unified_cache.engine import patching
 from unified_cache.launch.line import Line
 from unified_cache.replay.traffic import MOST_REQUESTS, excerpt, one_replica, usual_concurrency
 from unified_cache.tools.shared_options import (
@@ -99,7 +99,7 @@ def _run(line: Line, options: _Options) -> None:
     traces = filter(Path.exists, map(Path, options["trace_paths"]))
     if report and report.exists() and any(map(report.samefile, traces)):
         raise ValueError("--report names the trace. Choose another file.")
-    with sglang_kept_quiet(), patch.dict(os.environ, line.variables):
+    with sglang_kept_quiet(), patching.environment(line.variables):
         plan = _search(line, options)
     if options["as_json"]:
         print(json.dumps(plan.as_json(), indent=2))

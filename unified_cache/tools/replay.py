@@ -3,18 +3,17 @@
 import gc
 import json
 import math
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TypedDict, Unpack
-from unittest.mock import patch
 
 import click
 from rich.console import Console
 
+from unified_cache.engine import patching
 from unified_cache.launch.line import Line, RefusedError
 from unified_cache.names import BACKEND
 from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
@@ -195,7 +194,7 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
                 " or --storage unlimited."
             )
         workload = load_workload(options)
-        with patch.dict(os.environ, line.variables if line else {}):
+        with patching.environment(line.variables if line else {}):
             served = dict.fromkeys(names, pools) if pools else {}
             refusals: dict[str, str] = {}
             if line:

@@ -22,8 +22,8 @@ from unified_cache.settings import StartupError
 register_cpu_ci(est_time=15, suite="unit")
 
 OPT_IN = "UNIFIED_CACHE_ALLOW_UNTESTED_SGLANG"
-INSTALLED = sglang.__version__.partition("+")[0]
-PACKAGE = TESTED[INSTALLED]
+PACKAGE = selection.choose(sglang.__version__, TESTED)
+INSTALLED = next(release for release, package in TESTED.items() if package == PACKAGE)
 NIGHTLY = "0.5.24.dev1+g1a2b3c"
 
 

@@ -514,7 +514,7 @@ def test_a_session_that_fails_to_end_leaves_the_store_to_this_server(hit, caplog
     def fail(server):
         Updater(server).call("begin_weight_update")
         set_version("1")
-        weights._end(lambda: SimpleNamespace(success=False), None)
+        weights.end_update(lambda *_: SimpleNamespace(success=False), None, None)
 
     assert [hit(name="run", then=then) for then in (updates("in_session", "1"), fail)] == [0, 0]
     assert UNKNOWN in caplog.text
@@ -543,7 +543,7 @@ def test_weights_that_are_spoilt_share_nothing(tmp_path, hit):
 
     def release(server):
         get_context().override("test", enable_memory_saver=True)
-        weights._release(nothing, SimpleNamespace(tags=None))
+        weights.release_memory(nothing, None, SimpleNamespace(tags=None))
 
     assert [hit(then=then) for then in (None, fail, reset, release, None)] == [0, 0, 0, 0, 256]
 

@@ -7,6 +7,7 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import islice
 
 from unified_cache.core.tree.node import Node
+from unified_cache.core.tree.slots import untracked
 
 
 class Protection(IntEnum):
@@ -31,7 +32,9 @@ class Protection(IntEnum):
 Level = tuple[float, ...]
 """An amount of each `Protection`. The lowest level goes first."""
 
-UNPROTECTED: Level = (0,) * len(Protection)
+# If `gc.freeze` came before the collector had seen this tuple, it would stay tracked for good, and
+# so would every entry of a queue.
+UNPROTECTED: Level = untracked((0,) * len(Protection))
 
 
 class Protections(dict[Node, Level]):

@@ -23,8 +23,8 @@ class Untracked(Struct, gc=False, eq=False):
     """
 
 
-def untracked(slots: T, others: int) -> T:
-    """Hide a tensor of slots from the collector too, if its owner has many `others`."""
+def untracked(slots: T, others: int = _FEW) -> T:
+    """Hide what refers to nothing, such as a tensor of slots, if its owner has many `others`."""
     if others >= _FEW and gc.is_tracked(slots):
         _gc_untrack(slots)
     return slots
