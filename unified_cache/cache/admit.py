@@ -219,6 +219,7 @@ class Admission:
         """Where to track a state for other requests, or 0.
 
         SGLang 0.5 tracks one state for each chunk, so a nearby fork replaces the prompt's end.
+        A prompt that its client retains keeps its end, unless it is the third to fork there.
         """
         fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
         attempt.skipped_fork = attempt.skipped_end = 0

@@ -20,7 +20,8 @@ register_cpu_ci(est_time=2, suite="unit")
 @pytest.fixture
 def model_check(monkeypatch):
     # The script tunes its whole process, which here is pytest's.
-    for owner, name in ((gc, "freeze"), (logging, "disable"), (torch, "set_num_threads")):
+    logger = logging.getLogger("unified_cache")
+    for owner, name in ((gc, "freeze"), (logger, "setLevel"), (torch, "set_num_threads")):
         monkeypatch.setattr(owner, name, lambda *_: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(walk, "EPISODE_STEPS", 60)

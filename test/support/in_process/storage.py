@@ -9,6 +9,7 @@ with serving_with_storage(folder, shape="swa") as server:
 import random
 import re
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -57,12 +58,14 @@ def serving_with_storage(folder, server_args=None, **settings):
 
 def identity(server, caplog):
     """As the log gives it, once the weights have been hashed. The log must be at INFO."""
-    while True:
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
         server.link.poll()
         if found := re.findall(r"the store is in use, with the identity (\w+)", caplog.text):
             caplog.clear()
             return found[-1]
         server.link.wait_for_store()
+    raise AssertionError("the log never gave the store's identity")
 
 
 def files(folder):
