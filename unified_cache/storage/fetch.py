@@ -71,6 +71,8 @@ class Fetch:
     """Of the point that every rank has found."""
     kind: Kind = Kind.PROMPT_END
     kv_depth: int = 0
+    has_met_damage: bool = False
+    """Whether a read has failed. Where the store's KV ends is then no sign of a fork."""
     landing: Landing | None = None
     reads: int = 0
     share: float = 0
@@ -264,6 +266,7 @@ class Fetches:
             self._store.readers.submit(job)
 
     def _has_read(self, fetch: Fetch, possible: int) -> None:
+        fetch.has_met_damage |= possible != fetch.depth
         if possible == fetch.depth:
             self._land(fetch, fetch.depth)
         elif self._tier.shape.resumes_anywhere or fetch.reads == _MOST_READS_EACH:

@@ -79,6 +79,7 @@ def _newest(table: dict[bytes, T]) -> dict[bytes, T]:
 
 
 _CLEAR_ATTEMPTS = 3
+_BLOCKS_TRIED_AFTER_A_GAP = 4
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ class Lookup(Job):
         super().__init__()
         self.depth = 0
         self.kv_depth = 0
-        """How deep FULL KV alone matches."""
+        """How deep FULL KV alone matches, or 0 if it ends at a hole."""
         self.ends_output = False
         self._target = target
         self._hit, self._least, self._most = hit, least, most
@@ -157,8 +158,15 @@ class Lookup(Job):
                 if not prefix.layout.resumes_anywhere:
                     self.ends_output = self._exists(prefix.output_marker(depth))
                 self.depth = depth
-                return
+                break
             depth = missing.spares
+        if self.kv_depth > max(self.depth, self._hit) and self._goes_on_after(prefix, reach):
+            self.kv_depth = 0  # the store has lost a block there, which is no fork
+
+    def _goes_on_after(self, prefix: Prefix, gap: int) -> bool:
+        """Whether the store has any of the next few blocks after the one that is missing."""
+        later = prefix.kv(gap + prefix.block, self._most)
+        return any(map(self._exists, islice(later, _BLOCKS_TRIED_AFTER_A_GAP)))
 
     def _match_kv(self, prefix: Prefix) -> tuple[int, int]:
         """How deep it is known to be stored, and how deep it may be. Blocks are written in order,

@@ -43,7 +43,7 @@ class StorageTier:
         """Return how deep the store's KV is known to match. A fork there deserves a checkpoint."""
         self._last_matched = req, hit
         fetch = self.fetches.by_request.get(req.cache_request_handle)
-        return 0 if fetch is None else fetch.kv_depth
+        return 0 if fetch is None or fetch.has_met_damage else fetch.kv_depth
 
     def prefetch(self, request: Hashable) -> None:
         """SGLang has just matched the request. Only that match shows its key, media included."""

@@ -222,6 +222,24 @@ def test_a_conversation_that_goes_on_restores_what_the_store_has_lost(loses):
         assert server.serve(follow_up(second)).hit == 1216
 
 
+@pytest.mark.parametrize("loses_points", [True, False])
+def test_a_hole_in_the_store_is_not_taken_for_a_fork(loses_points):
+    """The state there would take the place of the one that the same prompt needs next time."""
+    for blocks_from_the_end in range(4, 12):
+        with serving_with_puppet(shape="mamba", chunk=256) as server:
+            prompt, objects = list(server.serve(text(1010)).prompt), server.puppet.objects
+            server.flush()
+            whole = server.serve(prompt).hit
+            server.flush()
+            blocks = [name for name in objects if "-kv-" in name]
+            del objects[blocks[-blocks_from_the_end]]
+            for name in [name for name in objects if "-end-" in name] * loses_points:
+                del objects[name]
+            assert server.serve(prompt).hit < whole
+            server.flush()
+            assert server.serve(prompt).hit == whole, blocks_from_the_end
+
+
 def test_a_fork_in_use_is_written_again_from_time_to_time():
     with serving_with_puppet(shape="mamba") as server:
         shared = text(128)
