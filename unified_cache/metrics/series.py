@@ -51,7 +51,7 @@ def counter(collector: RadixCacheMetricsCollector, name: str, text: str, *by: st
 
 def gauge(collector: RadixCacheMetricsCollector, name: str, text: str, *by: str) -> Series:
     """Replicas that have the same labels are summed."""
-    from prometheus_client import Gauge  # not before SGLang has chosen its folder
+    from prometheus_client import Gauge  # only after SGLang has set PROMETHEUS_MULTIPROC_DIR
 
     kind = getattr(collector, "_gauge_cls", None) or Gauge
     return _family(kind, collector, name, text, by, multiprocess_mode="livesum")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from unified_cache.core.history.misses import DESCRIPTIONS
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
@@ -17,15 +18,6 @@ from unified_cache.traces.trace import printable
 
 FORMAT_VERSION = 1
 
-
-_REASONS = {
-    "kv_evicted": ("KV evicted", "The FULL pool was short."),
-    "state_evicted": ("State evicted", "The mamba pool was short."),
-    "window_evicted": ("Window evicted", "The SWA pool was short."),
-    "no_checkpoint": ("No checkpoint", "Seen before, but nothing was kept to resume from there."),
-    "alignment": ("Alignment", "Past the last position where a hit can end."),
-    "never_seen": ("Never seen", "New text, or too old to be remembered."),
-}
 # Where the curve lies in the template's SVG.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 78, 398, 12, 216
 _GRID_STEPS = (1, 2, 5, 10, 20)
@@ -197,7 +189,7 @@ def render(plan: Plan) -> str:
         headings=headings,
         cells=cells,
         backend=BACKEND,
-        reasons=_REASONS,
+        reasons=DESCRIPTIONS,
         Axes=_Axes,
     )
 

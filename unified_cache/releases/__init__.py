@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from unified_cache.startup.build import CacheClass
 
 TESTED = {"0.5.23": "v0_5", "1.0.1": "v1_0"}
-"""Each tested release, oldest first, and the name of its code."""
+"""Each tested release, oldest first, and the subpackage with its code."""
 
 
 def installed() -> str:

@@ -16,6 +16,7 @@ DEFAULT_RUNNING_REQUESTS = 128
 # cannot know where. The pools are sized for the geometric mean of the two.
 _LONG_CONTEXT = 1 << 17
 _TABLE_SHARE = 64
+"""The request table may take one part in this many of the memory."""
 
 
 class Sizes(NamedTuple):
@@ -56,7 +57,7 @@ class Needs:
     states_per_request: int = 0
 
     def window_tokens_for(self, requests: int) -> int:
-        """Enough beside a prefill on average, and without one at worst."""
+        """Enough for their usual windows and a prefill, or for their largest windows alone."""
         usual = requests * self.usual_window_tokens + self.prefill_tokens
         return max(usual, requests * self.most_window_tokens)
 
@@ -84,8 +85,8 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
     floor = _floor(needs, stock, limit)
     snapshot = Sizes(0, needs.window, 1).bytes_at(cost)
     share = 1 / (1 + sqrt(_LONG_CONTEXT * cost.tokens / snapshot))
-    # A typed limit is expected to be reached, so the cache's share comes on top of it. The default
-    # is reached only in a rush, so at other times those slots serve the cache.
+    # An operator's limit is expected to be reached, so the cache's share comes on top of it. The
+    # default is reached only in a rush, so at other times those slots serve the cache.
     taken = floor if limit else Sizes(0)
     points = max(memory - taken.bytes_at(cost), 0) * share / snapshot
     window_tokens = int(taken.window_tokens + points * needs.window)
@@ -98,7 +99,7 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
 
 
 def affordable_rows(memory: int, row_bytes: int) -> int:
-    """For a table of requests that takes its bytes from the pools."""
+    """How many rows SGLang's request table may have, where its bytes come out of the pools."""
     return max(DEFAULT_RUNNING_REQUESTS, memory // (_TABLE_SHARE * row_bytes))
 
 

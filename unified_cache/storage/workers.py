@@ -42,7 +42,7 @@ class Workers:
         self._is_down = self._is_probing = self._is_closed = False
         self._answered_at = monotonic()
         self._warned_at: float | None = None
-        self._owes_notice = False
+        self._pause_was_logged = False
         self._start(threads)
 
     def _start(self, threads: int) -> None:
@@ -80,7 +80,7 @@ class Workers:
                 self._fail(job)
             self._changed.notify_all()
             if self._warned_at is None or now - self._warned_at > _WARN_EVERY_SECONDS:
-                self._warned_at, self._owes_notice = now, True
+                self._warned_at, self._pause_was_logged = now, True
                 logger.warning(
                     "unified-cache: storage %s are paused until the store answers again: %s",
                     self._name,
@@ -153,6 +153,6 @@ class Workers:
             self._is_probing = False
             if is_back:
                 self._is_down, self._failures, self._answered_at = False, 0, monotonic()
-                if self._owes_notice:
-                    self._owes_notice = False
+                if self._pause_was_logged:
+                    self._pause_was_logged = False
                     logger.info("unified-cache: storage %s go on.", self._name)

@@ -2,7 +2,7 @@
 
 Say a prompt of 1,000 tokens hits 200. The history has seen its first 700, with a point at 600 that
 went when states were short. Then 400 tokens are `state_evicted`, 100 `no_checkpoint` and the rest
-`never_seen`, but for the few that rounding to the grid costs, which are `alignment`.
+`never_seen`, but for the few past the last place for a checkpoint, which are `alignment`.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,14 +16,16 @@ from unified_cache.core.tree.tier import Shape
 
 # The three kinds of eviction have the numbers of their pools.
 KV_EVICTED, STATE_EVICTED, WINDOW_EVICTED, NO_CHECKPOINT, ALIGNMENT, NEVER_SEEN = range(6)
-REASONS = (
-    "kv_evicted",
-    "state_evicted",
-    "window_evicted",
-    "no_checkpoint",
-    "alignment",
-    "never_seen",
-)
+DESCRIPTIONS = {
+    "kv_evicted": ("KV evicted", "The FULL pool was short."),
+    "state_evicted": ("State evicted", "The mamba pool was short."),
+    "window_evicted": ("Window evicted", "The SWA pool was short."),
+    "no_checkpoint": ("No checkpoint", "Seen before, but nothing was kept to resume from there."),
+    "alignment": ("Alignment", "Past the last position where a hit can end."),
+    "never_seen": ("Never seen", "New text, or too old to be remembered."),
+}
+"""Each reason's name in metrics and JSON, with its title and meaning in a report."""
+REASONS = tuple(DESCRIPTIONS)
 
 _POINTS_TRIED = 3
 # Below this share of the prompts, a pool's misses are not worth an operator's attention.
@@ -72,7 +74,7 @@ class Misses:
         pool, depth = self._loss(attempt, prompt, start, key_of)
         lost = max(min(depth, limit) - start, 0)
         end = max(end, start + lost)
-        tokens[min(pool, WINDOW)] = lost
+        tokens[min(pool, WINDOW)] = lost  # a model's further window pools count as its first
         tokens[NO_CHECKPOINT] = end - hit - lost
         return end
 
@@ -92,7 +94,7 @@ class Misses:
                 break
             if point.lost_to is not None:
                 return point.lost_to, point.depth
-            point = self._point_before(attempt, point, key_of)  # it was declined
+            point = self._point_before(attempt, point, key_of)  # the policy skipped this one
         return KV_EVICTED, 0
 
     def _point_before(
