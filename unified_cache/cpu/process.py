@@ -8,12 +8,12 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from unified_cache.cpu.exact import ARCHITECTURE
-from unified_cache.cpu.server import MEMORY_VARIABLE
+from unified_cache.cpu.local_server import MEMORY_VARIABLE
 
 
 def _adapt_sglang(architecture: str, flags: Sequence[str]) -> None:
@@ -37,10 +37,12 @@ def _adapt_sglang(architecture: str, flags: Sequence[str]) -> None:
     platform.install_ranks()
     if any(flag.startswith("--disaggregation") for flag in flags):  # its imports are slow
         transport.install()
+    register_model(architecture)
+    fork_workers()
 
 
-def _register_model(architecture: str) -> None:
-    """Import this one model. Failing that, SGLang imports all of its hundreds to find it."""
+def register_model(architecture: str) -> bool:
+    """Import this one model, if SGLang has it. It would import all of its hundreds to find it."""
     from sglang.srt.models import registry
 
     declaration = re.compile(rf"^EntryClass = .*\b{re.escape(architecture)}\b", re.M | re.S)
@@ -49,6 +51,7 @@ def _register_model(architecture: str) -> None:
             entry = importlib.import_module(f"sglang.srt.models.{path.stem}").EntryClass
             for model in entry if isinstance(entry, list) else [entry]:
                 registry.ModelRegistry.models[model.__name__] = model
+    return architecture in registry.ModelRegistry.models
 
 
 def _end_with_owner() -> None:
@@ -57,7 +60,7 @@ def _end_with_owner() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _fork_workers() -> None:
+def fork_workers() -> None:
     """Let the scheduler and detokenizer inherit our imports and hooks.
 
     Importing is most of start-up. SGLang spawns its workers because CUDA cannot be forked.
@@ -66,23 +69,27 @@ def _fork_workers() -> None:
     multiprocessing.set_start_method = lambda *_, **__: fork()
 
 
-def main(architecture: str, *flags: str) -> None:
+def serve(adapt: Callable[[], None], flags: Sequence[str]) -> None:
+    """Run the server, once `adapt` has changed SGLang."""
     threading.Thread(target=_end_with_owner, daemon=True).start()
     gc.disable()  # imports make millions of objects and next to no garbage
-    from sglang.launch_server import run_server
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import prepare_server_args
+    try:
+        adapt()
+        from sglang.launch_server import run_server
+        from sglang.srt.plugins import load_plugins
+        from sglang.srt.server_args import prepare_server_args
 
-    _adapt_sglang(architecture, flags)
-    _register_model(architecture)
-    load_plugins()
-    server_args = prepare_server_args(list(flags))
-    importlib.import_module("sglang.srt.entrypoints.http_server")
-    gc.freeze()
-    gc.enable()
-    _fork_workers()
-    run_server(server_args)
+        load_plugins()
+        server_args = prepare_server_args(list(flags))
+        importlib.import_module("sglang.srt.entrypoints.http_server")
+        gc.freeze()
+        gc.enable()
+        run_server(server_args)
+    finally:
+        # Python would wait for the workers before it exits, and they never end of themselves.
+        for worker in multiprocessing.active_children():
+            worker.kill()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(partial(_adapt_sglang, sys.argv[1], sys.argv[2:]), sys.argv[2:])

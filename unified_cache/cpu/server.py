@@ -1,34 +1,14 @@
 """Runs a real SGLang server on the CPU, on loopback, for as long as a `with` block lasts."""
 
-import json
 import os
-import re
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Self
 
 from unified_cache.cpu.exact import ARCHITECTURE, ExactModel
-from unified_cache.cpu.ports import HOST, check_free, free_port
+from unified_cache.cpu.local_server import Launch, LocalServer, ServerError, read_config
 
 __all__ = ["CpuServer", "ServerError"]
 
-MEMORY_VARIABLE = "UNIFIED_CACHE_CPU_MEMORY"
-_PLATFORM = "unified_cache_cpu"
-_READY = "The server is fired up"
-_CRASHED = "hit an exception"
-_START_TIMEOUT_SECONDS = 900
-_POLL_SECONDS = 0.1
-_LOG_TAIL_LINES = 30
-_ERROR_LINE = re.compile(r"^(?:[\w.]*(?:Error|Exception|Exit)\b.*|.*: error: .*)$", re.MULTILINE)
-
-_FIXED_FLAGS = ("--host", "--port", "--device", "--model-path", "--model")
 _DEFAULT_FLAGS = (
     *("--dtype", "float32"),
     *("--attention-backend", "torch_native"),
@@ -43,11 +23,7 @@ _SIZE_FLAGS = (
 )
 
 
-class ServerError(RuntimeError):
-    """The server did not start, or died."""
-
-
-class CpuServer:
+class CpuServer(LocalServer):
     """An SGLang server for an `ExactModel`, a model folder or a Hugging Face name.
 
     `args` are further SGLang flags and `env` further environment variables; both override our
@@ -64,180 +40,18 @@ class CpuServer:
         port: int | None = None,
         memory: int | None = None,
     ) -> None:
-        if isinstance(args, str):
-            raise TypeError(f"args must be a list of words, such as {args.split()!r}.")
-        self._args = [str(word) for word in args]
-        for word in self._args:
-            if (flag := word.partition("=")[0]) in _FIXED_FLAGS:
-                raise ValueError(
-                    f"Remove {flag}: CPU mode always serves from the CPU on {HOST}, "
-                    "and takes the model and the port as options of its own."
-                )
+        super().__init__(args, env=env, port=port, memory=memory)
         self._model = model
-        if memory is not None and memory < 1:
-            raise ValueError(f"memory is {memory}. Give a number of bytes, at least 1.")
-        self._flags = [*_DEFAULT_FLAGS, *(() if memory else _SIZE_FLAGS)]
-        self._env = {MEMORY_VARIABLE: str(memory or ""), **(env or {})}
-        self._port = _choose_port(port)
-        self.url = f"http://{HOST}:{self._port}"
-        self._cleanup = ExitStack()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._log_path: Path | None = None
-        self._log = ""
 
-    def __enter__(self) -> Self:
-        if self._process is not None:
-            raise ServerError("This server is already running.")
-        try:
-            self._launch()
-            self._wait_until_ready()
-        except BaseException:
-            self.stop()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def log(self) -> str:
-        """Return what the server has written so far. Still works after it has stopped."""
-        if self._log_path is not None:
-            self._log = self._log_path.read_text(errors="replace")
-        return self._log
-
-    def wait(self) -> None:
-        """Block until the server ends, and raise `ServerError` if it failed."""
-        process = self._process
-        if process is not None and process.wait() != 0 and self._process is not None:
-            raise self._failure("The SGLang server died")
-
-    def stop(self) -> None:
-        """End every process of the server and remove its files. Safe to repeat."""
-        process, self._process = self._process, None
-        with self._cleanup:
-            if process is not None:
-                # The server holds nothing worth saving, and SGLang's graceful exit takes seconds.
-                with process, suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-            self.log()
-            self._log_path = None
-
-    def _launch(self) -> None:
-        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cpu-mode-")))
+    def _prepare(self, folder: Path) -> Launch:
         model = self._model
         path = str(model.save(folder / "model") if isinstance(model, ExactModel) else model)
-        architecture = _architecture(path)
-        flags = list(self._flags)
+        architecture = read_config(path)["architectures"][0]
+        flags = [*_DEFAULT_FLAGS, *(() if self._memory else _SIZE_FLAGS)]
         if architecture == ARCHITECTURE:
             flags += ["--load-format", "dummy"]
         if Path(path).is_dir() and not any(Path(path).glob("tokenizer*")):
             flags += ["--skip-tokenizer-init"]
         flags += [*self._args, "--model-path", path, "--device", "cpu"]
-        flags += ["--host", HOST, "--port", str(self._port)]
-        with (folder / "server.log").open("wb") as log:
-            self._log_path = Path(log.name)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "unified_cache.cpu.process", architecture, *flags],
-                env=_environment(folder, self._env),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-
-    def _wait_until_ready(self) -> None:
-        assert self._process is not None
-        deadline = time.monotonic() + _START_TIMEOUT_SECONDS
-        # With no warm-up, SGLang may call itself ready before it listens.
-        while _READY not in (log := self.log()) or not _listens(self._port):
-            if self._process.poll() is not None or _CRASHED in log:
-                raise self._failure("The SGLang server did not start")
-            if time.monotonic() > deadline:
-                raise self._failure(f"SGLang was not ready after {_START_TIMEOUT_SECONDS} s")
-            time.sleep(_POLL_SECONDS)
-
-    def _failure(self, what: str) -> ServerError:
-        log = self.log()
-        # After a worker's crash, the other processes report only that it has gone.
-        before, crashed, after = log.partition(_CRASHED)
-        if crashed:
-            log = before + crashed + re.split(r"\n\[\d{4}-", after)[0]
-        errors = _ERROR_LINE.findall(log)
-        cause = f": {errors[-1]}" if errors else "."
-        tail = "\n".join(log.strip().splitlines()[-_LOG_TAIL_LINES:])
-        return ServerError(f"{what}{cause}\n\nThe end of its log:\n{tail}")
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((HOST, port)) == 0
-
-
-def _choose_port(wanted: int | None) -> int:
-    try:
-        port = wanted or free_port()
-        check_free(port)
-    except (OSError, OverflowError) as error:
-        where = f"port {wanted}" if wanted else "a port chosen at random"
-        raise ServerError(f"Cannot listen on {where} ({error}). Choose another.") from None
-    return port
-
-
-def _architecture(model: str) -> str:
-    try:
-        if Path(model).is_dir():
-            config = Path(model, "config.json")
-        else:
-            from huggingface_hub import hf_hub_download
-
-            config = Path(hf_hub_download(model, "config.json"))
-        return str(json.loads(config.read_text())["architectures"][0])
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise ServerError(
-            f"Cannot read the architecture of model {model!r}. Give a Hugging Face name, or a "
-            f"folder whose config.json lists 'architectures'.\n{type(error).__name__}: {error}"
-        ) from error
-
-
-def _declare_platform(folder: Path) -> None:
-    """Write a distribution that only this server sees.
-
-    Declared by our real distribution, a platform would make SGLang skip the cache plugin for
-    everyone who selects another one with SGLANG_PLATFORM.
-    """
-    info = folder / f"{_PLATFORM}-0.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLATFORM}\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(
-        f"[sglang.srt.platforms]\n{_PLATFORM} = unified_cache.cpu:platform_class\n"
-    )
-
-
-def _environment(folder: Path, overrides: Mapping[str, str]) -> dict[str, str]:
-    env = {
-        "OMP_NUM_THREADS": "1",
-        **os.environ,
-        "PYTHONUNBUFFERED": "1",
-        "CUDA_VISIBLE_DEVICES": "",
-        "TORCHDYNAMO_DISABLE": "1",
-        "SGLANG_PLATFORM": _PLATFORM,
-        # Also stops SGLang from importing its hundreds of models before it needs one.
-        "SGLANG_EXTERNAL_MODEL_PACKAGE": "unified_cache.cpu.models",
-        # The fast path rounds a prompt's logprobs differently from a decode step's.
-        "SGLANG_ENABLE_FAST_INPUT_LOGPROBS": "0",
-        "SGLANG_MAMBA_CONV_DTYPE": "float32",
-        # torch's rendezvous and gloo would otherwise listen on every address.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-        "SGLANG_HOST_IP": HOST,
-        "GLOO_SOCKET_IFNAME": "lo",
-        # So that SGLang's socket files are removed with the folder.
-        "TMPDIR": str(folder),
-        # A disaggregated server imports Prometheus before SGLang sets this, and would lose metrics.
-        "PROMETHEUS_MULTIPROC_DIR": str(folder),
-        **overrides,
-    }
-    _declare_platform(folder / "site")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), f"{folder}/site"]))
-    # SGLang calls its own HTTP API while it starts.
-    env["no_proxy"] = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), HOST]))
-    return env
+        words = ["unified_cache.cpu.process", architecture, *flags]
+        return Launch(words, "unified_cache.cpu:platform_class", {"CUDA_VISIBLE_DEVICES": ""})

@@ -79,7 +79,7 @@ class HostTier:
         self.loans = None
 
     def back_with(self, backing: Backing | None) -> None:
-        """A store reads only the host, which therefore borrows nothing while there is one."""
+        """A store is written from the host, which must then hold all of its KV itself."""
         self._backing, self._lends = backing, self._write_back and backing is None
         if self.loans is not None and not self._lends:
             self.loans.recall_all()
@@ -88,7 +88,8 @@ class HostTier:
         """A request has left a point on the device."""
         if self.loans is not None:
             if self._lends and point.end and point.kind == Kind.FORK:
-                self.loans.note_doubled(point)  # its KV may have been computed for want of a state
+                # With no state at the fork, KV that the host has may have been computed again.
+                self.loans.note_doubled(point)
         elif self._counts is None or self._counts.hits(point) > 1:
             self._back_up(point, attempt if self._counts is None else None)
         elif (
@@ -97,7 +98,7 @@ class HostTier:
             self._back_up(point)  # computing an evicted prefix again is a second use too
 
     def ended(self, attempt: Attempt) -> None:
-        """A request has ended. Its next turn needs its last point, output's end or not."""
+        """A request has ended. Have the store keep its last point, for its next turn."""
         if self._backing is not None and attempt.point in self._twins:
             self._backing.used(self._twins[attempt.point])
 
@@ -125,7 +126,7 @@ class HostTier:
 
     def evict(self, pool: int, amount: int) -> int:
         if pool >= len(self.tier.components):
-            return 0  # SGLang has a host pool for a window that no hit needs
+            return 0  # a model that rebuilds its window after a hit caches none
         tier, before = self.tier, self.tier.slots_held(pool)
         if self.loans is not None and pool == FULL:
             self.loans.reclaim(before - amount)
@@ -264,7 +265,7 @@ class HostTier:
         slots = self.tier.evictable(pool)
         if pool == FULL and self.loans is not None:
             slots -= self.tier.tree.borrowed
-            if max(slots, 0) < amount:  # what is both borrowed and locked has been taken off twice
+            if max(slots, 0) < amount:  # locked KV that only the device holds was subtracted twice
                 borrowed = (n for n in self.tier.tree.nodes() if isinstance(n.kv, Borrowed))
                 slots += sum(len(node.kv) for node in borrowed if is_locked(node))
         return amount <= max(slots, 0)

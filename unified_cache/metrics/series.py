@@ -76,7 +76,7 @@ _TIERS = "device", "host"
 class TenantSeries:
     def __init__(self, collector: RadixCacheMetricsCollector, tenants: Tenants) -> None:
         self.slot_bytes: Sequence[int] = ()
-        """Of each pool, on this rank. Without them there is no gauge of bytes."""
+        """What a slot of each pool takes on this rank. While empty, no bytes are published."""
         self._tenants = tenants
         self._labels = collector.labels
         text = "Prompt tokens that were cached, by tenant."

@@ -117,6 +117,7 @@ USES: Uses = {
         get_mamba_ping_pong_other_idx(mamba_next_track_idx)
     """,
     "mem_cache.pool_host": "PoolEntry",
+    "mem_cache.pool_host.mha": "AsymmetricMHATokenToKVPoolHost",
     "mem_cache.pool_host:HostPoolGroup": """
         destroy entry_map free get_entry layout_lease release_transfers
     """,

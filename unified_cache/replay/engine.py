@@ -183,7 +183,8 @@ def configured(settings: Settings) -> Iterator[SglangObject]:
     capacity = settings.storage_bytes
     with (
         patching.environment(settings.environment),
-        _without_a_gpu(),
+        patching.replaced(release().stand_ins),
+        _without_a_gpu() if settings.device == "cpu" else nullcontext(),
         nullcontext() if capacity is None else storage.modelled(capacity, settings.slot_bytes),
         get_context().override_server_args(**_server_args(settings)) as server_args,
         get_parallel().override(**_ONE_RANK)
@@ -195,8 +196,8 @@ def configured(settings: Settings) -> Iterator[SglangObject]:
 
 def _server_args(settings: Settings) -> dict[str, object]:
     return {
-        "device": "cpu",
-        "attention_backend": "torch_native",
+        "device": settings.device,
+        "attention_backend": "torch_native" if settings.device == "cpu" else "triton",
         "page_size": settings.page,
         "enable_unified_memory": settings.shared,
         "chunked_prefill_size": settings.chunk,
@@ -214,11 +215,10 @@ def _server_args(settings: Settings) -> dict[str, object]:
 
 @contextmanager
 def _without_a_gpu() -> Iterator[None]:
-    """Replace the parts of SGLang that need a GPU or a model."""
+    """Replace the parts of SGLang that need a GPU."""
     replacements = {
         "sglang.srt.mem_cache.allocator.paged.alloc_extend_naive": extend_pages,
         release().shared_extend_kernel: extend_kernel,
-        **release().stand_ins,
         **host_stand_ins(),
     }
     gpu_only = host_kernels()

@@ -18,7 +18,6 @@ from unified_cache.replay.release import Layout, release
 from unified_cache.replay.settings import Settings
 
 FULL_LAYER, WINDOW_LAYER, STATE_LAYER = range(3)
-ON_CPU = {"device": "cpu", "enable_memory_saver": False}
 # A token in shared memory takes a multiple of 32 bytes: a key and a value of 8 float16 numbers.
 _UNIT_BYTES, _UNIT_DIM = 32, 8
 _STATE_ALIGNMENT = 64
@@ -76,6 +75,7 @@ def _widths(settings: Settings) -> tuple[int, int, int]:
 def layout_of(settings: Settings) -> Layout:
     head_dim, window_head_dim, state_heads = _widths(settings)
     return Layout(
+        device=settings.device,
         page=settings.page,
         tokens=settings.tokens // settings.page * settings.page,
         window_tokens=settings.window_tokens // settings.page * settings.page,
@@ -110,11 +110,15 @@ def build(settings: Settings, tokens: int, window_tokens: int) -> tuple[Rows, Al
     return rows, allocator
 
 
+def _placement(settings: Settings) -> dict[str, object]:
+    return {"device": settings.device, "enable_memory_saver": False}
+
+
 def _build_rows(settings: Settings) -> Rows:
     common = {
         "size": settings.max_running,
         release().row_width_option: row_width(settings),
-        **ON_CPU,
+        **_placement(settings),
     }
     if not settings.has_state:
         return memory_pool.ReqToTokenPool(**common)
@@ -132,7 +136,7 @@ def _build_rows(settings: Settings) -> Rows:
 
 def _build_allocator(settings: Settings, rows: Rows, tokens: int, window_tokens: int) -> Allocator:
     page, dtype = settings.page, torch.float16
-    layout = {"size": tokens, "page_size": page, "dtype": dtype, **ON_CPU}
+    layout = {"size": tokens, "page_size": page, "dtype": dtype, **_placement(settings)}
     layout |= {"head_num": 1, "head_dim": settings.head_dim}
     if settings.has_window:
         kv = SWAKVPool(
@@ -148,7 +152,7 @@ def _build_allocator(settings: Settings, rows: Rows, tokens: int, window_tokens:
     else:
         kv = memory_pool.MHATokenToKVPool(**layout, layer_num=1)
 
-    common = {"dtype": dtype, "device": "cpu", "kvcache": kv, "need_sort": False}
+    common = {"dtype": dtype, "device": settings.device, "kvcache": kv, "need_sort": False}
     if settings.all_window:
         return PureSWATokenToKVPoolAllocator(window_tokens, page, **common)
     if settings.window_ring:

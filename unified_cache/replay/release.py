@@ -28,6 +28,7 @@ WindowUse = Literal["evictable", "protected"]
 class Layout:
     """The pools that a replay asks a release to build."""
 
+    device: str
     page: int
     tokens: int
     window_tokens: int

@@ -25,6 +25,9 @@ class Settings:
     """None leaves --radix-eviction-policy unset."""
     policy_config: Mapping[str, object] | None = None
 
+    device: str = "cpu"
+    """With "cuda", SGLang allocates with its Triton kernels and copies with its own."""
+
     shape: str = "full"
     window: int = 1024
     more_windows: tuple[int, ...] = ()

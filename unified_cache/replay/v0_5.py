@@ -52,7 +52,7 @@ class Release05(Release):
             **heads,
             "start_layer": 0,
             "end_layer": layout.layer_count,
-            "device": "cpu",
+            "device": layout.device,
             "enable_memory_saver": False,
             "kv_cache_dtype": torch.float16,
             "page_size": layout.page,

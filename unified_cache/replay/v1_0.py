@@ -76,7 +76,7 @@ class Release10(Release):
                 max_num_reqs=layout.max_running,
                 enable_mamba_extra_buffer=layout.tracks_states,
                 enable_mamba_extra_buffer_lazy=layout.lazy_tracking,
-                device="cpu",
+                device=layout.device,
                 enable_memory_saver=False,
                 need_sort=False,
                 state_cache_params=state,

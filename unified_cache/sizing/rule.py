@@ -1,9 +1,9 @@
 """How much of a fixed memory the window and state pools should get.
 
 They get what the running requests need, or a share for cached resume points if that is more, and
-FULL KV gets the rest. The share assumes that points lie the geometric mean of a snapshot's size and
-a long context apart. If a state takes as much as 2,048 tokens of KV, that is every 16,384 tokens,
-so states get a ninth of the memory.
+FULL KV gets the rest. The share depends on how far apart resume points are assumed to be. If a
+point's window and state (its snapshot) take as much as 2,048 tokens of KV, that is 16,384 tokens,
+so snapshots get a ninth of the memory.
 """
 
 from dataclasses import dataclass

@@ -16,8 +16,6 @@ from sglang.srt.runtime_context import (
     get_memory,
     get_model,
     get_observability,
-    get_server_args,
-    get_spec,
 )
 
 from unified_cache.engine.flags import policy_maker
@@ -196,34 +194,11 @@ def _against_the_host_pools(model: ModelConfig) -> Iterator[str]:
             f"--hicache-mem-layout {layout} cannot be used with --enable-unified-memory: SGLang"
             " cannot copy shared memory's rows to that layout. Use page_first."
         )
-    if store is None:
-        return
-    cause = None if _copies_whole_pages(model, store) else _why_not_bytes(model)
-    if not cause and (path := get_spec().speculative_draft_model_path) not in (
-        None,
-        model.model_path,
-    ):
-        revision = get_spec().speculative_draft_model_revision
-        draft = ModelConfig.from_server_args(
-            get_server_args(), model_path=path, model_revision=revision, is_draft_model=True
-        )
-        if _has_uneven_rows(draft):
-            cause = "the draft's keys and values differ in width"
-    if cause:
+    # Such KV has host pools of its own class. `storage.pages.check_pools` asks the real ones.
+    has_scales = get_model().kv_cache_dtype == "mxfp8" and not is_latent
+    if store and has_scales and not _copies_whole_pages(model, store):
+        cause = "--kv-cache-dtype mxfp8 keeps their scales apart"
         yield refusal_of(store, f"SGLang cannot give its host pages as bytes, since {cause}")
-
-
-def _why_not_bytes(model: ModelConfig) -> str | None:
-    """Such KV has host pools of its own class. `storage.pages.check_pools` asks the real ones."""
-    if _has_uneven_rows(model):
-        return "this model's keys and values differ in width"
-    if get_model().kv_cache_dtype == "mxfp8" and model.attention_arch != AttentionArch.MLA:
-        return "--kv-cache-dtype mxfp8 keeps their scales apart"
-    return None
-
-
-def _has_uneven_rows(model: ModelConfig) -> bool:
-    return bool(model.has_asymmetric_kv and model.attention_arch != AttentionArch.MLA)
 
 
 def _copies_whole_pages(model: ModelConfig, store: str) -> bool:

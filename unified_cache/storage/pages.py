@@ -6,9 +6,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost
 from torch import Tensor
 
 from unified_cache.core.tree.slots import STATE
+from unified_cache.engine.objects import SglangObject
 from unified_cache.host.pools import HostPools
 from unified_cache.storage.format import Run, StoredObject
 
@@ -29,6 +31,35 @@ class HostPool(Protocol):
     def get_data_page(self, index: int, /) -> Tensor: ...
 
     def set_from_flat_data_page(self, index: int, page: Tensor, /) -> None: ...
+
+
+class _UnevenPool:
+    """Gives the pages of a pool whose keys and values differ in width, as SGLang does not.
+
+    A page is its keys, and then its values.
+    """
+
+    def __init__(self, pool: SglangObject) -> None:
+        self._pool = pool
+        self.layout, self.dtype, self.pin_memory = pool.layout, pool.dtype, False
+        self.storage_format_tag = pool.storage_format_tag
+
+    def get_dummy_flat_data_page(self) -> Tensor:
+        return self.get_data_page(0)
+
+    def get_data_page(self, index: int, /) -> Tensor:
+        return torch.cat(self._halves(index))
+
+    def set_from_flat_data_page(self, index: int, page: Tensor, /) -> None:
+        keys, values = self._halves(index)
+        keys.copy_(page[: len(keys)])
+        values.copy_(page[len(keys) :])
+
+    def _halves(self, index: int) -> list[Tensor]:
+        """In both of the layouts that such a pool may have, a page's rows lie together."""
+        pool = self._pool
+        buffers = pool.k_buffer, pool.v_buffer
+        return [each.view(pool.page_num, -1)[index // pool.page_size] for each in buffers]
 
 
 class Part(NamedTuple):
@@ -100,6 +131,8 @@ def check_pools(host: HostPools) -> None:
 
 def _part(pool_name: PoolName | str, pool: HostPool) -> Part:
     name = str(getattr(pool_name, "value", pool_name))
+    if isinstance(pool, AsymmetricMHATokenToKVPoolHost):
+        pool = _UnevenPool(pool)
     is_pinned, pool.pin_memory = getattr(pool, "pin_memory", False), False
     try:
         page = pool.get_dummy_flat_data_page()

@@ -79,6 +79,10 @@ class Client:
         with self.expecting_sglang("/server_info"):
             return {**response.json()}
 
+    def metrics(self) -> str:
+        """The text of /metrics, which needs --enable-metrics."""
+        return self._send("GET", "/metrics").text
+
     def generate(
         self,
         input_ids: Sequence[int],

@@ -1,22 +1,31 @@
 """Write interleaved multi-turn conversations, and play them against any SGLang server."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from unified_cache.tools.client import Client, Generation
 
-__all__ = ["PlayedTurn", "Turn", "play", "reusable_tokens", "write_text", "write_turns"]
+__all__ = ["Lengths", "PlayedTurn", "Turn", "play", "reusable_tokens", "write_text", "write_turns"]
 
 _TOKEN_IDS = range(16, 256)  # valid in every vocabulary, and above most models' special tokens
 _SYSTEM_PROMPT_SHARES = (6, 3, 1)
-_SYSTEM_PROMPT_TOKENS = (96, 192)
-_MESSAGE_TOKENS = (8, 64)
-_REPLY_TOKENS = (8, 40)
-_MAX_TURNS = 7
 _CHANCE_TO_LEAVE = 0.15
 _CHANCE_TO_EDIT = 0.1
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The least and the most tokens of each part of a conversation, and its most turns."""
+
+    system_prompt: tuple[int, int] = (96, 192)
+    message: tuple[int, int] = (8, 64)
+    reply: tuple[int, int] = (8, 40)
+    turns: int = 7
+
+
+_CHAT = Lengths()
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,9 @@ def write_text(rng: random.Random, length: int) -> tuple[int, ...]:
     return tuple(rng.choices(_TOKEN_IDS, k=length))
 
 
-def write_turns(count: int, *, users: int = 8, seed: int = 0) -> list[Turn]:
+def write_turns(
+    count: int, *, users: int = 8, seed: int = 0, lengths: Lengths = _CHAT
+) -> list[Turn]:
     """Return the next `count` requests of `users` people who are chatting at the same time.
 
     Each opens with one of a few system prompts, now and then edits the last message, which forks
@@ -51,27 +62,32 @@ def write_turns(count: int, *, users: int = 8, seed: int = 0) -> list[Turn]:
         raise ValueError(f"users must be 1 or more, not {users}.")
     rng = random.Random(seed)
 
-    def text(lengths: tuple[int, int]) -> tuple[int, ...]:
-        return write_text(rng, rng.randint(*lengths))
+    def text(bounds: tuple[int, int]) -> tuple[int, ...]:
+        return write_text(rng, rng.randint(*bounds))
 
-    system_prompts = [text(_SYSTEM_PROMPT_TOKENS) for _ in _SYSTEM_PROMPT_SHARES]
+    system_prompts = [text(lengths.system_prompt) for _ in _SYSTEM_PROMPT_SHARES]
     histories: list[list[int]] = [[] for _ in range(users)]
     turns = []
     for index in range(count):
         history = rng.choice(histories)
-        if len(history) == _MAX_TURNS or rng.random() < _CHANCE_TO_LEAVE:
+        if len(history) == lengths.turns or rng.random() < _CHANCE_TO_LEAVE:
             history.clear()
         elif len(history) > 1 and rng.random() < _CHANCE_TO_EDIT:
             history.pop()
         parent = history[-1] if history else None
         opening = () if history else rng.choices(system_prompts, _SYSTEM_PROMPT_SHARES)[0]
-        turns.append(Turn(parent, opening + text(_MESSAGE_TOKENS), rng.randint(*_REPLY_TOKENS)))
+        turns.append(Turn(parent, opening + text(lengths.message), rng.randint(*lengths.reply)))
         history.append(index)
     return turns
 
 
 def play(
-    client: Client, turns: Sequence[Turn], *, concurrency: int = 4, logprobs: bool = False
+    client: Client,
+    turns: Sequence[Turn],
+    *,
+    concurrency: int = 4,
+    logprobs: bool = False,
+    before_each: Callable[[list[int]], object] = lambda prompt: None,
 ) -> Iterator[PlayedTurn]:
     """Send the turns, up to `concurrency` at once, and yield their results in order.
 
@@ -87,6 +103,7 @@ def play(
         if turn.parent is not None:
             parent = results[turn.parent].result()
             prompt = parent.prompt + parent.reply.output_ids + prompt
+        before_each(prompt)
         return PlayedTurn(prompt, client.generate(prompt, turn.reply_length, logprobs=logprobs))
 
     pool = ThreadPoolExecutor(concurrency)

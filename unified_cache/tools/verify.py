@@ -24,6 +24,8 @@ from unified_cache.tools.terminal import Interrupted, interruptible, waiting
 _KEY_VARIABLE = "SGLANG_API_KEY"
 # The mean KL that SGLang's tests of its own radix cache allow by default.
 _THRESHOLD = 0.003
+# Hits pass up to this many times the worst KL of a miss, which the cache had no part in.
+_TIMES_A_MISS = 2
 _WINDOW = 4096  # a guess: a server does not report its model's window
 
 FORMAT_VERSION = 1
@@ -45,18 +47,20 @@ class Limits:
     chunked_prefill_size: int
     """0 if prefills are not chunked."""
     mamba_track_interval: int
+    """1 if the model has no states."""
     max_total_num_tokens: int
     max_req_input_len: int
     dp_ranks: int
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> Self:
+        interval = info.get("uses_mamba_radix_cache", True) and info.get("mamba_track_interval")
         return cls(
             max_total_num_tokens=int(info["max_total_num_tokens"]),
             max_req_input_len=int(info["max_req_input_len"]),
             page_size=max(int(info["page_size"] or 1), 1),
             chunked_prefill_size=max(int(info.get("chunked_prefill_size") or 0), 0),
-            mamba_track_interval=max(int(info.get("mamba_track_interval") or 1), 1),
+            mamba_track_interval=max(int(interval or 1), 1),
             dp_ranks=int(info.get("dp_size") or 1) * int(info.get("attn_dp_size") or 1),
         )
 
@@ -74,6 +78,7 @@ class Sizes:
 
 class _Check(TypedDict):
     verdict: str
+    limit: float
     requests: int
     mean_kl: float | None
     worst_kl: float | None
@@ -120,7 +125,7 @@ class _Result(TypedDict):
     type=click.FloatRange(min=0),
     default=_THRESHOLD,
     metavar="KL",
-    help=f"The most that either mean KL per token may be. Default: {_THRESHOLD}.",
+    help=f"The mean KL per token that always passes. Default: {_THRESHOLD}.",
 )
 @click.option(
     "--window",
@@ -188,7 +193,10 @@ def _measure(
     with waiting(f"Playing {len(turns)} requests, and then scoring each one cold"):
         report = compare(client.sampling(), turns, concurrency=concurrency)
 
-    misses, hits = _check(report.misses, threshold), _check(report.hits, threshold)
+    # Hits are longer than most misses, so a flaw of the kernels that grows with length shows in all
+    # of them, but only in the worst of the misses.
+    misses = _check(report.misses, threshold)
+    hits = _check(report.hits, max(threshold, _TIMES_A_MISS * (misses["worst_kl"] or 0)))
     verdicts = {misses["verdict"], hits["verdict"]}
     played = [request.turn for request in report.requests]
     cache = info.get("radix_cache_backend") or "stock"
@@ -227,13 +235,14 @@ def _measure(
     }
 
 
-def _check(requests: Sequence[Comparison], threshold: float) -> _Check:
+def _check(requests: Sequence[Comparison], limit: float) -> _Check:
     """Judge the mean KL of a group of requests. With none, the verdict is "unchecked"."""
     kls = [request.kl for request in requests]
     mean = _finite(fmean(kls)) if kls else None
-    passed = mean is not None and mean <= threshold
+    passed = mean is not None and mean <= limit
     return {
         "verdict": "pass" if passed else "fail" if kls else "unchecked",
+        "limit": limit,
         "requests": len(kls),
         "mean_kl": mean,
         "worst_kl": None if mean is None else max(kls),
@@ -349,16 +358,29 @@ def _kl(value: float | None) -> str:
 
 
 def _conclude(result: _Result) -> str:
-    threshold = f"{result['threshold']:g}"
-    if result["verdict"] == "pass":
-        return f"PASS: both means are within {threshold}."
-    if result["prefill_vs_decode"]["verdict"] == "fail":
+    threshold, misses, hits = (
+        result["threshold"],
+        result["prefill_vs_decode"],
+        result["hit_vs_cold"],
+    )
+    if result["verdict"] == "pass" and (hits["mean_kl"] or 0) > threshold:
         return (
-            f"FAIL: even requests that hit nothing are past {threshold}. Suspect the kernels'"
-            " rounding: see what a server with --disable-radix-cache gives, and set --threshold."
+            f"PASS: hits are past {threshold:g}, but so is a request that hit nothing. That comes"
+            " from the kernels, whose prefill and decode differ."
+        )
+    if result["verdict"] == "pass":
+        return f"PASS: both means are within {threshold:g}."
+    # If a miss's KL is not finite, there is nothing to judge hits against.
+    if hits["verdict"] == "fail" and (misses["mean_kl"] is not None or not misses["requests"]):
+        return (
+            f"FAIL: hits differ from cold runs by more than {hits['limit']:.2g}, which the misses"
+            " do not explain. Suspect the cache."
         )
     if result["verdict"] == "fail":
-        return f"FAIL: hits differ from cold runs by more than {threshold}. Suspect the cache."
+        return (
+            f"FAIL: even requests that hit nothing are past {threshold:g}. Suspect the kernels'"
+            " rounding: see what a server with --disable-radix-cache gives, and set --threshold."
+        )
     return (
         "UNCHECKED: the check needs both hits and misses. If nothing hit, the cache is off, or"
         " other traffic evicts it, or the requests reach different servers."

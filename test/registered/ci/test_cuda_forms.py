@@ -24,9 +24,9 @@ def test_sglang_parses_the_launch_flags(form):
     parser = argparse.ArgumentParser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
 
-    launch = parser.parse_args(checks.new_server().flags())
+    launch = parser.parse_args(checks.new_server().flags)
 
-    assert (launch.host, launch.radix_cache_backend) == ("127.0.0.1", "unified-cache")
+    assert launch.radix_cache_backend == "unified-cache"
     assert launch.attention_backend == ("fa4" if form == "hybrid_bitexact" else "flashinfer")
 
 

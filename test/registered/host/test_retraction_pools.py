@@ -25,7 +25,7 @@ from unified_cache.settings import StartupError
 register_cpu_ci(est_time=20, suite="unit")
 
 PAGE, TOKENS, PROMPT = 64, 2048, 150
-COMMON = {"size": TOKENS, "dtype": torch.bfloat16, **pools.ON_CPU}
+COMMON = {"size": TOKENS, "dtype": torch.bfloat16, "device": "cpu", "enable_memory_saver": False}
 LATENT = {"kv_lora_rank": 8, "qk_rope_head_dim": 4, "layer_num": 2}
 
 

@@ -14,7 +14,6 @@ from support.capabilities import (
     ACCEPTS_A_SCHEDULE_POLICY_THAT_IT_LACKS,
     KEEPS_A_STATE_FOR_EACH_DRAFT_TOKEN,
     SHARES_PAGES_WITH_A_DRAFT_OF_ANOTHER_DTYPE,
-    STORES_SHARED_PAGES_WHOLE,
     by_release,
 )
 from support.checking import check, findings
@@ -119,20 +118,16 @@ def test_what_depends_on_the_model_is_read_from_its_config(tmp_path):
     assert "indexer's newest keys" in reason
 
 
-def test_a_store_is_refused_for_keys_and_values_of_different_widths(tmp_path, window):
+def test_a_store_takes_uneven_keys_and_values_but_not_scales_that_are_kept_apart(tmp_path, window):
     def reasons(model, flags):
         return findings("--model-path", model, *flags.split())["reasons"]
 
     uneven = configs.uneven_model(tmp_path / "uneven")
-    assert reasons(uneven, HOST) == reasons(window, STORE) == []
-    (reason,) = reasons(uneven, STORE)
-    assert "this model's keys and values differ in width" in reason
-    on_shared_memory = reasons(uneven, f"{STORE} --enable-unified-memory")
-    assert on_shared_memory == ([] if STORES_SHARED_PAGES_WHOLE else [reason])
+    assert reasons(uneven, STORE) == reasons(uneven, f"{STORE} --enable-unified-memory") == []
     draft = configs.draft_model(tmp_path / "draft", 64, v_head_dim=32)
     drafts = f"--speculative-algorithm EAGLE --speculative-draft-model-path {draft}"
-    (reason,) = reasons(window, f"{STORE} {drafts}")
-    assert "the draft's keys and values" in reason
+    assert reasons(window, f"{STORE} {drafts}") == []
+    assert "keeps their scales apart" in "".join(reasons(window, f"{STORE} --kv-cache-dtype mxfp8"))
 
 
 def test_a_store_is_refused_for_block_scaled_kv(state):

@@ -33,11 +33,13 @@ TOOLS = ["replay", "launch", "plan", "tools", "__main__"]
 MAY_IMPORT = {
     **{layer: set(SERVER[:at]) for at, layer in enumerate(SERVER)},
     **{
-        layer: {*SERVER, "__init__", "cpu", "traces", *TOOLS[:at]} for at, layer in enumerate(TOOLS)
+        layer: {*SERVER, "__init__", "cpu", "shrunk", "traces", *TOOLS[:at]}
+        for at, layer in enumerate(TOOLS)
     },
     "core": set(),
     "traces": {"names", "core"},
     "cpu": set(SERVER),
+    "shrunk": {*SERVER, "cpu"},
     "__init__": set(SERVER),
 }
 MAY_IMPORT["plugin"].add("__init__")

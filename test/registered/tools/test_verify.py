@@ -61,8 +61,11 @@ def endpoint(answer):
             server.shutdown()
 
 
-def scripted(*, hit=-1.0, miss=-1.0, caches=True, drops_salt=False, **info):
-    """Answers with chosen logprobs: -1 in a cold run. A prompt hits if its start has been seen."""
+def scripted(*, hit=-1.0, miss=-1.0, short=None, caches=True, drops_salt=False, **info):
+    """Answers with chosen logprobs: -1 in a cold run. A prompt hits if its start has been seen.
+
+    `short` is for the misses that are shorter than a window of 4,096.
+    """
     starts = set()
 
     def answer(body):
@@ -72,10 +75,11 @@ def scripted(*, hit=-1.0, miss=-1.0, caches=True, drops_salt=False, **info):
         start = (drops_salt or body["cache_salt"], *ids[:64])
         cached = 64 * (caches and start in starts)
         starts.add(start)
+        missed = short if short and len(ids) < 4096 else miss
         meta = {
             "finish_reason": {"type": "length"},
             "cached_tokens": cached,
-            "output_token_logprobs": [[hit if cached else miss]] * length,
+            "output_token_logprobs": [[hit if cached else missed]] * length,
             "input_token_logprobs": [[-1.0]] * (len(ids) - body.get("logprob_start_len", len(ids))),
         }
         return 200, json.dumps({"output_ids": [7] * length, "meta_info": meta})
@@ -96,6 +100,10 @@ def invoke(url, *options, key=KEY):
         ({"hit": -1.1}, [], 1, "Suspect the cache"),
         ({"hit": -1.1}, ["--threshold", "0.01"], 0, "PASS"),
         ({"hit": -1.1, "miss": -1.1}, [], 1, "Suspect the kernels"),
+        ({"hit": -1.1, "miss": -1.1, "short": -1.0}, [], 0, "comes from the kernels"),
+        ({"hit": -1.2, "miss": -1.1, "short": -1.0}, [], 1, "Suspect the cache"),
+        ({"hit": -1.5, "miss": -1.1}, [], 1, "Suspect the cache"),
+        ({"hit": None, "miss": None}, [], 1, "Suspect the kernels"),
         ({"hit": None}, [], 1, "not finite"),
         ({"hit": -1e4}, [], 1, "not finite"),
         ({"caches": False}, [], 3, "UNCHECKED"),
@@ -107,6 +115,12 @@ def test_verdicts(server, options, code, words):
         result = invoke(url, *options)
     assert result.exit_code == code
     assert words in result.stdout
+
+
+@pytest.mark.parametrize("has_states", [True, False])
+def test_only_a_model_with_states_has_a_tracking_interval_to_cross(has_states):
+    with endpoint(scripted(max_req_input_len=1000, uses_mamba_radix_cache=has_states)) as (url, _):
+        assert ("mamba" in invoke(url).stdout) == has_states
 
 
 def test_json_has_a_version_and_no_nan():

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 
+from support.cuda import findings
 from support.model_check.world import CHOICES, HYBRID_SHAPES, RULES, open_world
 from unified_cache.engine.flags import DEFAULT_POLICY
 from unified_cache.replay.host import WRITE_POLICIES
@@ -59,7 +60,8 @@ def walk(seed, episode, steps=EPISODE_STEPS, **fixed):
                 world.take(name, **arguments)
             latest.append("  winding down")
             world.wind_down()
+        assert not findings.found, f"the stand-in device caught the cache: {list(findings.found)}"
     except Exception as error:
         error.add_note("\n".join([f"Seed {seed}, episode {episode}: {choices}", *latest]))
         raise
-    return world.seen
+    return world.seen + findings.take_launches()

@@ -55,6 +55,7 @@ HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
 HINTS = {None: {}, "brief": retain(20), "long": retain(), "release": release()}
 """A step takes a second."""
+_GPU_COPIES = {"hicache_io_backend": "kernel", "hicache_mem_layout": "page_first"}
 _LONGEST_PROMPT = 56
 _COMPACT_EVERY = 13
 """Steps. A server closes the holes in shared pools when it is idle, or between batches."""
@@ -74,6 +75,7 @@ def settings_for(
     shared,
     storage,
     tenant_share,
+    device="cpu",
     **lengths,
 ):
     """Takes one of each of `CHOICES`, and bends those that SGLang does not allow together."""
@@ -99,7 +101,10 @@ def settings_for(
     if host and storage:
         config = '{"prefetch_threshold": 1}'
         server_args |= storage_tier(storage, hicache_storage_backend_extra_config=config)
+    if host:
+        server_args |= host_tier(host, 1.5) | (_GPU_COPIES if device == "cuda" else {})
     return Settings(
+        device=device,
         shape=shape,
         shared=shared,
         page=page,
@@ -111,7 +116,7 @@ def settings_for(
         max_running=min(3, states // 4),  # each holds up to three states, and locks one
         head_dim=HEAD_DIM,
         environment={"UNIFIED_CACHE_TENANT_SHARE": tenant_share},
-        server_args=server_args | (host_tier(host, 1.5) if host else {}),
+        server_args=server_args,
         **{name: length * grid // 8 for name, length in lengths.items()},
     )
 
@@ -432,7 +437,8 @@ def _pick(items, which):
 @contextmanager
 def open_world(choices, checked=True):
     settings = settings_for(**choices)
-    copies = shared_pools.copies_on_cpu() if settings.shared else nullcontext()
+    is_direct = settings.shared and settings.device == "cpu"
+    copies = shared_pools.copies_on_cpu() if is_direct else nullcontext()
     spares = patch.object(reclaim, "_CACHED_PER_SPARE_STATE", 2)  # or such pools would have none
     with (
         torch.inference_mode(),

@@ -1,46 +1,21 @@
 """The KL checks on a GPU. None of this has run on one, so the limits are first guesses."""
 
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
 
 from support.servers.kl import OUR_CACHE, KlChecks
-from unified_cache.cpu.server import CpuServer
+from unified_cache.cpu.local_server import Launch, LocalServer
 
 
-class CudaServer(CpuServer):
-    """SGLang's own launcher. From CpuServer it takes the port, the wait, the log and the stop."""
+class CudaServer(LocalServer):
+    """SGLang's own launcher."""
 
-    def flags(self):
-        address = ["--host", "127.0.0.1", "--port", str(self._port)]
-        return [*self._args, "--model-path", self._model, *address]
+    def __init__(self, model, args):
+        super().__init__(args)
+        self.flags = [*args, "--model-path", model]
 
-    def _launch(self):
-        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="cuda-")))
-        env = {
-            **os.environ,
-            "PYTHONUNBUFFERED": "1",
-            # torch's rendezvous, gloo and NCCL would otherwise listen beyond loopback.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "no_proxy": f"{os.environ.get('no_proxy', '')},127.0.0.1".lstrip(","),
-        }
-        self._log_path = folder / "server.log"
-        with self._log_path.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "sglang.launch_server", *self.flags()],
-                env=env,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+    def _prepare(self, folder):
+        return Launch(["sglang.launch_server", *self.flags], None, {})
 
 
 class CudaKlChecks(KlChecks):

@@ -4,7 +4,7 @@ With them --enable-unified-memory and the host tier run on a CPU, in a server an
 pools themselves, and the compaction of shared memory, are SGLang's own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -118,7 +118,7 @@ def _copy_layers(
     page_size: int,
 ) -> None:
     for source, target in zip(src_layers, dst_layers, strict=True):
-        target[dst_indices] = source[src_indices]
+        target[dst_indices] = source[src_indices].to(target.device)
 
 
 def _load_layer(
@@ -132,7 +132,7 @@ def _load_layer(
     """For the page-first layout, which indexes a host buffer by page, layer and place in a page."""
     pages, places = src_indices // page_size, src_indices % page_size
     for host, device in zip(src_ptrs, dst_ptrs, strict=True):
-        device[dst_indices] = host[pages, layer_id, places]
+        device[dst_indices] = host[pages, layer_id, places].to(device.device)
 
 
 def _store_layers(
@@ -145,21 +145,27 @@ def _store_layers(
     pages, places = dst_indices // page_size, dst_indices % page_size
     for number, device in enumerate(src_ptrs):
         buffer, layer = divmod(number, len(src_ptrs) // len(dst_ptrs))
-        dst_ptrs[buffer][pages, layer, places] = device[src_indices]
+        dst_ptrs[buffer][pages, layer, places] = device[src_indices].cpu()
 
 
-def host_kernels() -> dict[str, object]:
+_DIRECT_COPIES: Mapping[str, object] = {
+    "transfer_kv_direct": _copy_layers,
+    "transfer_kv_per_layer_direct_pf_lf": _load_layer,
+    "transfer_kv_all_layer_direct_lf_pf": _store_layers,
+}
+
+
+def host_kernels(copies: Mapping[str, object] = _DIRECT_COPIES) -> dict[str, object]:
     """Names that SGLang's host pools bind only where there is a GPU."""
-    copies = {
-        "transfer_kv_direct": _copy_layers,
-        "transfer_kv_per_layer_direct_pf_lf": _load_layer,
-        "transfer_kv_all_layer_direct_lf_pf": _store_layers,
-    }
-    return {
-        f"{_POOLS}.{pool}.{name}": copy
-        for pool in ("mha", "mla", "mamba")
-        for name, copy in copies.items()
-    }
+    pools = [f"{_POOLS}.{pool}" for pool in ("mha", "mla", "mamba", "dsa", "unified")]
+    modules = *pools, "sglang.srt.mem_cache.memory_pool_host"
+    return {f"{module}.{name}": copy for module in modules for name, copy in copies.items()}
+
+
+def bind_host_kernels(copies: Mapping[str, object]) -> None:
+    for target, kernel in host_kernels(copies).items():
+        module, _, name = target.rpartition(".")
+        setattr(import_module(module), name, kernel)
 
 
 def host_stand_ins() -> dict[str, object]:
@@ -197,9 +203,11 @@ def _unpinned(page_of: Callable[[SglangObject], Tensor]) -> Callable[[SglangObje
 def install_host_tier() -> None:
     for pool in "mha.MHATokenToKVPoolHost", "mamba.MambaPoolHost":
         patching.wrap(f"{_POOLS}.{pool}.get_dummy_flat_data_page", _unpinned)
-    for target, kernel in host_kernels().items():
-        module, _, name = target.rpartition(".")
-        setattr(import_module(module), name, kernel)
     for target, value in host_stand_ins().items():
         patching.replace(target, value)
+    install_direct_copies()
+
+
+def install_direct_copies() -> None:
+    bind_host_kernels(_DIRECT_COPIES)
     patching.wrap(f"{_FLAGS}.resolve_layout_io_compatibility", _with_direct_copies)

@@ -1,0 +1,61 @@
+"""Fills the gaps in Triton's interpreter that SGLang's kernels fall into."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType, SimpleNamespace
+
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from unified_cache.engine import patching
+from unified_cache.engine.objects import SglangObject
+
+_INTERPRETER = "triton.runtime.interpreter"
+
+
+def _call(name: str, *args: object, **options: object) -> SglangObject:
+    """Look the function up only now, since the interpreter replaces it at the first launch."""
+    return getattr(tl, name)(*args, **options)
+
+
+def _patched_once(patch: Callable[[FunctionType], object]) -> Callable[[FunctionType], object]:
+    """The interpreter would patch the language for each call, which takes most of its time."""
+    done: set[int] = set()
+    for_good = SimpleNamespace(restore=lambda: None)
+
+    def patch_once(kernel: FunctionType) -> object:
+        names = kernel.__globals__
+        if id(names) not in done:
+            done.add(id(names))
+            if not names["__name__"].startswith("triton"):
+                # A name such as `exp = tl.exp` still holds the compiler's function.
+                names |= {
+                    name: partial(_call, value.__name__)
+                    for name, value in names.items()
+                    if isinstance(value, FunctionType) and tl.core.is_builtin(value)
+                }
+            patch(kernel)
+        return for_good
+
+    return patch_once
+
+
+def _first_choice(run: Callable[..., object]) -> Callable[..., object]:
+    """There is no GPU to time the other choices on."""
+
+    def run_first(tuner: SglangObject, *args: object, **options: object) -> object:
+        tuner.configs = tuner.configs[:1]
+        return run(tuner, *args, **options)
+
+    return run_first
+
+
+@cache
+def install() -> None:
+    patching.wrap(f"{_INTERPRETER}._patch_lang", _patched_once)
+    patching.wrap("triton.runtime.autotuner.Autotuner.run", _first_choice)
+    # libdevice is CUDA's, and does nothing under the interpreter.
+    for name in "exp", "exp2", "log", "log2", "rsqrt", "sqrt":
+        setattr(libdevice, name, partial(_call, name))
+    libdevice.log1p = lambda x: tl.log(1 + x)
+    libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1

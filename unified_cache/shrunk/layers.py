@@ -1,0 +1,101 @@
+"""What SGLang's layers need in order to run in float32, with no CUDA library and no processor."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+import torch
+from sglang.kernels.fused_op import BaseFusedOp
+from torch import Tensor
+
+from unified_cache.engine import patching
+from unified_cache.engine.objects import Batch, Layer, SglangObject
+
+_ATTENTION = "sglang.srt.layers.attention"
+_CONVOLUTION = "sglang.kernels.ops.mamba.causal_conv1d_triton"
+
+
+def install_text_only() -> None:
+    """A config comes without the files of an image processor."""
+    for name in "import_processors", "get_processor_wrapper", "get_mm_processor":
+        patching.replace(f"sglang.srt.managers.tokenizer_manager.{name}", lambda *_, **__: None)
+
+
+def _with_the_prefills_window(plan: Callable[..., None]) -> Callable[..., None]:
+    def plan_wider(backend: SglangObject, batch: Batch) -> None:
+        window = backend.sliding_window_size
+        if window and window > 0 and batch.forward_mode.is_decode():
+            backend.sliding_window_size = window + 1
+        try:
+            plan(backend, batch)
+        finally:
+            backend.sliding_window_size = window
+
+    return plan_wider
+
+
+def install_even_windows() -> None:
+    """Triton attention's decode sees one token less of a window than its prefill, with any cache.
+
+    No reply would then match a cold prefill.
+    """
+    target = f"{_ATTENTION}.triton_backend.TritonAttnBackend.init_forward_metadata"
+    patching.wrap(target, _with_the_prefills_window)
+
+
+def _also_without_gates(experts: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(layer: Layer, x: Tensor, routing: SglangObject, config: SglangObject) -> Tensor:
+        if config.is_gated:
+            return experts(layer, x, routing, config)
+        weights, chosen = routing[0], routing[1].long()
+        inner = torch.einsum("th,teih->tei", x, layer.w13_weight[chosen]).relu().square()
+        return torch.einsum("tei,tehi,te->th", inner, layer.w2_weight[chosen], weights.to(x.dtype))
+
+    return run
+
+
+def _with_out_dtype(multiply: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Only CUDA has the option, and only for 16 bits."""
+
+    def run(a: Tensor, b: Tensor, out_dtype: torch.dtype = None, **options: object) -> Tensor:
+        return multiply(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), **options)
+
+    return run
+
+
+def _triton_if_no_torch(resolve: Callable[[BaseFusedOp], object]) -> Callable[..., object]:
+    def choose(op: BaseFusedOp) -> object:
+        has_no_torch = type(op).__module__ == _CONVOLUTION
+        return op.forward_triton if has_no_torch else resolve(op)
+
+    return choose
+
+
+def _allow_float32(module: str) -> None:
+    """Run the module again without its assertions. One refuses float32, which its kernels take."""
+    loaded = import_module(module)
+    spec = loaded.__spec__
+    assert spec and spec.loader and spec.origin
+    source = spec.loader.get_source(module)  # type: ignore[attr-defined]
+    exec(compile(source, spec.origin, "exec", optimize=1), vars(loaded))
+
+
+def install_triton_only() -> None:
+    """Call this once the model's module is imported."""
+    patching.wrap("sglang.srt.layers.moe.fused_moe_native.moe_forward_native", _also_without_gates)
+    patching.wrap("torch.mm", _with_out_dtype)
+    patching.wrap(
+        "sglang.kernels.fused_op.BaseFusedOp._resolve_forward_method", _triton_if_no_torch
+    )
+    if mixer := sys.modules.get(f"{_ATTENTION}.mamba.mamba"):
+        for name in "causal_conv1d_fn", "causal_conv1d_update":
+            setattr(mixer, name, patching.resolve(f"{_ATTENTION}.mamba.causal_conv1d.{name}"))
+            setattr(mixer, f"{name}_triton", patching.resolve(f"{_CONVOLUTION}.{name}"))
+    rule = "sglang.kernels.ops.attention.fla.chunk"
+    _allow_float32(rule)
+    patching.replace(
+        f"{_ATTENTION}.linear.kernels.gdn_triton.chunk_gated_delta_rule",
+        patching.resolve(f"{rule}.chunk_gated_delta_rule"),
+    )
+    if residuals := sys.modules.get("sglang.srt.layers.attn_residual"):
+        vars(residuals)["_BLOCK_H"] = 64  # the width must be a multiple of it

@@ -1,0 +1,89 @@
+"""The machine as SGLang sees it when Triton is all that it has, on a CPU or on a GPU."""
+
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import torch
+from sglang.srt.platforms.cuda import CudaSRTPlatform
+from sglang.srt.platforms.device_mixin import PlatformEnum
+from sglang.srt.platforms.interface import PlatformCapabilities
+
+from unified_cache.cpu.platform import PlainCpuPlatform, install_ranks
+from unified_cache.engine import patching
+
+# What SGLang's kernels read to choose their block sizes.
+_NO_GPU = SimpleNamespace(
+    name="none", major=9, minor=0, multi_processor_count=1, total_memory=0, is_integrated=False
+)
+
+
+class _WithTriton:
+    capabilities = PlatformCapabilities(supports_triton=True)
+
+    def get_default_attention_backend(self) -> str:
+        return "triton"
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == "EAGLE"
+
+
+class InterpretedPlatform(_WithTriton, PlainCpuPlatform):
+    pass
+
+
+class TritonOnlyPlatform(_WithTriton, CudaSRTPlatform):
+    """A CUDA GPU, on which SGLang's layers take their plain torch paths."""
+
+    _enum = PlatformEnum.OOT
+
+    def get_group_coordinator_device(self, local_rank: int) -> torch.device:
+        return self.get_device(local_rank)
+
+
+def _allow_built_in_pools() -> None:
+    patching.replace(
+        "sglang.srt.mem_cache.kv_cache_configurator.reject_out_of_tree_path", lambda *_, **__: None
+    )
+
+
+def install_on_cpu() -> None:
+    from unified_cache.cpu.kernels import memory  # SGLang imports this file before it is whole
+
+    _allow_built_in_pools()
+    install_ranks()
+    memory.install_host_tier()
+    # SGLang would pad the heads for its own CPU kernels.
+    patching.replace(
+        "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp",
+        lambda config, *_, **__: config,
+    )
+    # Model code and kernel launchers call these whatever the device.
+    torch.cuda.current_stream = torch.cpu.current_stream
+    torch.cuda.Stream = lambda *_, **__: torch.cpu.Stream()
+    torch.cuda.get_device_properties = lambda *_: _NO_GPU
+    torch.cuda.get_device_capability = lambda *_: (_NO_GPU.major, _NO_GPU.minor)
+    torch.cpu.device = lambda *_: nullcontext()
+
+
+def copy_kernels() -> dict[str, object]:
+    """SGLang's own kernels for the host tier, or none where sglang-kernel is not installed."""
+    if not find_spec("sgl_kernel"):
+        return {}
+    modules = "sgl_kernel.kvcacheio", "sglang.kernels.ops.mamba.transfer_mamba"
+    names = (item for module in modules for item in vars(import_module(module)).items())
+    return {name: kernel for name, kernel in names if name.startswith("transfer_")}
+
+
+def install_on_gpu(has_host_tier: bool) -> None:
+    from unified_cache.cpu.kernels import memory
+
+    _allow_built_in_pools()
+    if has_host_tier and (kernels := copy_kernels()):
+        memory.bind_host_kernels(kernels)
+    else:
+        memory.install_direct_copies()

@@ -1,0 +1,55 @@
+"""The process that `ShrunkServer` starts: `process KERNELS FOLDER [SGLang's flags]`."""
+
+import os
+import sys
+from functools import partial
+from importlib import import_module
+
+import torch
+
+from unified_cache.cpu.local_server import MEMORY_VARIABLE, read_config
+from unified_cache.cpu.process import fork_workers, register_model, serve
+from unified_cache.engine import patching
+from unified_cache.shrunk.config import ShrunkModel
+from unified_cache.shrunk.server import Kernels
+
+
+def hide_cuda_libraries() -> None:
+    """SGLang asks once whether it has CUDA, and then imports sglang-kernel and FlashInfer."""
+    version, torch.version.cuda = torch.version.cuda, None
+    patching.resolve("sglang.srt.utils.common.is_cuda")()
+    torch.version.cuda = version
+
+
+def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
+    model = ShrunkModel(read_config(folder), [])
+    if kernels == Kernels.TRITON:
+        hide_cuda_libraries()
+    import_module("sglang")  # before our platform, which it imports
+    from unified_cache.cpu.platform import install_fixed_memory
+    from unified_cache.shrunk import interpreter, layers, platform, stand_in, weights
+
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        interpreter.install()
+    if kernels == Kernels.INTERPRETED:
+        platform.install_on_cpu()
+        fork_workers()
+    elif kernels == Kernels.TRITON:
+        platform.install_on_gpu("--enable-hierarchical-cache" in flags)
+    install_fixed_memory(int(os.environ[MEMORY_VARIABLE]))
+    weights.install()
+    layers.install_text_only()
+    layers.install_even_windows()
+    if model.has_stand_in:
+        stand_in.install(model.architecture)
+        return
+    if not register_model(model.architecture):
+        raise SystemExit(f"ValueError: SGLang has no model class for {model.architecture}.")
+    if kernels != Kernels.INSTALLED:
+        layers.install_triton_only()
+
+
+if __name__ == "__main__":
+    serve(partial(_adapt_sglang, *sys.argv[1:]), sys.argv[3:])
+elif __name__ == "__mp_main__":  # a worker that was spawned, since CUDA cannot be forked
+    _adapt_sglang(*sys.argv[1:])
