@@ -202,6 +202,8 @@ def _shrink_heads(text: Fields) -> None:
 
 def _fit_states(text: Fields) -> None:
     """A Mamba 2 layer's heads must add up to its width."""
+    if "n_groups" in text:  # SGLang reads both names
+        text["mamba_n_groups"] = text["n_groups"]
     for heads, size in ("mamba_num_heads", "mamba_head_dim"), ("mamba_n_heads", "mamba_d_head"):
         if text.get(heads):
             width = text["hidden_size"] * (text.get("expand") or text.get("mamba_expand") or 2)

@@ -50,8 +50,22 @@ def _first_choice(run: Callable[..., object]) -> Callable[..., object]:
     return run_first
 
 
+def _remembered(convert: Callable[[SglangObject], object]) -> Callable[[SglangObject], object]:
+    known: dict[str, object] = {}
+
+    def look_up(dtype: SglangObject) -> object:
+        name = dtype.scalar.name
+        return known[name] if name in known else known.setdefault(name, convert(dtype))
+
+    return look_up
+
+
 @cache
 def install() -> None:
+    # These two are for speed. Triton itself checks for overflow only when debugging.
+    patching.wrap(f"{_INTERPRETER}._get_np_dtype", _remembered)
+    semantic = "triton.language.semantic.TritonSemantic"
+    patching.replace(f"{semantic}.binary_op_sanitize_overflow_impl", lambda *_: None)
     patching.wrap(f"{_INTERPRETER}._patch_lang", _patched_once)
     patching.wrap("triton.runtime.autotuner.Autotuner.run", _first_choice)
     # libdevice is CUDA's, and does nothing under the interpreter.

@@ -2,9 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from types import ModuleType
 
 import torch
+import triton.language as tl
 from sglang.kernels.fused_op import BaseFusedOp
 from torch import Tensor
 
@@ -71,6 +74,10 @@ def _triton_if_no_torch(resolve: Callable[[BaseFusedOp], object]) -> Callable[..
     return choose
 
 
+def _without_scaling(get_rope: Callable[..., Layer]) -> Callable[..., Layer]:
+    return lambda *args, **options: get_rope(*args, **options | {"rope_scaling": None})
+
+
 def _allow_float32(module: str) -> None:
     """Run the module again without its assertions. One refuses float32, which its kernels take."""
     loaded = import_module(module)
@@ -78,6 +85,14 @@ def _allow_float32(module: str) -> None:
     assert spec and spec.loader and spec.origin
     source = spec.loader.get_source(module)  # type: ignore[attr-defined]
     exec(compile(source, spec.origin, "exec", optimize=1), vars(loaded))
+
+
+def _keep_float32(module: str) -> None:
+    """Its kernels round to bfloat16 on the way, which decode's do not."""
+    language = ModuleType("float32_language")
+    vars(language).update(bfloat16=tl.float32, __getattr__=partial(getattr, tl))
+    # The interpreter looks for the real language among a kernel's globals.
+    vars(import_module(module)).update(tl=language, _language=tl)
 
 
 def install_triton_only() -> None:
@@ -93,9 +108,13 @@ def install_triton_only() -> None:
             setattr(mixer, f"{name}_triton", patching.resolve(f"{_CONVOLUTION}.{name}"))
     rule = "sglang.kernels.ops.attention.fla.chunk"
     _allow_float32(rule)
+    _keep_float32(f"{rule}_intra")
     patching.replace(
         f"{_ATTENTION}.linear.kernels.gdn_triton.chunk_gated_delta_rule",
         patching.resolve(f"{rule}.chunk_gated_delta_rule"),
     )
+    if mimo := sys.modules.get("sglang.srt.models.mimo_v2"):
+        # transformers gives it a table for each kind of layer, which SGLang cannot take.
+        patching.wrap(f"{mimo.__name__}.get_rope", _without_scaling)
     if residuals := sys.modules.get("sglang.srt.layers.attn_residual"):
         vars(residuals)["_BLOCK_H"] = 64  # the width must be a multiple of it

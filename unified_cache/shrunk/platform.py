@@ -40,6 +40,7 @@ class TritonOnlyPlatform(_WithTriton, CudaSRTPlatform):
     """A CUDA GPU, on which SGLang's layers take their plain torch paths."""
 
     _enum = PlatformEnum.OOT
+    capabilities = PlatformCapabilities(supports_triton=True, hicache_device_kernels=True)
 
     def get_group_coordinator_device(self, local_rank: int) -> torch.device:
         return self.get_device(local_rank)
@@ -76,7 +77,8 @@ def copy_kernels() -> dict[str, object]:
         return {}
     modules = "sgl_kernel.kvcacheio", "sglang.kernels.ops.mamba.transfer_mamba"
     names = (item for module in modules for item in vars(import_module(module)).items())
-    return {name: kernel for name, kernel in names if name.startswith("transfer_")}
+    kernels = {name: kernel for name, kernel in names if name.startswith("transfer_")}
+    return kernels | {"_is_cuda": True}  # so that the pools use the kernels that they compile, too
 
 
 def install_on_gpu(has_host_tier: bool) -> None:

@@ -11,7 +11,10 @@ from unified_cache.shrunk.config import ShrunkModel
 _MEMORY = 1 << 30
 """What SGLang is told is free. The pools that the flags ask for take far less."""
 _FLAGS = "--load-format", "dummy", "--skip-tokenizer-init", "--skip-server-warmup"
-_TRITON_FLAGS = "--disable-cuda-graph", "--sampling-backend", "pytorch"
+_TRITON_FLAGS = (
+    *("--cuda-graph-backend-decode", "disabled", "--cuda-graph-backend-prefill", "disabled"),
+    *("--sampling-backend", "pytorch", "--moe-runner-backend", "triton"),
+)
 
 
 class Kernels(StrEnum):

@@ -42,6 +42,8 @@ def fill(model: torch.nn.Module, *_: object, **__: object) -> None:
     for name, weight in weights.items():
         seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(weight.shape, generator=seeded, dtype=torch.float32, device="cpu")
+        if weight.is_floating_point() and torch.get_default_dtype() == torch.float32:
+            weight.data = weight.data.float()  # some models fix a weight's type at 16 bits
         weight.data.copy_(_values(name, noise) if weight.is_floating_point() else noise > 0)
     for layer in model.modules():
         # This layer's gate sets its decay without `A_log`.

@@ -17,6 +17,15 @@ RACE = "race"
 """A copy and another stream use the same bytes, and no wait puts one before the other."""
 REPORT_VARIABLE = "STAND_IN_CUDA_REPORT"
 """A file to which a server's processes add a line for each new finding."""
+SGLANGS_OWN_WAITS = {
+    "PureSWATokenToKVPoolAllocator.free": "it masks the slots on the device, at every free",
+    "MultiEndedAllocator._flush": "shared memory reads its page table in order to move pages",
+    "FloatMultiEndedAllocator.make_room": "the same, for the pool in the middle",
+    "_settled_for_recovery": "the same, on 1.0.1",
+    "Band._known_free_pages_host": "shared memory reads its holes in order to fill them",
+    "MambaPoolHost._copy_tensor_all_layers_lf_pf": "it uploads a pointer for shared memory",
+}
+"""Functions of SGLang's pools that wait for the device, whichever cache calls them."""
 
 _PACKAGE = Path(unified_cache.__file__).parent
 _OURS = tuple(
@@ -46,10 +55,15 @@ def ignored():
 def note(kind, call):
     """It counts if our code made the call, or had SGLang make it."""
     frame = None if _ignoring and kind != DEVICE_MIX_UP else sys._getframe(1)
+    within = ""
     while frame:
         path = frame.f_code.co_filename
+        if kind != DEVICE_MIX_UP and frame.f_code.co_qualname in SGLANGS_OWN_WAITS:
+            return
+        if not within and f"{os.sep}sglang{os.sep}" in path:
+            within = f" in {frame.f_code.co_qualname}"
         if path.startswith(_OURS):
-            add(kind, call, f"{Path(path).relative_to(_PACKAGE)}:{frame.f_code.co_name}")
+            add(kind, call + within, f"{Path(path).relative_to(_PACKAGE)}:{frame.f_code.co_name}")
             return
         if path.startswith(_TESTS) and not path.startswith(_STAND_IN):
             return

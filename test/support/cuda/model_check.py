@@ -2,7 +2,7 @@
 
 from functools import wraps
 
-from support.cuda import copies, runtime
+from support.cuda import copies, runtime, streams
 from support.cuda.tensors import as_host_tensors
 
 
@@ -28,20 +28,23 @@ def install():
     runtime.install(is_available=False)
     import torch
     from sglang.srt.platforms import current_platform
-    from sglang.srt.platforms.interface import PlatformCapabilities
 
     from support.in_process.scheduler_oracle import Oracle
     from support.model_check.reference import Reference
     from unified_cache.cpu.kernels import memory
     from unified_cache.engine import patching
     from unified_cache.shrunk import interpreter
+    from unified_cache.shrunk.platform import TritonOnlyPlatform
 
     interpreter.install()
     runtime.adapt_sglang()
-    type(current_platform).capabilities = PlatformCapabilities(supports_triton=True)
+    type(current_platform).capabilities = TritonOnlyPlatform.capabilities
     memory.bind_host_kernels(copies.KERNELS)
     for module in "mem_cache.l2_transfer", "managers.cache_controller":
         patching.replace(f"sglang.srt.{module}.device_module", torch.cuda)
+    # Here `replay.host.Link` orders the copies, and a wait for one moves its data.
+    streams.Stream.wait_stream = lambda *_: None
+    streams.Stream.wait_event = lambda _, event: event.synchronize()
     # The checks read every slot, which is quicker without the device's bookkeeping.
     Reference.check = _after_the_backups(Reference.check)
     for owner, names in (Reference, ("device", "host")), (Oracle, ("decode", "track")):

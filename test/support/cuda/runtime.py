@@ -81,6 +81,7 @@ def install(*, is_available):
     builder = InterpreterBuilder
     builder.create_masked_load = _watching(builder.create_masked_load, 0, writes=False)
     builder.create_masked_store = _watching(builder.create_masked_store, 1, writes=True)
+    torch.Tensor.record_stream = partial(_answer, None)
     cuda = vars(torch.cuda)
     cuda |= {name: partial(_answer, value) for name, value in _ANSWERS.items()}
     cuda |= {

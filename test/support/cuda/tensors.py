@@ -198,5 +198,4 @@ _HANDLERS = {
     "copy_": _copy,
     "get_device": lambda _, tensor: 0 if is_on_device(tensor) else -1,
     "pin_memory": lambda _, tensor, *__, **___: tensor,
-    "record_stream": lambda *_: None,
 }

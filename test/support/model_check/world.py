@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import NamedTuple
 from unittest.mock import patch
@@ -14,6 +14,7 @@ from sglang.srt.mem_cache.base_prefix_cache import MatchPrefixParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from support.capabilities import ADMITS_HYBRIDS_BY_EACH_POOLS_SHARE, ROUNDS_HYBRID_MEMORY_DOWN
+from support.cuda import findings
 from support.in_process import shared_pools
 from support.in_process.decode_server import DecodeServer
 from support.in_process.engine import Scheduler, open_engine
@@ -446,6 +447,8 @@ def open_world(choices, checked=True):
         spares,
         puppet_store() as puppet,
         set_clock() as clock,
-        open_engine(settings) as engine,
+        ExitStack() as stack,
     ):
+        with findings.ignored():
+            engine = stack.enter_context(open_engine(settings))
         yield World(engine, checked, choices["sends"] == "early", puppet, clock)
