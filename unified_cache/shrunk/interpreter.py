@@ -1,7 +1,9 @@
 """Fills the gaps in Triton's interpreter that SGLang's kernels fall into."""
 
+import ast
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from types import FunctionType, SimpleNamespace
 
 import triton.language as tl
@@ -40,6 +42,20 @@ def _patched_once(patch: Callable[[FunctionType], object]) -> Callable[[Function
     return patch_once
 
 
+class _Index(int):
+    """A loop's index, which the compiler would make a tensor."""
+
+    def to(self, dtype: SglangObject) -> SglangObject:
+        return tl.full((), int(self), dtype)
+
+
+def _with_indices(rewriter: ast.NodeTransformer, loop: ast.For) -> ast.AST:
+    if ast.unparse(loop.iter).startswith(("range(", "tl.range(")):
+        names = (ast.Name(name, ast.Load()) for name in ("map", "_Index"))
+        loop.iter = ast.Call(next(names), [next(names), loop.iter], [])
+    return rewriter.generic_visit(loop)
+
+
 def _first_choice(run: Callable[..., object]) -> Callable[..., object]:
     """There is no GPU to time the other choices on."""
 
@@ -68,6 +84,9 @@ def install() -> None:
     patching.replace(f"{semantic}.binary_op_sanitize_overflow_impl", lambda *_: None)
     patching.wrap(f"{_INTERPRETER}._patch_lang", _patched_once)
     patching.wrap("triton.runtime.autotuner.Autotuner.run", _first_choice)
+    module = import_module(_INTERPRETER)
+    vars(module)["_Index"] = _Index  # it gives its own globals to each kernel
+    module.ASTTransformer.visit_For = _with_indices
     # libdevice is CUDA's, and does nothing under the interpreter.
     for name in "exp", "exp2", "log", "log2", "rsqrt", "sqrt":
         setattr(libdevice, name, partial(_call, name))

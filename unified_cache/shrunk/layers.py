@@ -1,5 +1,6 @@
 """What SGLang's layers need in order to run in float32, with no CUDA library and no processor."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,7 @@ from unified_cache.engine import patching
 from unified_cache.engine.objects import Batch, Layer, SglangObject
 
 _ATTENTION = "sglang.srt.layers.attention"
+_TRITON_ATTENTION = f"{_ATTENTION}.triton_backend"
 _CONVOLUTION = "sglang.kernels.ops.mamba.causal_conv1d_triton"
 
 
@@ -25,14 +27,18 @@ def install_text_only() -> None:
 
 
 def _with_the_prefills_window(plan: Callable[..., None]) -> Callable[..., None]:
+    target = f"{_TRITON_ATTENTION}.update_sliding_window_buffer"
+    find_window = patching.resolve(target)
+    signature = inspect.signature(find_window)
+
+    def find_wider(*args: object, **options: object) -> object:
+        arguments = signature.bind(*args, **options).arguments
+        arguments["sliding_window_size"] += 1
+        return find_window(**arguments)
+
     def plan_wider(backend: SglangObject, batch: Batch) -> None:
-        window = backend.sliding_window_size
-        if window and window > 0 and batch.forward_mode.is_decode():
-            backend.sliding_window_size = window + 1
-        try:
+        with patching.replaced({target: find_wider} if batch.forward_mode.is_decode() else {}):
             plan(backend, batch)
-        finally:
-            backend.sliding_window_size = window
 
     return plan_wider
 
@@ -42,7 +48,7 @@ def install_even_windows() -> None:
 
     No reply would then match a cold prefill.
     """
-    target = f"{_ATTENTION}.triton_backend.TritonAttnBackend.init_forward_metadata"
+    target = f"{_TRITON_ATTENTION}.TritonAttnBackend.init_forward_metadata"
     patching.wrap(target, _with_the_prefills_window)
 
 
@@ -117,4 +123,8 @@ def install_triton_only() -> None:
         # transformers gives it a table for each kind of layer, which SGLang cannot take.
         patching.wrap(f"{mimo.__name__}.get_rope", _without_scaling)
     if residuals := sys.modules.get("sglang.srt.layers.attn_residual"):
-        vars(residuals)["_BLOCK_H"] = 64  # the width must be a multiple of it
+        # Kimi's kernels for mixing residuals need a width that is a multiple of 1,024.
+        patching.replace(f"{residuals.__name__}._mix_fused", residuals.aggregate_stream_torch)
+    # Speculation has Triton kernels on its branches for Intel's GPUs.
+    for module in "spec_tree", "cache_locs":
+        patching.replace(f"sglang.kernels.ops.speculative.{module}._is_xpu", True)

@@ -1,4 +1,7 @@
-"""The machine as SGLang sees it when Triton is all that it has, on a CPU or on a GPU."""
+"""The machine as SGLang sees it when Triton is all that it has, on a CPU or on a GPU.
+
+SGLang imports this file before it is whole itself, so most imports wait until they are needed.
+"""
 
 from contextlib import nullcontext
 from importlib import import_module
@@ -53,11 +56,12 @@ def _allow_built_in_pools() -> None:
 
 
 def install_on_cpu() -> None:
-    from unified_cache.cpu.kernels import memory  # SGLang imports this file before it is whole
+    from unified_cache.cpu.kernels import memory, speculation
 
     _allow_built_in_pools()
     install_ranks()
     memory.install_host_tier()
+    speculation.install_state_commits()
     # SGLang would pad the heads for its own CPU kernels.
     patching.replace(
         "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp",
@@ -65,6 +69,7 @@ def install_on_cpu() -> None:
     )
     # Model code and kernel launchers call these whatever the device.
     torch.cuda.current_stream = torch.cpu.current_stream
+    torch.cuda.synchronize = torch.cpu.synchronize
     torch.cuda.Stream = lambda *_, **__: torch.cpu.Stream()
     torch.cuda.get_device_properties = lambda *_: _NO_GPU
     torch.cuda.get_device_capability = lambda *_: (_NO_GPU.major, _NO_GPU.minor)

@@ -37,7 +37,7 @@ def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
     elif kernels == Kernels.TRITON:
         platform.install_on_gpu("--enable-hierarchical-cache" in flags)
     install_fixed_memory(int(os.environ[MEMORY_VARIABLE]))
-    weights.install()
+    weights.install(has_draft=any(flag.startswith("--speculative-algo") for flag in flags))
     layers.install_text_only()
     layers.install_even_windows()
     if model.has_stand_in:

@@ -88,6 +88,8 @@ class Setup:
                 changes.append(f"{flag} (now {most})")
         if sets_sizes and not kept.has("--swa-full-tokens-ratio"):
             own += ["--swa-full-tokens-ratio", "1" if model.is_compressed else "0.75"]
+        if kept.has("--enable-hierarchical-cache") and not kept.has("--hicache-ratio"):
+            own += ["--hicache-ratio", "2"]
         return cls(model, kernels, [*own, *kept.flags], changes, step)
 
     def turns(self, count: int = TURNS, seed: int = 0) -> list[Turn]:
@@ -98,8 +100,8 @@ class Setup:
 
 
 def _limits(step: int, sets_sizes: bool) -> Mapping[str, int]:
-    """Prefills come in chunks, and the pools hold about two of the longest conversations."""
-    sizes = {"--max-total-tokens": 12 * step, "--max-mamba-cache-size": 24}
+    """Prefills come in chunks, and the pools hold little more than the longest conversation."""
+    sizes = {"--max-total-tokens": 8 * step, "--max-mamba-cache-size": 24}
     return {
         "--chunked-prefill-size": 2 * step,
         "--mamba-track-interval": step,

@@ -9,8 +9,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.commands import UNIFIED_CACHE, run
-from support.servers import stale_state
 from support.servers.kl import OUR_CACHE
+from support.servers.planted import STALE_STATE, Faults
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
@@ -23,17 +23,16 @@ CHUNK, GRID = 256, 32
 
 
 @pytest.fixture(scope="module")
-def switch(tmp_path_factory):
-    return tmp_path_factory.mktemp("plugin") / "switch"
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("plugin"))
 
 
 @pytest.fixture(scope="module")
-def server(switch):
+def server(faults):
     flags = f"--api-key {KEY} --page-size 16 --mamba-track-interval {GRID}"
     flags += f" --chunked-prefill-size {CHUNK} --mamba-radix-cache-strategy extra_buffer"
     flags += " --max-mamba-cache-size 160"  # so that nothing is evicted
-    env = stale_state.environment(switch.parent, switch)
-    with CpuServer(MODEL, [*OUR_CACHE, *flags.split()], env=env) as server:
+    with CpuServer(MODEL, [*OUR_CACHE, *flags.split()], env=faults.env) as server:
         yield server
 
 
@@ -84,12 +83,9 @@ def test_the_key_is_needed(server, key, refused):
     assert f"refused {refused}" in done.stderr
 
 
-def test_a_stale_state_fails_and_is_blamed_on_the_cache(server, switch):
-    switch.touch()
-    try:
+def test_a_stale_state_fails_and_is_blamed_on_the_cache(server, faults):
+    with faults.planted(STALE_STATE):
         done = verify(server)
-    finally:
-        switch.unlink()
 
     assert done.returncode == 1, done.stdout + done.stderr
     assert "Suspect the cache" in done.stdout

@@ -15,7 +15,9 @@ from support.cuda.tensors import as_host_tensors, is_on_device, put_on_device
 def _copy(source, target, src_indices, dst_indices, size, strides):
     with as_host_tensors():
         for indices in src_indices, dst_indices:
-            assert indices.dtype in (torch.int32, torch.int64) and indices.is_contiguous(), "unfit indices"
+            assert indices.dtype in (torch.int32, torch.int64) and indices.is_contiguous(), (
+                "unfit indices"
+            )
             assert not len(indices) or is_on_device(indices), "the indices are on the host"
         pairs = list(zip(src_indices.tolist(), dst_indices.tolist(), strict=True))
     findings.launched("copy")

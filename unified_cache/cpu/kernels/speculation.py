@@ -127,13 +127,18 @@ _KERNELS: dict[str, dict[str, object]] = {
 }
 
 
+def install_state_commits() -> None:
+    """SGLang's own kernels for this refuse tensors on a CPU."""
+    patching.replace(f"{_STATES}._conv_multi_eligible", lambda _: False)
+    for kernel in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
+        patching.replace(f"{_STATES}.{kernel}", commit_states)
+
+
 def install() -> None:
     for module, kernels in _KERNELS.items():
         patching.replace(f"{module}._is_cpu", True)
         vars(import_module(module)).update(kernels)
-    patching.replace(f"{_STATES}._conv_multi_eligible", lambda _: False)
-    for kernel in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
-        patching.replace(f"{_STATES}.{kernel}", commit_states)
+    install_state_commits()
     # SGLang needs this copy kernel only to move the accepted tokens of a tree of drafts.
     patching.replace(f"{_KV_POOL}._init_kv_copy_and_warmup", lambda _: None)
     patching.replace(f"{_FACTORY}.create_decode_backend", _decode_backend)
