@@ -7,7 +7,7 @@ from importlib import import_module
 from types import FunctionType, SimpleNamespace
 
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 
 from unified_cache.engine import patching
 from unified_cache.engine.objects import SglangObject
@@ -90,5 +90,7 @@ def install() -> None:
     # libdevice is CUDA's, and does nothing under the interpreter.
     for name in "exp", "exp2", "log", "log2", "rsqrt", "sqrt":
         setattr(libdevice, name, partial(_call, name))
+    for name in "gdc_wait", "gdc_launch_dependents":  # these let a GPU overlap two kernels
+        setattr(cuda, name, lambda: None)
     libdevice.log1p = lambda x: tl.log(1 + x)
     libdevice.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1

@@ -16,6 +16,7 @@ from sglang.srt.platforms.interface import PlatformCapabilities
 from unified_cache.cpu.platform import PlainCpuPlatform, install_ranks
 from unified_cache.engine import patching
 
+_COMPILED_ARGMAX = "sglang.kernels.ops.sampling.argmax_jit"
 # What SGLang's kernels read to choose their block sizes.
 _NO_GPU = SimpleNamespace(
     name="none", major=9, minor=0, multi_processor_count=1, total_memory=0, is_integrated=False
@@ -90,6 +91,8 @@ def install_on_gpu(has_host_tier: bool) -> None:
     from unified_cache.cpu.kernels import memory
 
     _allow_built_in_pools()
+    if find_spec(_COMPILED_ARGMAX):  # it needs nvcc
+        patching.replace(f"{_COMPILED_ARGMAX}.can_argmax", lambda _: False)
     if has_host_tier and (kernels := copy_kernels()):
         memory.bind_host_kernels(kernels)
     else:

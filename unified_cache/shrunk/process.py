@@ -17,7 +17,7 @@ from unified_cache.shrunk.server import Kernels
 def hide_cuda_libraries() -> None:
     """SGLang asks once whether it has CUDA, and then imports sglang-kernel and FlashInfer."""
     version, torch.version.cuda = torch.version.cuda, None
-    patching.resolve("sglang.srt.utils.common.is_cuda")()
+    patching.resolve("sglang.srt.utils.is_cuda")()
     torch.version.cuda = version
 
 

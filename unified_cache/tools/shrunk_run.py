@@ -42,6 +42,7 @@ _LEFT_OUT_WITH_TRITON = """
     --dtype --kv-cache-dtype --mamba-ssm-dtype --mamba-backend --linear-attn-backend
     --moe-runner-backend --moe-a2a-backend --sampling-backend --enable-torch-compile
 """
+_EVICTIONS = "sglang:evicted_tokens_total", "sglang:unified_cache_eviction_age_seconds_count"
 _DRAFT_PATH = "--speculative-draft-model-path"
 
 
@@ -101,7 +102,7 @@ class Setup:
 
 def _limits(step: int, sets_sizes: bool) -> Mapping[str, int]:
     """Prefills come in chunks, and the pools hold little more than the longest conversation."""
-    sizes = {"--max-total-tokens": 8 * step, "--max-mamba-cache-size": 24}
+    sizes = {"--max-total-tokens": 8 * step, "--max-mamba-cache-size": 12}
     return {
         "--chunked-prefill-size": 2 * step,
         "--mamba-track-interval": step,
@@ -165,5 +166,5 @@ class Run:
             sample.value
             for family in text_string_to_metric_families(self.client.metrics())
             for sample in family.samples
-            if sample.name == "sglang:evicted_tokens_total"
+            if sample.name in _EVICTIONS
         )

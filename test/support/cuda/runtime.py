@@ -104,6 +104,10 @@ def install(*, is_available):
 def adapt_sglang():
     from unified_cache.engine import patching
 
+    def refuse(**_):
+        raise RuntimeError("the stand-in device cannot run a compiled kernel")
+
+    patching.replace("sglang.kernels.jit.utils.compile.ninja.build", refuse)
     pools = "sglang.srt.mem_cache.pool_host"
     patching.replace(f"{pools}.common._resolve_device_accessible_ptr_fn", lambda: None)
     patching.replace(f"{pools}.base.HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)

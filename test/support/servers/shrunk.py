@@ -2,7 +2,7 @@
 
 import random
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,7 +36,9 @@ def serving(family, folder, flags="", *, store=False, on_cuda=False):
     faults = Faults(folder, stand_in_cuda.environment(report)) if on_cuda else Faults(folder)
     env = (stand_in_cuda.environment(report) if on_cuda else {}) | faults.env
     more = [*_STORE.split(), "--file-storage-path", objects] if store else []
-    with ShrunkServer(setup.model, [*setup.flags, *more], kernels=setup.kernels, env=env) as server:
+    server = ShrunkServer(setup.model, [*setup.flags, *more], kernels=setup.kernels, env=env)
+    with server, ExitStack() as stack:
+        stack.callback(lambda: print(server.log()[-4000:]))  # pytest shows it for a failure
         yield SimpleNamespace(
             setup=setup,
             client=Client(server.url),
