@@ -227,7 +227,7 @@ def _create_venv(env: Mapping[str, str]) -> None:
 
 
 def _install_in_full(sglang: str, env: Mapping[str, str]) -> list[str]:
-    _install([f"sglang=={sglang}", *_THIS_PACKAGE], env)
+    install([f"sglang=={sglang}", *_THIS_PACKAGE], env)
     return []
 
 
@@ -236,7 +236,7 @@ def _install_what_can_be(sglang: str, env: Mapping[str, str]) -> list[str]:
 
     A list that uv refuses is tried again in halves, until each culprit stands alone.
     """
-    _install(["--no-deps", f"sglang=={sglang}"], env)
+    install(["--no-deps", f"sglang=={sglang}"], env)
     (package,) = metadata.distributions(name="sglang", path=[str(site_packages(env))])
     required = [line for line in package.requires or () if not re.search(r"\bextra *==", line)]
     accepted = [line for line in required if re.split(r"[^\w.-]", line)[0].lower() in ESSENTIAL]
@@ -254,7 +254,7 @@ def _install_what_can_be(sglang: str, env: Mapping[str, str]) -> list[str]:
             return refused(requirements[:half]) + refused(requirements[half:])
 
         # If even this fails, no one requirement is at fault, and the search would blame them all.
-        _install([*ours, *accepted], env)
+        install([*ours, *accepted], env)
         return refused([line for line in required if line not in accepted])
 
 
@@ -265,13 +265,13 @@ def _ensure_overlay(version: str, env: Mapping[str, str]) -> Path:
         partial = overlay.with_name("partial")
         shutil.rmtree(partial, ignore_errors=True)
         packages = [f"sglang=={version}", *OVERLAY_PACKAGES]
-        _install(["--no-deps", "--target", str(partial), *packages], env)
+        install(["--no-deps", "--target", str(partial), *packages], env)
         _byte_compile(partial, env)
         partial.rename(overlay)
     return overlay
 
 
-def _install(arguments: Sequence[str], env: Mapping[str, str]) -> None:
+def install(arguments: Sequence[str], env: Mapping[str, str]) -> None:
     if not _uv_install(arguments, env):
         sys.exit(
             "error: the installation failed; uv says why above. It needs the package index, 10 GB"

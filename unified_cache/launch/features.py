@@ -7,6 +7,7 @@ from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context
 
+from unified_cache.cpu.exact import ARCHITECTURE
 from unified_cache.engine.flags import policy_name
 from unified_cache.replay.settings import shape_of
 from unified_cache.sizing.budget import flag_of, has_plain_pools
@@ -42,6 +43,21 @@ SWITCHES = {
     "dllm_algorithm": UNTESTED,
 }
 
+# The architectures that the tests serve shrunk.
+_STAND_IN = " and with a stand-in forward pass"
+FAMILIES = {
+    "GptOssForCausalLM": ("gpt-oss", ""),
+    "Gemma4ForConditionalGeneration": ("Gemma 4", ""),
+    "MiMoV2FlashForCausalLM": ("MiMo-V2-Flash", ""),
+    "NemotronHForCausalLM": ("Nemotron-3", ""),
+    "Qwen3_5MoeForConditionalGeneration": ("Qwen3.5", ""),
+    "Qwen3_5ForConditionalGeneration": ("Qwen3.5", ""),
+    "KimiK3ForConditionalGeneration": ("Kimi-K3", ""),
+    "DeepseekV32ForCausalLM": ("DeepSeek V3.2", _STAND_IN),
+    "DeepseekV4ForCausalLM": ("DeepSeek V4", _STAND_IN),
+    "Qwen3ForCausalLM": ("Qwen3", ""),
+}
+
 
 class Feature(NamedTuple):
     name: str
@@ -67,13 +83,18 @@ def features_in_use(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> lis
 def _of_the_model(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Iterator[_Row]:
     model, is_plain = configurator.model_config, has_plain_pools(configurator)
     full, window, state = slot_bytes
+    architecture = model.hf_config.architectures[0]
+    family, how = FAMILIES.get(architecture, ("", ""))
+    yield family, f"{family}, shrunk{how}", SERVER
+    is_known = family or architecture == ARCHITECTURE
+    yield not is_known, "this architecture (try `unified-cache demo --shrink`)", UNTESTED
     yield full, "full attention", SERVER
     yield full and window, "sliding windows", SERVER
     yield not full, "sliding windows alone", IN_PROCESS
     yield state, "recurrent states", SERVER
-    yield configurator.use_mla_backend and is_plain, "latent KV (MLA)", UNTESTED
-    yield is_deepseek_dsa(model.hf_config), "sparse attention's index (DSA)", UNTESTED
-    yield not is_plain, "compressed KV", UNTESTED
+    yield configurator.use_mla_backend and is_plain, "latent KV (MLA)", SERVER
+    yield is_deepseek_dsa(model.hf_config), "sparse attention's index (DSA)", SERVER
+    yield not is_plain, "compressed KV", SERVER
     yield configurator.kv_cache_dtype.itemsize < 2, "quantized KV", UNTESTED
     yield model.is_multimodal, "images and other media", IN_PROCESS
 
@@ -106,7 +127,7 @@ def _of_tiers() -> Iterator[_Row]:
     writes, store = setting("hicache_write_policy"), setting("hicache_storage_backend")
     is_selective = writes == "write_through_selective"
     yield True, f"the host tier with {writes}", IN_PROCESS if is_selective else SERVER
-    yield setting("enable_unified_memory"), "the host tier behind shared memory", IN_PROCESS
+    yield setting("enable_unified_memory"), "the host tier behind shared memory", SERVER
     yield store, f"the storage back end {store}", SERVER if store in TESTED else UNTESTED
     yield store and writes != "write_through", f"storage with {writes}", IN_PROCESS
     is_split = setting("disaggregation_mode") != "null"

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from types import ModuleType
 
@@ -36,6 +36,7 @@ def _with_the_prefills_window(plan: Callable[..., None]) -> Callable[..., None]:
         arguments["sliding_window_size"] += 1
         return find_window(**arguments)
 
+    @wraps(plan)
     def plan_wider(backend: SglangObject, batch: Batch) -> None:
         with patching.replaced({target: find_wider} if batch.forward_mode.is_decode() else {}):
             plan(backend, batch)

@@ -1,6 +1,7 @@
 """The run behind `demo --shrink`: a launch line cut down to a shrunk model, and its verdict."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
@@ -36,6 +37,9 @@ _LEFT_OUT = """
     --kv-events-config --hicache-storage-backend --hicache-storage-backend-extra-config
     --file-storage-path --enable-trace
 """
+_NETWORK_OR_EXPORT = re.compile(
+    r"-(ports?|addr|endpoints?|urls|grpc|ssl|sidecar|remote-instance|export)(-|$)"
+)
 _KERNEL_FLAGS = "--attention-backend", "--prefill-attention-backend", "--decode-attention-backend"
 # Each needs 16 bits, or more than Triton.
 _LEFT_OUT_WITH_TRITON = """
@@ -73,12 +77,12 @@ class Setup:
         page = _COMPRESSED_PAGE if model.is_compressed else _number(line, "--page-size")
         step = math.lcm(_STEP, page)
 
-        unfit = _LEFT_OUT.split()
+        unfit = [*_LEFT_OUT.split(), *filter(_NETWORK_OR_EXPORT.search, _names(line))]
         if kernels != Kernels.INSTALLED:
             unfit += [*_KERNEL_FLAGS, *_LEFT_OUT_WITH_TRITON.split()]
         if model.has_stand_in or line.has(_DRAFT_PATH):  # then there is no draft to run
             unfit += [name for name in _names(line) if name.startswith("--speculative")]
-        kept = line.without(*unfit, exactly=True).without("--model-path")
+        kept = line.without(*unfit)
         changes = sorted(set(_names(line.without("--model-path"))) - set(_names(kept)))
         own = ["--radix-cache-backend", BACKEND, "--enable-metrics"]
         for flag, most in _limits(step, sets_sizes).items():

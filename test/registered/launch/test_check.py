@@ -19,8 +19,10 @@ from support.capabilities import (
 from support.checking import check, findings
 from support.commands import ROOT
 from support.inputs import configs
+from support.inputs.families import FAMILIES
 from support.inputs.refused import BACKUP, CASES, DECODE, HOST, STORE
 from unified_cache.cpu.exact import ExactModel
+from unified_cache.launch import features
 from unified_cache.launch.features import SWITCHES
 from unified_cache.launch.line import Line
 
@@ -116,6 +118,17 @@ def test_what_depends_on_the_model_is_read_from_its_config(tmp_path):
     model = configs.grouped_index_model(tmp_path)
     (reason,) = findings("--model-path", model, *BACKUP.split())["reasons"]
     assert "indexer's newest keys" in reason
+
+
+def test_a_family_has_the_evidence_of_its_shrunk_servers(tmp_path):
+    def first_feature(model):
+        return tuple(findings("--model-path", model)["features"][0].values())
+
+    served = {config["architectures"][0] for config in FAMILIES.values()}
+    assert set(features.FAMILIES) == served | {"Qwen3_5ForConditionalGeneration"}
+    assert first_feature(configs.window_model(tmp_path / "a")) == ("gpt-oss, shrunk", "server")
+    assert "stand-in forward pass" in first_feature(configs.compressed_model(tmp_path / "b"))[0]
+    assert first_feature(configs.state_model(tmp_path / "c"))[1] == "untested"
 
 
 def test_a_store_takes_uneven_keys_and_values_but_not_scales_that_are_kept_apart(tmp_path, window):

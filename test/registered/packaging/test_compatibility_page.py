@@ -20,6 +20,14 @@ EVIDENCE = {
         "test_unified_radix_cache_kl_hybrid_bitexact.py::test_replies_are_the_oracles",
         "test_lifecycle.py::test_random_conversations_with_interruptions_in_tight_pools",
     ],
+    "The [model families]": [
+        "test_families_server.py::test_with_a_host_tier_and_a_store",
+        "test_families_server.py::test_on_shared_memory",
+        "test_families_server.py::test_with_the_familys_own_draft",
+    ],
+    "Latent KV (MLA), a sparse index (DSA) and compressed KV": [
+        "test_families_server.py::test_with_a_host_tier_and_a_store"
+    ],
     "Models with only sliding windows": [
         "test_window_models.py::test_random_conversations_on_a_pure_swa_model"
     ],
@@ -131,6 +139,7 @@ EVIDENCE = {
         "test_host_tier.py::test_random_conversations_with_slow_copies_and_interruptions",
     ],
     "A host tier on shared memory": [
+        "test_stand_in_cuda_server.py::test_the_cache_mixes_no_devices_and_races_with_no_copy",
         "test_shared_pools.py::test_a_host_tier_behind_shared_pools",
         "test_shared_pools.py::test_copies_leave_room_for_crowds_of_long_and_short_prompts",
     ],
@@ -204,7 +213,7 @@ EVIDENCE = {
     "Some storage back ends": ["test_refusals.py::test_a_store_that_cannot_hold_our_objects"],
     "A store with `--pp-size`": ["test_refusals.py::test_what_a_store_cannot_be_used_with"],
     "A store with `--kv-cache-dtype mxfp8`": [
-        "test_check.py::test_a_store_is_refused_for_keys_and_values_of_different_widths"
+        "test_check.py::test_a_store_takes_uneven_keys_and_values_but_not_scales_that_are_kept_apart"
     ],
     "`--enable-linear-replayssm-spec` on a decode server": [
         "test_retraction_hooks.py::test_a_state_that_lags_behind_its_ring_is_refused"

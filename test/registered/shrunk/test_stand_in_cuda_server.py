@@ -23,7 +23,7 @@ LAUNCHES = {
 
 
 @pytest.mark.parametrize(("family", "flags"), LAUNCHES.values(), ids=LAUNCHES)
-def test_the_cache_mixes_no_devices_waits_for_none_and_races_with_no_copy(tmp_path, family, flags):
+def test_the_cache_mixes_no_devices_and_races_with_no_copy(tmp_path, family, flags):
     with serving(family, tmp_path, flags, on_cuda=True) as served:
         settings = served.client.server_info()
         shrunk.check_conversations(served)

@@ -82,6 +82,8 @@ def install(*, is_available):
     builder.create_masked_load = _watching(builder.create_masked_load, 0, writes=False)
     builder.create_masked_store = _watching(builder.create_masked_store, 1, writes=True)
     torch.Tensor.record_stream = partial(_answer, None)
+    # With no driver, Triton names the CPU as its target, and SGLang then asks `torch.cpu`.
+    torch.cpu.device = partial(_answer, nullcontext())
     cuda = vars(torch.cuda)
     cuda |= {name: partial(_answer, value) for name, value in _ANSWERS.items()}
     cuda |= {

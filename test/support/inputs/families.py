@@ -55,6 +55,7 @@ def _multimodal(architecture, model_type, text, **fields):
 
 
 FAMILIES = {
+    "qwen3": _config("Qwen3ForCausalLM", "qwen3", num_hidden_layers=4, head_dim=64),
     "gpt-oss": _config(
         "GptOssForCausalLM",
         "gpt_oss",

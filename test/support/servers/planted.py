@@ -1,6 +1,7 @@
 """An SGLang plugin that plants a fault in a server, for as long as a file names it."""
 
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +10,7 @@ SKIPPED_STATE = "a hit restores no state"
 STALE_WINDOW = "a load from the host leaves the window's slots as they were"
 LOST_SIDECAR = "a load from the host leaves out the pools that go with the KV"
 EARLY_UNLOCK = "a slot may be reused before its copy to the host has ended"
+UNEVEN_WINDOWS = "decode sees one token less of a window, as in SGLang's Triton attention"
 _SWITCH = "PLANTED_FAULT_SWITCH"
 
 
@@ -73,6 +75,14 @@ def plant():
         if _fault() != EARLY_UNLOCK:
             return guard(self)
         self._controller.start_writing()
+
+    if attention := sys.modules.get("sglang.srt.layers.attention.triton_backend"):
+        evened = attention.TritonAttnBackend.init_forward_metadata
+
+        def plan(*args):
+            return (evened.__wrapped__ if _fault() == UNEVEN_WINDOWS else evened)(*args)
+
+        attention.TritonAttnBackend.init_forward_metadata = plan
 
     Restorer.stage_state, Transfers.load = stage_wrongly, load_less
     L2TransferEngine.submit_host_to_device = submit_less
