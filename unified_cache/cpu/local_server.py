@@ -105,7 +105,7 @@ class LocalServer(ABC):
         """Block until the server ends, and raise `ServerError` if it failed."""
         process = self._process
         if process is not None and process.wait() != 0 and self._process is not None:
-            raise self._failure("The SGLang server died")
+            raise self.failure("The SGLang server died")
 
     def stop(self) -> None:
         """End every process of the server and remove its files. Safe to repeat."""
@@ -143,12 +143,13 @@ class LocalServer(ABC):
         # With no warm-up, SGLang may call itself ready before it listens.
         while _READY not in (log := self.log()) or not _listens(self._port):
             if self._process.poll() is not None or _CRASHED in log:
-                raise self._failure("The SGLang server did not start")
+                raise self.failure("The SGLang server did not start")
             if time.monotonic() > deadline:
-                raise self._failure(f"SGLang was not ready after {_START_TIMEOUT_SECONDS} s")
+                raise self.failure(f"SGLang was not ready after {_START_TIMEOUT_SECONDS} s")
             time.sleep(_POLL_SECONDS)
 
-    def _failure(self, what: str) -> ServerError:
+    def failure(self, what: str) -> ServerError:
+        """An error that says `what` happened, with the cause that the log gives."""
         log = self.log()
         # After a worker's crash, the other processes report only that it has gone.
         before, crashed, after = log.partition(_CRASHED)

@@ -36,6 +36,7 @@ _INTERVALS = (
 )
 _LAYER_IDS = {"attn_layer_indices": 0, "full_attn_idxs": 0, "kda_layers": 1, "full_attn_layers": 1}
 """Lists of layers, and the number that each gives to the first layer."""
+_OVERRIDES = "per_layer_config"
 _FEED_FORWARD_LISTS = "moe_layer_freq", "mlp_layer_types"
 """These differ between layers too, but not in what a layer caches."""
 
@@ -53,7 +54,7 @@ _MOST_PER_RANK = {
 _MOST = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     1 << 13: "max_position_embeddings",
-    64: "q_lora_rank chunk_size mamba_chunk_size",
+    64: "hidden_size_per_layer_input q_lora_rank chunk_size mamba_chunk_size",
     _EXPERTS: "num_experts num_local_experts n_routed_experts",
     2: "attn_res_block_size",
     1: "first_k_dense_replace n_group topk_group num_expert_group",
@@ -128,9 +129,9 @@ def _keep_layers(text: Fields, rounds: int) -> list[int]:
         raise ValueError(f"Cannot shrink this config: {name} must be 1 to {_MOST_LAYERS:,}.")
     lists = [name for name, value in text.items() if _has_entry_per_layer(text, name, value, depth)]
     intervals = [name for name in _INTERVALS if isinstance(text.get(name), int) and text[name] > 1]
-    places = text, text.get("linear_attn_config") or {}
-    ids = [(fields, name) for fields in places for name in _LAYER_IDS if fields.get(name)]
+    ids = [(fields, name) for fields in _tables(text) for name in _LAYER_IDS if fields.get(name)]
     sets = [{layer - _LAYER_IDS[name] for layer in fields[name]} for fields, name in ids]
+    overrides = {int(layer): each for layer, each in (text.get(_OVERRIDES) or {}).items()}
     first_shared = depth - (text.get("num_kv_shared_layers") or 0)
 
     def kind(layer: int) -> str:
@@ -139,6 +140,7 @@ def _keep_layers(text: Fields, rounds: int) -> list[int]:
                 [text[name][layer] for name in lists if name not in _FEED_FORWARD_LISTS],
                 [(layer + 1) % text[name] == 0 for name in intervals],
                 [layer in each for each in sets],
+                overrides.get(layer),
                 layer >= first_shared,
             )
         )
@@ -156,9 +158,17 @@ def _keep_layers(text: Fields, rounds: int) -> list[int]:
         text[each] = next((n for n, at in enumerate(kept, 1) if (at + 1) % text[each] == 0), depth)
     for (fields, each), layers in zip(ids, sets, strict=True):
         fields[each] = [n for n, layer in enumerate(kept, _LAYER_IDS[each]) if layer in layers]
+    if overrides:
+        places = enumerate(kept)
+        text[_OVERRIDES] = {str(n): dict(overrides[at]) for n, at in places if at in overrides}
     if first_shared < depth:
         text["num_kv_shared_layers"] = sum(layer >= first_shared for layer in kept)
     return kept
+
+
+def _tables(text: Fields) -> list[Fields]:
+    """The config, and the tables in it that have sizes for some of the layers."""
+    return [text, text.get("linear_attn_config") or {}, *(text.get(_OVERRIDES) or {}).values()]
 
 
 def _has_entry_per_layer(text: Fields, name: str, value: object, depth: int) -> bool:
@@ -172,7 +182,7 @@ def _has_entry_per_layer(text: Fields, name: str, value: object, depth: int) -> 
 def _shrink_widths(text: Fields, ranks: int) -> None:
     heads = text.get("num_attention_heads")
     is_grouped = heads != text.get("num_key_value_heads", heads)
-    for fields in text, text.get("linear_attn_config") or {}:
+    for fields in _tables(text):
         _cut(fields, _by_name(_MOST_PER_RANK, ranks) | _by_name(_MOST))
     if heads and not is_grouped:
         text["num_key_value_heads"] = text["num_attention_heads"]
@@ -192,6 +202,8 @@ def _shrink_heads(text: Fields) -> None:
     sizes = {name: text[name] for name in _ATTENTION_HEADS if text.get(name)}
     factor = max(min(sizes.values(), default=0) // _HEAD, 1)
     text |= {name: size // factor for name, size in sizes.items()}
+    for layer in (text.get(_OVERRIDES) or {}).values():
+        layer |= {name: layer[name] // factor for name in _ATTENTION_HEADS if layer.get(name)}
     if text.get("rotary_dim"):
         text["rotary_dim"] //= factor
     for rope in text.get("rope_parameters"), text.get("rope_scaling"):

@@ -68,9 +68,13 @@ def install_on_cpu() -> None:
         "sglang.srt.model_executor.model_runner.adjust_config_with_unaligned_cpu_tp",
         lambda config, *_, **__: config,
     )
+    rope = "sglang.srt.layers.rotary_embedding.factory"
+    any_rope = patching.resolve(f"{rope}.get_rope")
+    patching.replace(f"{rope}.get_rope_cpu", lambda *args: any_rope(*args[:-1]))  # less the device
     # Model code and kernel launchers call these whatever the device.
     torch.cuda.current_stream = torch.cpu.current_stream
     torch.cuda.synchronize = torch.cpu.synchronize
+    torch.cuda.current_device = torch.cpu.current_device
     torch.cuda.Stream = lambda *_, **__: torch.cpu.Stream()
     torch.cuda.get_device_properties = lambda *_: _NO_GPU
     torch.cuda.get_device_capability = lambda *_: (_NO_GPU.major, _NO_GPU.minor)

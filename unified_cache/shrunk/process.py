@@ -43,8 +43,10 @@ def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
     if model.has_stand_in:
         stand_in.install(model.architecture)
         return
-    if not register_model(model.architecture):
-        raise SystemExit(f"ValueError: SGLang has no model class for {model.architecture}.")
+    # SGLang serves some architectures with the class of another.
+    config = patching.resolve("sglang.srt.configs.model_config.get_config")(folder, False, None)
+    if not register_model(config.architectures[0]):
+        raise ValueError(f"SGLang has no model class for {model.architecture}.")
     if kernels != Kernels.INSTALLED:
         layers.install_triton_only()
 

@@ -49,7 +49,6 @@ _STAND_IN = "none: a stand-in forward pass hashes the context in the model's rea
 _TURNS_AFTER_RESTART = 12
 _QUIET_SECONDS = 1.5
 _CACHE_IN_LOG = re.compile(r"Tree cache initialized: (.*)")
-_LOG_TAIL_LINES = 20
 
 
 class _DemoCommand(click.Command):
@@ -304,8 +303,7 @@ def _play_and_check(
         _show("Restarted" if from_storage else "Hit rate", _describe_hits(played, from_storage))
         verdicts = subject.check(played)
     except ClientError as error:
-        tail = "\n".join(subject.server.log().splitlines()[-_LOG_TAIL_LINES:])
-        raise ServerError(f"{error}\n\nThe end of the server's log:\n{tail}") from error
+        raise subject.server.failure(f"{error}\nThe server failed") from error
     if all(verdicts):
         _show("Exactness", f"PASS, {count} of {count} replies match {subject.reference}")
     else:

@@ -21,8 +21,9 @@ from support.capabilities import HAS_GRPC_SERVER
 from support.inputs.logs import TEMPLATE
 from support.servers.kl import OUR_CACHE
 from support.servers.operations import eventually
-from unified_cache.cpu import server as cpu_server
+from unified_cache.cpu import local_server
 from unified_cache.cpu.ports import free_port
+from unified_cache.cpu.server import CpuServer
 
 register_cpu_ci(est_time=240, suite="nightly")
 
@@ -74,7 +75,7 @@ def serving(folder, model_class, *flags, **env):
         tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=TEMPLATE
     ).save_pretrained(folder)
     flags = [*OUR_CACHE, "--served-model-name", "m", *flags]
-    with cpu_server.CpuServer(folder, flags, env={"UNIFIED_CACHE_EXPLAIN": "1", **env}) as server:
+    with CpuServer(folder, flags, env={"UNIFIED_CACHE_EXPLAIN": "1", **env}) as server:
         yield server
 
 
@@ -144,7 +145,7 @@ def test_the_rust_server_keeps_a_salt_only_on_the_routes_that_its_refusal_names(
     env = {"SGLANG_RUST_SERVER": "1", "UNIFIED_CACHE_ALLOW_RUST_SERVER": "1"}
     routes = "/generate", "/generate?batch", "/v1/chat/completions", "/v1/completions"
     with (
-        patch.object(cpu_server, "_READY", "Tree cache initialized"),  # it never says "fired up"
+        patch.object(local_server, "_READY", "Tree cache initialized"),  # it never says "fired up"
         serving(tmp_path, transformers.Qwen2ForCausalLM, **env) as server,
     ):
         eventually(lambda: post(server, "/generate", {"text": "a", **ONE_TOKEN}).is_success)

@@ -52,6 +52,13 @@ def test_layers_that_borrow_kv_stay_last():
     assert text_config(model.config)["num_kv_shared_layers"] == 4
 
 
+def test_sizes_for_single_layers_move_and_shrink_with_them():
+    wide = {"head_dim": 128, "num_key_value_heads": 4}
+    model = shrink(FAMILIES["qwen3"] | {"per_layer_config": {"02": wide}})
+    assert model.layers == [0, 2]
+    assert model.config["per_layer_config"] == {"1": {"head_dim": 64, "num_key_value_heads": 1}}
+
+
 def test_keys_stay_wider_than_values_and_heads_divide_between_ranks():
     config = shrink(FAMILIES["mimo"], ranks=2).config
     assert (config["head_dim"], config["v_head_dim"]) == (48, 32)

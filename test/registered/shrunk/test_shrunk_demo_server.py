@@ -1,4 +1,4 @@
-"""How `demo --shrink` ends, what `verify` makes of SGLang's Triton attention, and a failed start."""
+"""How `demo --shrink` ends, `verify` on SGLang's Triton attention, and a start that fails late."""
 
 import json
 import os

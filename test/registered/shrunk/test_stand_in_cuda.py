@@ -1,4 +1,4 @@
-"""The model check on the stand-in CUDA device. It needs a process of its own, and so runs in one."""
+"""The model check on the stand-in CUDA device, which needs a process of its own."""
 
 import os
 import sys
