@@ -217,17 +217,17 @@ def _environment(
         "OMP_NUM_THREADS": "1",
         **os.environ,
         "PYTHONUNBUFFERED": "1",
-        # torch's rendezvous, gloo and NCCL would otherwise listen on every address.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-        "SGLANG_HOST_IP": HOST,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
         # So that SGLang's socket files are removed with the folder.
         "TMPDIR": str(folder),
         # A disaggregated server imports Prometheus before SGLang sets this, and would lose metrics.
         "PROMETHEUS_MULTIPROC_DIR": str(folder),
         **({**_ON_OUR_PLATFORM, "SGLANG_PLATFORM": _PLATFORM} if platform else {}),
         **overrides,
+        # torch's rendezvous, gloo and NCCL stay on loopback, whatever a pasted line says.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
+        "SGLANG_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
     }
     if platform:
         _declare_platform(folder / "site", platform)

@@ -55,11 +55,13 @@ _MOST = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     1 << 13: "max_position_embeddings",
     64: "hidden_size_per_layer_input q_lora_rank chunk_size mamba_chunk_size",
-    _EXPERTS: "num_experts num_local_experts n_routed_experts",
     2: "attn_res_block_size",
     1: "first_k_dense_replace n_group topk_group num_expert_group",
 }
-_EXPERTS_PER_TOKEN = (
+_EXPERT_COUNTS = (
+    "num_experts",
+    "num_local_experts",
+    "n_routed_experts",
     "num_experts_per_tok",
     "num_experts_per_token",
     "experts_per_token",
@@ -187,7 +189,7 @@ def _shrink_widths(text: Fields, ranks: int) -> None:
     if heads and not is_grouped:
         text["num_key_value_heads"] = text["num_attention_heads"]
     text["vocab_size"] = VOCABULARY
-    text |= {name: _EXPERTS for name in _EXPERTS_PER_TOKEN if text.get(name)}
+    text |= {name: max(_EXPERTS, ranks) for name in _EXPERT_COUNTS if text.get(name)}
 
 
 def _shrink_heads(text: Fields) -> None:

@@ -116,6 +116,8 @@ def install_triton_only() -> None:
     rule = "sglang.kernels.ops.attention.fla.chunk"
     _allow_float32(rule)
     _keep_float32(f"{rule}_intra")
+    for precision in "fwd._MERGE_DOT_PRECISION", "intra.SOLVE_TRIL_DOT_PRECISION":
+        patching.replace(f"{rule}_{precision}", tl.constexpr("ieee"))  # on a GPU it is TF32
     patching.replace(
         f"{_ATTENTION}.linear.kernels.gdn_triton.chunk_gated_delta_rule",
         patching.resolve(f"{rule}.chunk_gated_delta_rule"),

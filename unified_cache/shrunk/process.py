@@ -11,7 +11,7 @@ from unified_cache.cpu.local_server import MEMORY_VARIABLE, read_config
 from unified_cache.cpu.process import fork_workers, register_model, serve
 from unified_cache.engine import patching
 from unified_cache.shrunk.config import ShrunkModel
-from unified_cache.shrunk.server import Kernels
+from unified_cache.shrunk.server import HOST_TIER_FLAG, Kernels
 
 
 def hide_cuda_libraries() -> None:
@@ -35,7 +35,7 @@ def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
         platform.install_on_cpu()
         fork_workers()
     elif kernels == Kernels.TRITON:
-        platform.install_on_gpu("--enable-hierarchical-cache" in flags)
+        platform.install_on_gpu(HOST_TIER_FLAG in flags)
     install_fixed_memory(int(os.environ[MEMORY_VARIABLE]))
     weights.install(has_draft=any(flag.startswith("--speculative-algo") for flag in flags))
     layers.install_text_only()

@@ -8,6 +8,7 @@ from pathlib import Path
 from unified_cache.cpu.local_server import Launch, LocalServer
 from unified_cache.shrunk.config import ShrunkModel
 
+HOST_TIER_FLAG = "--enable-hierarchical-cache"
 _MEMORY = 1 << 30
 """What SGLang is told is free. The pools that the flags ask for take far less."""
 _FLAGS = "--load-format", "dummy", "--skip-tokenizer-init", "--skip-server-warmup"

@@ -104,8 +104,8 @@ def affordable_rows(memory: int, row_bytes: int) -> int:
 
 
 def _floor(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
-    """What the running requests need. A pool stays at stock's size if FULL cannot pay for more:
-    it keeps half of what stock gives it, and room for the longest request.
+    """What the running requests need. A pool stays at stock's size if FULL cannot pay for more.
+    FULL keeps half of what stock gives it, and room for the longest request.
     """
     cost, requests = needs.slot_bytes, limit or DEFAULT_RUNNING_REQUESTS
     kept = max(stock.tokens // 2, min(stock.tokens, needs.context)) if limit else stock.tokens

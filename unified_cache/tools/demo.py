@@ -200,14 +200,16 @@ class _Shrunk:
             line = with_config_file(line)
         name = name or line.value_of("--model-path") or ""
         setup = self._setup = shrunk_run.Setup.of(
-            read_config(name), line, has_gpu=_has_gpu(), sets_sizes=memory is None
+            read_config(name), line, has_gpu=_has_gpu(env), sets_sizes=memory is None
         )
         model, kernels = setup.model, setup.kernels
+        env = {**env, "UNIFIED_CACHE_RECORD": ""}  # its traffic must not join real recordings
         self.server = ShrunkServer(
             model, [*own, *setup.flags], kernels=kernels, env=env, port=port, memory=memory
         )
         self.title = f"with {name}, shrunk"
-        self._run = shrunk_run.Run(Client(self.server.url))
+        client = Client(self.server.url)
+        self._run = shrunk_run.Run(client.on_rank(0) if setup.replicas > 1 else client)
         layers = ", ".join(map(str, model.layers))
         _show("Model", f"{model.architecture}, with random weights and layers like its {layers}")
         where = "the CPU" if kernels == Kernels.INTERPRETED else "the GPU"
@@ -237,10 +239,12 @@ class _Shrunk:
         return [distance <= tolerance for distance in distances]
 
 
-def _has_gpu() -> bool:
+def _has_gpu(env: Mapping[str, str]) -> bool:
     import torch
 
-    return bool(torch.version.cuda and torch.cuda.is_available())
+    return env.get("CUDA_VISIBLE_DEVICES") != "" and bool(
+        torch.version.cuda and torch.cuda.is_available()
+    )
 
 
 def _parse_line(sglang_flags: Sequence[str], model: str | None) -> Line:
@@ -305,7 +309,9 @@ def _play_and_check(
     except ClientError as error:
         raise subject.server.failure(f"{error}\nThe server failed") from error
     if all(verdicts):
-        _show("Exactness", f"PASS, {count} of {count} replies match {subject.reference}")
+        has_hit = any(turn.reply.cached_tokens for turn in played)
+        caveat = "" if has_hit else ". But none was a hit, so the cache was not tested."
+        _show("Exactness", f"PASS, {count} of {count} replies match {subject.reference}{caveat}")
     else:
         _show(
             "Exactness",

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
 from unified_cache.shrunk.config import Fields, ShrunkModel, shrink
-from unified_cache.shrunk.server import Kernels
+from unified_cache.shrunk.server import HOST_TIER_FLAG, Kernels
 from unified_cache.tools.client import Client
 from unified_cache.tools.consistency import score_cold
 from unified_cache.tools.conversations import Lengths, PlayedTurn, Turn, play, write_turns
@@ -22,6 +22,7 @@ TOLERANCE = 1e-4
 """How far a logprob may lie from a cold run's, in float32."""
 _TIMES_A_MISS = 4
 """In 16 bits, a hit may differ from its cold run by this many times what a miss does."""
+_MOST_ROUNDING = 0.25
 _USERS = 4
 _STEP = 64
 """SGLang's kernels can save a state after every so many tokens."""
@@ -35,7 +36,8 @@ _LEFT_OUT = """
     --hicache-size --host --port --api-key --admin-api-key --device --nnodes --node-rank
     --dist-init-addr --disaggregation-mode --disaggregation-decode-enable-radix-cache
     --kv-events-config --hicache-storage-backend --hicache-storage-backend-extra-config
-    --file-storage-path --enable-trace
+    --file-storage-path --enable-trace --weight-cache-mode --weight-cache-socket --tool-server
+    --log-requests-target --crash-dump-folder
 """
 _NETWORK_OR_EXPORT = re.compile(
     r"-(ports?|addr|endpoints?|urls|grpc|ssl|sidecar|remote-instance|export)(-|$)"
@@ -59,6 +61,7 @@ class Setup:
     """The flags of the operator's line that were dropped, or cut to size."""
     step: int
     """How far apart resume points can be. The pools and the conversations are sized by it."""
+    replicas: int
 
     @classmethod
     def of(cls, config: Fields, line: Line, *, has_gpu: bool, sets_sizes: bool = True) -> Self:
@@ -85,17 +88,18 @@ class Setup:
         kept = line.without(*unfit)
         changes = sorted(set(_names(line.without("--model-path"))) - set(_names(kept)))
         own = ["--radix-cache-backend", BACKEND, "--enable-metrics"]
-        for flag, most in _limits(step, sets_sizes).items():
+        replicas = _number(line, "--attn-dp-size", "--dp-size", "--data-parallel-size")
+        for flag, most in _limits(step, replicas, sets_sizes).items():
             if not kept.has(flag):
                 own += [flag, str(most)]
-            elif _number(kept, flag) > most:
+            elif not (typed := kept.value_of(flag) or "").isdecimal() or int(typed) > most:
                 kept = kept.plus(flag, str(most))
                 changes.append(f"{flag} (now {most})")
         if sets_sizes and not kept.has("--swa-full-tokens-ratio"):
             own += ["--swa-full-tokens-ratio", "1" if model.is_compressed else "0.75"]
-        if kept.has("--enable-hierarchical-cache") and not kept.has("--hicache-ratio"):
-            own += ["--hicache-ratio", "2"]
-        return cls(model, kernels, [*own, *kept.flags], changes, step)
+        if kept.has(HOST_TIER_FLAG) or kept.has("--enable-hicache"):
+            own += [HOST_TIER_FLAG, "--hicache-ratio", "2"]
+        return cls(model, kernels, [*own, *kept.flags], changes, step, replicas)
 
     def turns(self, count: int = TURNS, seed: int = 0) -> list[Turn]:
         """Replies are short, since the interpreter is slowest at decoding."""
@@ -104,13 +108,13 @@ class Setup:
         return write_turns(count, users=_USERS, seed=seed, lengths=lengths)
 
 
-def _limits(step: int, sets_sizes: bool) -> Mapping[str, int]:
+def _limits(step: int, replicas: int, sets_sizes: bool) -> Mapping[str, int]:
     """Prefills come in chunks, and the pools hold little more than the longest conversation."""
-    sizes = {"--max-total-tokens": 8 * step, "--max-mamba-cache-size": 12}
+    sizes = {"--max-total-tokens": 8 * step, "--max-mamba-cache-size": 12 * replicas}
     return {
-        "--chunked-prefill-size": 2 * step,
+        "--chunked-prefill-size": 2 * step * replicas,  # SGLang divides these between replicas
         "--mamba-track-interval": step,
-        "--max-running-requests": _USERS,
+        "--max-running-requests": _USERS * replicas,
         **(sizes if sets_sizes else {}),
     }
 
@@ -156,14 +160,15 @@ class Run:
     def check(self, turn: PlayedTurn) -> float:
         cold = score_cold(self.client, turn).logprobs
         distance = np.abs(np.array(turn.reply.logprobs, float) - np.array(cold, float)).max()
-        self.differences.append((turn.reply.cached_tokens > 0, float(distance)))
-        return float(distance)
+        distance = float(distance) if np.isfinite(distance) else math.inf  # `max` would skip NaN
+        self.differences.append((turn.reply.cached_tokens > 0, distance))
+        return distance
 
     def tolerance(self, kernels: Kernels) -> float:
         if kernels != Kernels.INSTALLED:
             return TOLERANCE
         misses = (distance for is_hit, distance in self.differences if not is_hit)
-        return max([TOLERANCE, *(_TIMES_A_MISS * distance for distance in misses)])
+        return min(max([TOLERANCE, *(_TIMES_A_MISS * each for each in misses)]), _MOST_ROUNDING)
 
     def _has_evicted(self) -> bool:
         return any(

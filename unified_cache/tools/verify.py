@@ -365,8 +365,8 @@ def _conclude(result: _Result) -> str:
     )
     if result["verdict"] == "pass" and (hits["mean_kl"] or 0) > threshold:
         return (
-            f"PASS: hits are past {threshold:g}, but so is a request that hit nothing. That comes"
-            " from the kernels, whose prefill and decode differ."
+            f"PASS: hits are past {threshold:g}, but within twice the worst miss. So the difference"
+            " comes from the kernels, and not from the cache."
         )
     if result["verdict"] == "pass":
         return f"PASS: both means are within {threshold:g}."

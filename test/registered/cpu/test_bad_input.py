@@ -6,6 +6,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from unified_cache.cpu import local_server
 from unified_cache.cpu.exact import ExactModel
 from unified_cache.cpu.server import CpuServer, ServerError
 from unified_cache.engine import patching
@@ -25,6 +26,12 @@ def bound_socket():
 def test_flags_that_cpu_mode_sets_are_refused(args):
     with pytest.raises(ValueError, match=f"Remove {args[0].partition('=')[0]}"):
         CpuServer(ExactModel(), args)
+
+
+def test_no_variable_takes_a_server_off_loopback(tmp_path):
+    pasted = {"GLOO_SOCKET_IFNAME": "eth0", "SGLANG_HOST_IP": "0.0.0.0"}
+    env = local_server._environment(tmp_path, None, pasted)
+    assert [env[name] for name in pasted] == ["lo", "127.0.0.1"]
 
 
 def test_flags_in_one_string_are_refused():

@@ -6,6 +6,7 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.servers import shrunk
+from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
 from support.servers.planted import LOST_SIDECAR, SKIPPED_STATE, STALE_WINDOW
 from support.servers.shrunk import HOST, MTP, SHARED, TOLERANCE, serving
 
@@ -26,7 +27,7 @@ MAY_SHARE_MEMORY = [family for family in FAULTS if not family.startswith("deepse
 
 @pytest.mark.parametrize("family", FAULTS)
 def test_with_a_host_tier_and_a_store(tmp_path, family):
-    with serving(family, tmp_path, HOST, store=True) as served:
+    with serving(family, tmp_path, HOST, store="file") as served:
         shrunk.check_conversations(served)
         assert shrunk.total(served, "sglang:load_back_tokens_total") > 0
 
@@ -35,6 +36,12 @@ def test_with_a_host_tier_and_a_store(tmp_path, family):
         for fault in FAULTS[family]:
             with served.planted(fault):
                 assert shrunk.hit_twice(served, prompt) > 10 * TOLERANCE, fault
+
+
+@in_private_network
+def test_keys_and_values_of_different_widths_on_mooncake(tmp_path):
+    with Mooncake(), serving("mimo", tmp_path, HOST, store="mooncake", env=ENVIRONMENT) as served:
+        assert shrunk.hit_twice(served, shrunk.store_a_prompt(served)) <= TOLERANCE
 
 
 @pytest.mark.parametrize("family", MAY_SHARE_MEMORY)

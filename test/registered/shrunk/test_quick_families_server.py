@@ -29,7 +29,7 @@ def test_the_demo_serves_gpt_oss_on_a_launch_line(tmp_path):
     [("mimo", STALE_WINDOW), ("nemotron-3", SKIPPED_STATE), ("deepseek-v4", LOST_SIDECAR)],
 )
 def test_a_hit_from_the_store_is_right_unless_a_fault_is_planted(tmp_path, family, fault):
-    with serving(family, tmp_path, HOST, store=True) as served:
+    with serving(family, tmp_path, HOST, store="file") as served:
         prompt = shrunk.store_a_prompt(served)
         assert shrunk.hit_twice(served, prompt) <= TOLERANCE
         with served.planted(fault):

@@ -106,6 +106,7 @@ def test_the_operators_flags_are_kept_and_each_change_is_named():
         "--nnod 2",
         "--model x",
         "--grpc-port 1",
+        "--weight-cache-mode client",
     ],
 )
 def test_other_spellings_and_other_listeners_are_left_out_too(flag):
@@ -130,6 +131,14 @@ def test_only_16_bits_are_judged_against_the_misses():
     run = Run(None, differences=[(False, 0.01), (True, 5.0)])
     assert (run.tolerance(Kernels.TRITON), run.tolerance(Kernels.INSTALLED)) == (TOLERANCE, 0.04)
     assert TOLERANCE == 1e-4
+    assert Run(None, differences=[(False, 3.0)]).tolerance(Kernels.INSTALLED) == 0.25
+
+
+def test_sizes_may_have_suffixes_and_are_multiplied_for_replicas():
+    _, line = set_up("--max-total-tokens 1M --tp 8 --attn-dp-size 8 --enable-hicache")
+    sizes = "--max-total-tokens", "--chunked-prefill-size", "--max-running-requests"
+    assert [line.value_of(flag) for flag in sizes] == ["512", "1024", "32"]
+    assert line.has("--enable-hierarchical-cache")
 
 
 @pytest.mark.parametrize(

@@ -45,12 +45,19 @@ def test_the_dense_qwen3_5_on_two_ranks(tmp_path):
     assert "PASS, 3 of 3" in report and "Hit rate:  0.0%" not in report
 
 
+def test_mimo_with_dp_attention(tmp_path):
+    flags = "--", "--tp", "2", "--attn-dp-size", "2"
+    report = output_of(*DEMO, write(tmp_path, FAMILIES["mimo"]), "--turns", "3", *flags)
+    assert "PASS, 3 of 3" in report and "none was a hit" not in report
+
+
 def test_verify_does_not_blame_the_cache_for_a_window_that_decode_cuts_short(tmp_path):
     with serving("gpt-oss", tmp_path) as served, served.planted(UNEVEN_WINDOWS):
         command = "verify", "--url", served.client.url, "--window", "32", "--json"
         result = json.loads(run(*UNIFIED_CACHE, *command).stdout)
     hits = result["hit_vs_cold"]
     assert hits["mean_kl"] > result["threshold"] and hits["verdict"] == "pass"
+    assert result["verdict"] == result["prefill_vs_decode"]["verdict"], result
     assert result["server"]["mamba_track_interval"] == 1
 
 

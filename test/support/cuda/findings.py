@@ -21,6 +21,7 @@ SGLANGS_OWN_WAITS = {
     "PureSWATokenToKVPoolAllocator.free": "it masks the slots on the device, at every free",
     "MultiEndedAllocator._flush": "shared memory reads its page table in order to move pages",
     "FloatMultiEndedAllocator.make_room": "the same, for the pool in the middle",
+    "FloatMultiEndedAllocator._absorb_span_boundary_holes": "the same",
     "_settled_for_recovery": "the same, on 1.0.1",
     "Band._known_free_pages_host": "shared memory reads its holes in order to fill them",
     "MambaPoolHost._copy_tensor_all_layers_lf_pf": "it uploads a pointer for shared memory",
@@ -32,6 +33,8 @@ _OURS = tuple(
     f"{_PACKAGE / layer}{os.sep}"
     for layer in ("core", "engine", "sizing", "metrics", "host", "storage", "cache", "releases")
 )
+_DEMO = f"{_PACKAGE / 'shrunk'}{os.sep}", f"{_PACKAGE / 'cpu'}{os.sep}"
+"""Their code may be slow, but must not fail on a GPU."""
 _TESTS = str(Path(__file__).parents[1])
 _STAND_IN = str(Path(__file__).parent)
 
@@ -62,7 +65,7 @@ def note(kind, call):
             return
         if not within and f"{os.sep}sglang{os.sep}" in path:
             within = f" in {frame.f_code.co_qualname}"
-        if path.startswith(_OURS):
+        if path.startswith(_OURS) or (kind == DEVICE_MIX_UP and path.startswith(_DEMO)):
             add(kind, call + within, f"{Path(path).relative_to(_PACKAGE)}:{frame.f_code.co_name}")
             return
         if path.startswith(_TESTS) and not path.startswith(_STAND_IN):

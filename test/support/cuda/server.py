@@ -6,6 +6,7 @@ from pathlib import Path
 
 from support.cuda.findings import REPORT_VARIABLE
 
+NO_COPY_KERNELS = "STAND_IN_CUDA_LACKS_SGLANG_KERNEL"
 _HERE = Path(__file__).parent
 
 
@@ -26,7 +27,8 @@ def install():
     process.hide_cuda_libraries()
     from unified_cache.engine import patching
 
-    patching.replace("unified_cache.shrunk.platform.copy_kernels", lambda: copies.KERNELS)
+    kernels = {} if NO_COPY_KERNELS in os.environ else copies.KERNELS
+    patching.replace("unified_cache.shrunk.platform.copy_kernels", lambda: kernels)
     patching.wrap("sglang.srt.managers.scheduler.Scheduler.__init__", _then_watching)
     runtime.adapt_sglang()
 

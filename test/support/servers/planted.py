@@ -11,6 +11,7 @@ STALE_WINDOW = "a load from the host leaves the window's slots as they were"
 LOST_SIDECAR = "a load from the host leaves out the pools that go with the KV"
 EARLY_UNLOCK = "a slot may be reused before its copy to the host has ended"
 UNEVEN_WINDOWS = "decode sees one token less of a window, as in SGLang's Triton attention"
+EARLY_READ = "a forward pass does not wait for its load from the host"
 _SWITCH = "PLANTED_FAULT_SWITCH"
 
 
@@ -40,6 +41,7 @@ def _fault():
 
 
 def plant():
+    from sglang.srt.managers.cache_controller import LayerDoneCounter
     from sglang.srt.mem_cache.hicache_storage import PoolName
     from sglang.srt.mem_cache.l2_transfer import L2TransferEngine
 
@@ -75,6 +77,9 @@ def plant():
         if _fault() != EARLY_UNLOCK:
             return guard(self)
         self._controller.start_writing()
+
+    wait = LayerDoneCounter.wait_until
+    LayerDoneCounter.wait_until = lambda *args: _fault() == EARLY_READ or wait(*args)
 
     if attention := sys.modules.get("sglang.srt.layers.attention.triton_backend"):
         evened = attention.TritonAttnBackend.init_forward_metadata

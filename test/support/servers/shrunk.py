@@ -23,19 +23,20 @@ MTP = (
     "--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-eagle-topk 1"
     " --speculative-num-draft-tokens 3"
 )
-_STORE = "--hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+_STORE = "--hicache-storage-prefetch-policy wait_complete --hicache-storage-backend"
 _TURNS = 14
 
 
 @contextmanager
-def serving(family, folder, flags="", *, store=False, on_cuda=False):
+def serving(family, folder, flags="", *, store=None, on_cuda=False, env=None):
     """With `on_cuda` it is on the stand-in device, whose findings go to `.report`."""
     setup = Setup.of(FAMILIES[family], Line(tuple(flags.split())), has_gpu=on_cuda)
     assert not setup.changes
     report, objects = folder / "report", folder / "store"
     faults = Faults(folder, stand_in_cuda.environment(report)) if on_cuda else Faults(folder)
-    env = (stand_in_cuda.environment(report) if on_cuda else {}) | faults.env
-    more = [*_STORE.split(), "--file-storage-path", objects] if store else []
+    env = (stand_in_cuda.environment(report) if on_cuda else {}) | faults.env | (env or {})
+    more = [*_STORE.split(), store] if store else []
+    more += ["--file-storage-path", objects] * (store == "file")
     server = ShrunkServer(setup.model, [*setup.flags, *more], kernels=setup.kernels, env=env)
     with server, ExitStack() as stack:
         stack.callback(lambda: print(server.log()[-4000:]))  # pytest shows it for a failure

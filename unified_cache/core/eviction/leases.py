@@ -47,8 +47,8 @@ class Leases(Generic[T]):
         self._proven.pop(holder, None)
 
     def charge(self, attempt: Attempt, tree: Tree, tokens: int, nodes: int) -> list[T]:
-        """A request has been admitted while so many `tokens` and `nodes` of a tree were privileged
-        over it. Return the holders whose leases have lapsed.
+        """Count what a request has lost while priorities or hints kept `tokens` and `nodes` of the
+        tree from eviction. Return the holders whose leases have lapsed.
         """
         self._cost += _NEW_TOKEN_COST * _part(tree, attempt.length - attempt.hit, 0)
         if lost := attempt.lost_to_eviction:
@@ -61,5 +61,5 @@ class Leases(Generic[T]):
 
 
 def _part(tree: Tree, tokens: int, nodes: int) -> float:
-    """Of whichever pool that fills more: KV by its tokens, or states and windows by its nodes."""
+    """Their fraction of the tree: by tokens for KV or by nodes for snapshots, whichever is more."""
     return min(max(tokens / tree.size, nodes / tree.count), 1) if tree.count else 0

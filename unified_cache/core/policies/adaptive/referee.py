@@ -92,7 +92,7 @@ class Share(Untracked):
     point: int
     """The depth of its latest resume point."""
     heir: int = 0
-    """The mark of a request that has used the KV before `start` since."""
+    """The mark (its admission's time) of a request that has used the KV before `start` since."""
     states: int = 0
     window: int = 0
     running: bool = True
@@ -216,7 +216,7 @@ _MOST_LEAD, _MOST_DEFICIT = 16, 8
 _NO_TRUST = 2
 # A gain counts for a little less than a loss, so that a tie goes to LRU.
 _GAIN = 0.9
-# A share of what LRU misses, within these, is taken off a deficit, to give learning another try.
+# Part of what LRU misses, between these fractions, is taken off a deficit, so learning is retried.
 _SLOWEST_RETRY, _FASTEST_RETRY = 1 / 128, 1 / 5
 # LRU has missed a request if it lacked this share of the prompt.
 _NOTABLE = 1 / 8
@@ -280,7 +280,7 @@ class Referee:
         """Call before the request's points get new watches. Return where the frontier should be."""
         shadow, hit = self._shadow, attempt.hit
         shadow.tick()
-        # An end of a margin at which no state was taken has no watch.
+        # The prompt may continue from a place that never became a point, and so has no watch.
         origin = attempt.origin if watch_of(attempt.origin) is not None else restored
         watch = watch_of(origin)
         owner = None if watch is None else shadow.shares.get(watch.mark)
