@@ -63,8 +63,8 @@ class LocalServer(ABC):
     ) -> None:
         if isinstance(args, str):
             raise TypeError(f"args must be a list of words, such as {args.split()!r}.")
-        self._args = [str(word) for word in args]
-        for word in self._args:
+        self.args = [str(word) for word in args]
+        for word in self.args:
             if (flag := word.partition("=")[0]) in _FIXED_FLAGS:
                 raise ValueError(
                     f"Remove {flag}: this server chooses its own device, listens on {HOST}, "
@@ -72,7 +72,7 @@ class LocalServer(ABC):
                 )
         if memory is not None and memory < 1:
             raise ValueError(f"memory is {memory}. Give a number of bytes, at least 1.")
-        self._memory = memory
+        self.memory = memory
         self._env = {MEMORY_VARIABLE: str(memory or ""), **(env or {})}
         self._port = _choose_port(port)
         self.url = f"http://{HOST}:{self._port}"

@@ -47,11 +47,11 @@ class CpuServer(LocalServer):
         model = self._model
         path = str(model.save(folder / "model") if isinstance(model, ExactModel) else model)
         architecture = read_config(path)["architectures"][0]
-        flags = [*_DEFAULT_FLAGS, *(() if self._memory else _SIZE_FLAGS)]
+        flags = [*_DEFAULT_FLAGS, *(() if self.memory else _SIZE_FLAGS)]
         if architecture == ARCHITECTURE:
             flags += ["--load-format", "dummy"]
         if Path(path).is_dir() and not any(Path(path).glob("tokenizer*")):
             flags += ["--skip-tokenizer-init"]
-        flags += [*self._args, "--model-path", path, "--device", "cpu"]
+        flags += [*self.args, "--model-path", path, "--device", "cpu"]
         words = ["unified_cache.cpu.process", architecture, *flags]
         return Launch(words, "unified_cache.cpu:platform_class", {"CUDA_VISIBLE_DEVICES": ""})

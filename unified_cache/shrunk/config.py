@@ -128,7 +128,10 @@ def _keep_layers(text: Fields, rounds: int) -> list[int]:
     name = next((name for name in _DEPTHS if name in text), _DEPTHS[0])
     depth = text.get(name) or len(text.get("layers_block_type") or "")
     if not isinstance(depth, int) or not 0 < depth <= _MOST_LAYERS:
-        raise ValueError(f"Cannot shrink this config: {name} must be 1 to {_MOST_LAYERS:,}.")
+        raise ValueError(
+            f"Cannot shrink this config: {name} must be a whole number from 1 to {_MOST_LAYERS:,},"
+            f" and is {text.get(name)!r:.40}."
+        )
     lists = [name for name, value in text.items() if _has_entry_per_layer(text, name, value, depth)]
     intervals = [name for name in _INTERVALS if isinstance(text.get(name), int) and text[name] > 1]
     ids = [(fields, name) for fields in _tables(text) for name in _LAYER_IDS if fields.get(name)]
@@ -239,7 +242,8 @@ def _shrink_the_rest(config: Fields, text: Fields) -> None:
     for fields in _nested(config):
         for name in _DROPPED:
             fields.pop(name, None)
-        fields |= {k: move(v) for k, v in fields.items() if k.endswith(("token_id", "token_index"))}
+        tokens = (name for name in sorted(fields) if name.endswith(("token_id", "token_index")))
+        fields |= {name: move(fields[name]) for name in tokens}
         if fields is not text and "layer_types" not in fields:
             _cut(fields, dict.fromkeys(_ENCODER_DEPTHS, 1))
 

@@ -47,7 +47,7 @@ class ShrunkServer(LocalServer):
         model, kernels, path = self._model, self._kernels, folder / "model"
         path.mkdir()
         (path / "config.json").write_text(json.dumps(model.config))
-        flags = [*_FLAGS, *self._numerics(), *self._args, "--model-path", str(path)]
+        flags = [*_FLAGS, *self._numerics(), *self.args, "--model-path", str(path)]
         words = ["unified_cache.shrunk.process", kernels, str(path), *flags, "--device"]
         if kernels == Kernels.INSTALLED:
             return Launch([*words, "cuda"], None, {})

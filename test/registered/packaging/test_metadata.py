@@ -30,6 +30,8 @@ def imported_modules():
 def test_the_dependencies_are_what_the_source_imports():
     packages = {module.partition(".")[0] for module in imported_modules()}
     packages -= {*sys.stdlib_module_names, "unified_cache"}
+    # It comes with torch, under other names on other GPUs, whose Triton ours would overwrite.
+    packages.remove("triton")
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(name, [name])[0]) for name in packages}
     assert imported == set(REQUIRED)
