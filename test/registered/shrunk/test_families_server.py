@@ -10,7 +10,7 @@ from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
 from support.servers.planted import LOST_SIDECAR, SKIPPED_STATE, STALE_WINDOW
 from support.servers.shrunk import HOST, MTP, SHARED, TOLERANCE, serving
 
-register_cpu_ci(est_time=900, suite="nightly")
+register_cpu_ci(est_time=800, suite="nightly")
 
 FAULTS = {
     "gpt-oss": [STALE_WINDOW],
