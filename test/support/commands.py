@@ -1,9 +1,11 @@
 """Run the project's commands as a user does, from outside."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -69,6 +71,8 @@ def job(*command, **options):
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
+        # Tests that were started in the background would pass on that Ctrl-C is ignored.
+        preexec_fn=partial(signal.signal, signal.SIGINT, signal.SIG_DFL),
         **options,
     ) as process:
         try:
