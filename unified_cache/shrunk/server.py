@@ -54,7 +54,8 @@ class ShrunkServer(LocalServer):
         if kernels == Kernels.TRITON:
             # Triton would multiply float32 with the 10 bits of TF32.
             env = {"TRITON_F32_DEFAULT": "ieee", "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1"}
-            return Launch([*words, "cuda"], f"{__package__}:triton_platform", env)
+            encoder = "--mm-attention-backend", "sdpa"  # it never runs, but it must be built
+            return Launch([*words, "cuda", *encoder], f"{__package__}:triton_platform", env)
         env = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
         return Launch(
             [*words, "cpu", "--sleep-on-idle"], f"{__package__}:interpreted_platform", env
