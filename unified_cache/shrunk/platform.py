@@ -71,6 +71,9 @@ def install_on_cpu() -> None:
     rope = "sglang.srt.layers.rotary_embedding.factory"
     any_rope = patching.resolve(f"{rope}.get_rope")
     patching.replace(f"{rope}.get_rope_cpu", lambda *args: any_rope(*args[:-1]))  # less the device
+    # DP attention pads a batch with requests of this length.
+    attention = patching.resolve("sglang.srt.layers.attention.base_attn_backend.AttentionBackend")
+    attention.get_cpu_graph_seq_len_fill_value = lambda _: 1
     # Model code and kernel launchers call these whatever the device.
     torch.cuda.current_stream = torch.cpu.current_stream
     torch.cuda.synchronize = torch.cpu.synchronize
