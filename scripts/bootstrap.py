@@ -167,9 +167,9 @@ def _venv(env: Mapping[str, str]) -> Path:
 
 
 def _ensure_venv(
-    sglang: str, install: Callable[[str, Mapping[str, str]], list[str]], env: Mapping[str, str]
+    sglang: str, fill: Callable[[str, Mapping[str, str]], list[str]], env: Mapping[str, str]
 ) -> None:
-    """`install` returns the requirements that it could not meet."""
+    """`fill` installs the packages, and returns the requirements that it could not meet."""
     state = _venv(env) / STATE
     wanted = {
         "checkout": str(ROOT),
@@ -199,7 +199,7 @@ def _ensure_venv(
         )
     state.write_text("")
     _say(f"Installing SGLang {sglang} and this package (10 GB the first time)")
-    unmet = install(sglang, env)
+    unmet = fill(sglang, env)
     # Lets a test file that is run by itself import test/support and scripts.
     (site_packages(env) / "unified_cache_tests.pth").write_text(f"{ROOT}\n{ROOT}/test\n")
     _byte_compile(site_packages(env), env)

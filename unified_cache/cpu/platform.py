@@ -13,7 +13,17 @@ from unified_cache.engine import patching
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"
 
 
-class PlainCpuPlatform(CpuSRTPlatform):
+class WithStatesAndEagle:
+    """What SGLang would not let a platform from a plugin do."""
+
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
+    def supports_speculative_algorithm(self, algorithm: str) -> bool:
+        return algorithm == "EAGLE"
+
+
+class PlainCpuPlatform(WithStatesAndEagle, CpuSRTPlatform):
     """For any CPU. SGLang's own CPU platform needs AMX or Arm kernels from `sgl_kernel`."""
 
     _enum = PlatformEnum.OOT
@@ -21,12 +31,6 @@ class PlainCpuPlatform(CpuSRTPlatform):
 
     def get_default_attention_backend(self) -> str:
         return "torch_native"
-
-    def support_mamba_cache_extra_buffer(self) -> bool:
-        return True
-
-    def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == "EAGLE"
 
     def init_backend(self) -> None:
         # The extra-buffer strategies pin memory without asking the platform, which needs a GPU.
@@ -72,5 +76,10 @@ def install_ranks() -> None:
     )
     # DP attention has branches for SGLang's own CPU platform.
     patching.replace("sglang.srt.model_executor.forward_batch_info._is_cpu", True)
+    patching.replace("sglang.srt.distributed.parallel_state._is_cpu", True)
+    patching.replace("sglang.srt.distributed.parallel_state.is_shm_available", lambda *_: False)
+    # It pads a batch with requests of this length.
+    attention = patching.resolve("sglang.srt.layers.attention.base_attn_backend.AttentionBackend")
+    attention.get_cpu_graph_seq_len_fill_value = lambda _: 1
     dp_attention = "sglang.srt.layers.dp_attention"
     patching.replace(f"{dp_attention}.memcpy_func", patching.resolve(f"{dp_attention}.memcpy_cpu"))

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Literal
 
-from sglang.srt.runtime_context import get_disagg, get_memory, get_schedule, get_serving
+from sglang.srt.runtime_context import get_disagg, get_memory, get_schedule, get_serving, get_spec
 
 from unified_cache.engine import patching
 from unified_cache.engine.retraction import backs_up_to_host
@@ -145,7 +145,7 @@ TABLE: Mapping[str, Hooks] = {
         if_missing="pipeline stages would evict differently. Remove --enable-dynamic-chunking",
         is_needed=lambda: _has_cache() and get_schedule().enable_dynamic_chunking,
     ),
-    # Retraction
+    # Retraction and speculation
     "retraction on a decode server, 0.5": Hooks(
         wrappers={
             f"{_SCHEDULER}.update_running_batch": "releases.v0_5.retraction:update_running_batch",
@@ -171,6 +171,17 @@ TABLE: Mapping[str, Hooks] = {
         },
         if_missing="a request can get another's input logprobs. Remove --radix-cache-backend",
         until=(0, 5),
+    ),
+    "slots of a draft step": Hooks(
+        wrappers={
+            "mem_cache.kv.alloc.iteration_ids.IterationIds._cols": (
+                "releases.v1_0.drafts:contiguous_slots"
+            )
+        },
+        if_missing="a draft with sliding windows can stop the server, as it can with stock",
+        is_required=False,
+        is_needed=lambda: get_spec().speculative_algorithm,
+        since=(1, 0),
     ),
     # Shared memory
     "admission to shared memory": Hooks(

@@ -4,7 +4,7 @@ Families have different names for the same size, so this goes by tables of names
 table knows keeps its value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
@@ -78,8 +78,8 @@ _OTHER_HEADS = {
 @dataclass(frozen=True)
 class ShrunkModel:
     config: Fields
-    layers: list[int]
-    """The layer of the whole model that each of these is like."""
+    layers: Sequence[int] = ()
+    """The layer of the whole model that each of these is like, where that is known."""
 
     @property
     def architecture(self) -> str:

@@ -13,7 +13,7 @@ from sglang.srt.platforms.cuda import CudaSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
-from unified_cache.cpu.platform import PlainCpuPlatform, install_ranks
+from unified_cache.cpu.platform import PlainCpuPlatform, WithStatesAndEagle, install_ranks
 from unified_cache.engine import patching
 
 _COMPILED_ARGMAX = "sglang.kernels.ops.sampling.argmax_jit"
@@ -29,18 +29,12 @@ class _WithTriton:
     def get_default_attention_backend(self) -> str:
         return "triton"
 
-    def support_mamba_cache_extra_buffer(self) -> bool:
-        return True
-
-    def supports_speculative_algorithm(self, algorithm: str) -> bool:
-        return algorithm == "EAGLE"
-
 
 class InterpretedPlatform(_WithTriton, PlainCpuPlatform):
     pass
 
 
-class TritonOnlyPlatform(_WithTriton, CudaSRTPlatform):
+class TritonOnlyPlatform(_WithTriton, WithStatesAndEagle, CudaSRTPlatform):
     """A CUDA GPU, on which SGLang's layers take their plain torch paths."""
 
     _enum = PlatformEnum.OOT
@@ -71,9 +65,6 @@ def install_on_cpu() -> None:
     rope = "sglang.srt.layers.rotary_embedding.factory"
     any_rope = patching.resolve(f"{rope}.get_rope")
     patching.replace(f"{rope}.get_rope_cpu", lambda *args: any_rope(*args[:-1]))  # less the device
-    # DP attention pads a batch with requests of this length.
-    attention = patching.resolve("sglang.srt.layers.attention.base_attn_backend.AttentionBackend")
-    attention.get_cpu_graph_seq_len_fill_value = lambda _: 1
     # Model code and kernel launchers call these whatever the device.
     torch.cuda.current_stream = torch.cpu.current_stream
     torch.cuda.synchronize = torch.cpu.synchronize

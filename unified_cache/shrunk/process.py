@@ -22,7 +22,7 @@ def hide_cuda_libraries() -> None:
 
 
 def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
-    model = ShrunkModel(read_config(folder), [])
+    model = ShrunkModel(read_config(folder))
     if kernels == Kernels.TRITON:
         hide_cuda_libraries()
     import_module("sglang")  # before our platform, which it imports

@@ -52,7 +52,13 @@ def _pick(logits: Floats, tokens: Sequence[int]) -> Floats:
 
 def matches_cold_run(client: Client, turn: PlayedTurn) -> bool:
     """Whether the server gives the reply the same logprobs when it finds nothing in its cache."""
+    return distance_from_cold_run(client, turn) <= _COLD_RUN_TOLERANCE
+
+
+def distance_from_cold_run(client: Client, turn: PlayedTurn) -> float:
+    """That of the worst logprob. It is infinite rather than NaN, which `max` would skip."""
     if not turn.reply.logprobs:
         raise ValueError("This turn has no logprobs to compare. Play it with logprobs=True.")
-    cold = score_cold(client, turn)
-    return bool(np.allclose(turn.reply.logprobs, cold.logprobs, rtol=0, atol=_COLD_RUN_TOLERANCE))
+    cold = score_cold(client, turn).logprobs
+    distance = np.abs(np.array(turn.reply.logprobs, float) - np.array(cold, float)).max()
+    return float(distance if np.isfinite(distance) else np.inf)

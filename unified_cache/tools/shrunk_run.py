@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from unified_cache.launch.line import Line
@@ -14,8 +13,8 @@ from unified_cache.names import BACKEND
 from unified_cache.shrunk.config import Fields, ShrunkModel, shrink
 from unified_cache.shrunk.server import HOST_TIER_FLAG, Kernels
 from unified_cache.tools.client import Client
-from unified_cache.tools.consistency import score_cold
 from unified_cache.tools.conversations import Lengths, PlayedTurn, Turn, play, write_turns
+from unified_cache.tools.exactness import distance_from_cold_run
 
 TURNS = 24
 TOLERANCE = 1e-4
@@ -158,9 +157,7 @@ class Run:
             yield turn
 
     def check(self, turn: PlayedTurn) -> float:
-        cold = score_cold(self.client, turn).logprobs
-        distance = np.abs(np.array(turn.reply.logprobs, float) - np.array(cold, float)).max()
-        distance = float(distance) if np.isfinite(distance) else math.inf  # `max` would skip NaN
+        distance = distance_from_cold_run(self.client, turn)
         self.differences.append((turn.reply.cached_tokens > 0, distance))
         return distance
 

@@ -30,6 +30,7 @@ NEEDS_EVERY_HOOK = {
     "disaggregation_mode": "decode",
     "enable_unified_memory": True,
     "enable_hierarchical_cache": True,
+    "speculative_algorithm": "EAGLE",
 }
 
 

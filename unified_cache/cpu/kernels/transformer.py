@@ -58,10 +58,6 @@ class ReferenceAttention(TorchNativeAttnBackend):
     def init_forward_metadata(self, batch: Batch) -> None:
         """None is needed, since the batch already says where to write."""
 
-    def get_cpu_graph_seq_len_fill_value(self) -> int:
-        """The length of the requests with which DP attention pads a batch."""
-        return 1
-
     def forward_extend(
         self,
         q: Tensor,
