@@ -4,8 +4,15 @@ It imports next to nothing until a launch selects the cache. Then it first has `
 installed SGLang, since our other modules may not even import on another.
 """
 
+from typing import TYPE_CHECKING
+
 from unified_cache import releases
 from unified_cache.names import BACKEND, OWN_POLICIES
+
+if TYPE_CHECKING:
+    from unified_cache.engine.objects import SglangObject
+
+_PUBLISH = "sglang.srt.runtime_context.publish"
 
 
 def register() -> None:
@@ -20,9 +27,20 @@ def register() -> None:
 
     add_radix_eviction_policy_choices(OWN_POLICIES)
 
-    from sglang.srt.plugins.hook_registry import HookRegistry
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    HookRegistry.register("sglang.srt.runtime_context.publish", _after_publish)
+    HookRegistry.register(_PUBLISH, _before_publish, HookType.BEFORE)
+    HookRegistry.register(_PUBLISH, _after_publish)
+
+
+def _before_publish(server_args: "SglangObject", *, role: str, **_: object) -> None:
+    """The launching process can still add to the flags here, and the others inherit them."""
+    if role == "tokenizer" and server_args.radix_cache_backend == BACKEND:
+        releases.installed()
+        from unified_cache.sizing import sharing
+
+        server_args.resolve_once()
+        sharing.decide(server_args)
 
 
 def _after_publish(*_: object, role: str, **__: object) -> None:

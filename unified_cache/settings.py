@@ -38,6 +38,7 @@ class Variables(BaseModel):
     allow_rust_server: _Switch = False
     eviction_policy: str = ""
     size_pools: _Switch = True
+    shared_memory: _Switch = True
 
     explain: _Switch = False
     record: str = ""

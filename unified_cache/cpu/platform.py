@@ -13,8 +13,10 @@ from unified_cache.engine import patching
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"
 
 
-class WithStatesAndEagle:
+class WithAllPools:
     """What SGLang would not let a platform from a plugin do."""
+
+    has_shared_memory = True
 
     def support_mamba_cache_extra_buffer(self) -> bool:
         return True
@@ -23,7 +25,7 @@ class WithStatesAndEagle:
         return algorithm == "EAGLE"
 
 
-class PlainCpuPlatform(WithStatesAndEagle, CpuSRTPlatform):
+class PlainCpuPlatform(WithAllPools, CpuSRTPlatform):
     """For any CPU. SGLang's own CPU platform needs AMX or Arm kernels from `sgl_kernel`."""
 
     _enum = PlatformEnum.OOT

@@ -20,6 +20,11 @@ DEFAULT_POLICY = "adaptive"
 _FLAG = "--radix-eviction-policy"
 
 
+def flag_of(field: str) -> str:
+    """The flag that sets a field of `ServerArgs`."""
+    return "--" + field.replace("_", "-")
+
+
 def policy_name(flag: str) -> str:
     """`flag` is what --radix-eviction-policy reads."""
     return _requested_policy(flag)[0]

@@ -4,6 +4,7 @@ SGLang's own hook registry only logs a target that has moved, and passes over on
 plugin has hooked already. Here a missing target is an error, and replacements stack.
 """
 
+import logging
 import os
 import pkgutil
 import re
@@ -78,6 +79,16 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
+
+
+@contextmanager
+def quietly(*more_loggers: str) -> Iterator[None]:
+    """Let only errors of SGLang's through. It logs each trial as if it were the real thing."""
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, ("sglang", *more_loggers)):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def _place_of(target: str) -> tuple[object, str]:

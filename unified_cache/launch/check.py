@@ -8,6 +8,7 @@ from unified_cache.launch.line import Line, RefusedError
 from unified_cache.launch.pool_sizes import reasons_at_any_size, server_pools
 from unified_cache.names import BACKEND
 from unified_cache.sizing.rule import ServerPools
+from unified_cache.sizing.sharing import SHARED_FLAG
 
 STOCK = "stock"
 
@@ -54,8 +55,9 @@ def _notes(facts: Facts, pools: ServerPools | None) -> list[str]:
         notes.append(f"The line was checked with --radix-cache-backend {BACKEND}. Add that.")
     if facts.policy is None:
         notes.append("This line has no prefix cache: SGLang turns it off, and nothing will hit.")
-    if facts.may_share and not facts.late_reasons:
-        notes.append("For more hits, add --enable-unified-memory.")
+    if sharing := str(facts.sharing):
+        may_add = facts.may_share and not facts.late_reasons
+        notes.append(sharing + f" SGLang would accept {SHARED_FLAG}, which hits more." * may_add)
     if facts.replicas > 1:
         notes.append(f"Each of the {facts.replicas} replicas has pools and a cache of its own.")
     if pools and not facts.is_shared and 0 < pools.sizes.tokens < facts.needs.context:

@@ -41,12 +41,13 @@ from unified_cache import plugin
 from unified_cache.cpu.exact_config import ExactConfig
 from unified_cache.engine import patching
 from unified_cache.engine.objects import SglangObject
+from unified_cache.engine.patching import quietly
 from unified_cache.launch.line import LaunchError, Line, RefusedError, assumed_gpu
 from unified_cache.launch.model_config import read_config
 from unified_cache.names import BACKEND
 from unified_cache.releases import cache_class
 from unified_cache.replay.release import release
-from unified_cache.sizing.budget import quietly
+from unified_cache.sizing import sharing
 from unified_cache.startup.refusals import reasons_from_config
 
 _HOPPER, _BLACKWELL = 9, 10
@@ -117,6 +118,9 @@ def _start(
 ) -> KVCacheConfigurator | None:
     _resolve(server_args, reasons)
     try:
+        if server_args.radix_cache_backend and not reasons:
+            with collecting(reasons):
+                sharing.decide(server_args)
         ranks = SpawnRanks(world_rank=stage * resolving_view(server_args).tp_size)
         stack.enter_context(use_context(create_context(server_args, role="scheduler", ranks=ranks)))
         config = ModelConfig.from_server_args(server_args)  # afresh, as a worker reads it

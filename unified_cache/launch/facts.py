@@ -27,8 +27,8 @@ from unified_cache.launch.pool_sizes import reasons_at_any_size
 from unified_cache.names import BACKEND
 from unified_cache.replay.settings import PURE_SWA, shape_of
 from unified_cache.sizing.budget import has_plain_pools, needs_of, slot_bytes_of
-from unified_cache.sizing.report import allows_shared_memory
 from unified_cache.sizing.rule import Needs, Sizes
+from unified_cache.sizing.sharing import SHARED_FLAG, Sharing, sharing_of
 from unified_cache.startup.refusals import idle_switches
 
 _PLUGIN = "unified_cache"
@@ -64,8 +64,9 @@ class Facts:
     most_running: int | None
     """In each replica, if the line or SGLang's defaults for it set a limit."""
     is_shared: bool
+    sharing: Sharing
     may_share: bool
-    """Whether --enable-unified-memory could be added to the line."""
+    """Whether the line would lose nothing if the operator added --enable-unified-memory."""
     features: list[Feature]
     warnings: list[str]
     late_reasons: list[str]
@@ -91,7 +92,7 @@ def read_facts(flags: Sequence[str], reasons: list[str] | None = None) -> Facts:
     for stage in range(1, 1 if reasons else facts.given.pp_size):
         with launched(flags, BACKEND, stage) as configurator:
             slot_bytes = Sizes(*map(max, slot_bytes, slot_bytes_of(configurator)))
-    shared = [*flags, "--enable-unified-memory"]
+    shared = [*flags, SHARED_FLAG]
     may_share = facts.may_share and not reasons and not reasons_at_any_size(shared, BACKEND)
     return replace(facts, needs=replace(facts.needs, slot_bytes=slot_bytes), may_share=may_share)
 
@@ -121,7 +122,8 @@ def _of_first_stage(flags: Sequence[str], reasons: list[str] | None) -> Facts:
             replicas=parallel.dp_size * parallel.attn_dp_size,
             most_running=limit and limit // parallel.attn_dp_size,
             is_shared=memory.enable_unified_memory,
-            may_share=caches and not _has_one_pool(slot_bytes) and allows_shared_memory(),
+            sharing=(sharing := sharing_of(configurator.server_args)),
+            may_share=sharing.may_be_typed,
             features=features_in_use(configurator, slot_bytes),
             warnings=[*_warnings(configurator.model_config), *idle_switches()],
             late_reasons=list(_late_reasons(configurator.model_config)),

@@ -8,9 +8,9 @@ from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context
 
 from unified_cache.cpu.exact import ARCHITECTURE
-from unified_cache.engine.flags import policy_name
+from unified_cache.engine.flags import flag_of, policy_name
 from unified_cache.replay.settings import shape_of
-from unified_cache.sizing.budget import flag_of, has_plain_pools
+from unified_cache.sizing.budget import has_plain_pools
 from unified_cache.sizing.rule import Sizes
 from unified_cache.storage.client import TESTED
 

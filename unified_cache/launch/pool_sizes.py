@@ -83,7 +83,7 @@ def size_pools(configurator: KVCacheConfigurator, memory: int) -> ServerPools:
     if configurator.mambaish_config is not None:
         sizes = sizes._replace(states=release().state_slots(configurator))
     if get_memory().enable_unified_memory:  # windows have no pool of a fixed size there
-        return ServerPools(sizes, rows, rows)
+        return ServerPools(sizes, rows, rows, is_shared=True)
     return needs_of(configurator).pools(sizes, rows)
 
 

@@ -13,13 +13,14 @@ from sglang.srt.runtime_context import (
 )
 from sglang.srt.server_args import ServerArgs
 
+from unified_cache.engine.flags import flag_of
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pool_sizes import server_pools
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings, shape_of
-from unified_cache.sizing.budget import flag_of, slot_bytes_of
+from unified_cache.sizing.budget import slot_bytes_of
 from unified_cache.sizing.rule import ServerPools, Sizes
 
 # Fields of `ServerArgs` that change hits, and that SGLang's code in a replay reads for itself.
@@ -58,7 +59,7 @@ class Serving(NamedTuple):
 
 def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | None) -> Serving:
     """`cache` is our name, or None for stock's. Raises LaunchError."""
-    sizes, rows, _ = pools = server_pools(flags, cache, memory)
+    sizes, rows, *_ = pools = server_pools(flags, cache, memory)
     with launched(flags, cache) as configurator:
         schedule, memory_flags, model = get_schedule(), get_memory(), configurator.model_config
         slot_bytes, shared = slot_bytes_of(configurator), memory_flags.enable_unified_memory

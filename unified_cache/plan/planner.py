@@ -9,6 +9,7 @@ from statistics import fmean
 
 import sglang
 
+from unified_cache.engine import patching
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line, RefusedError
 from unified_cache.launch.pool_sizes import server_pools
@@ -19,7 +20,6 @@ from unified_cache.plan.result import Plan, Point, Row
 from unified_cache.plan.search import SIZE_FLAGS, Mix, Split, Splitter
 from unified_cache.plan.trials import (
     LIMIT_FLAG,
-    SHARED_FLAG,
     Candidate,
     Replays,
     Traffic,
@@ -31,6 +31,7 @@ from unified_cache.plan.verdict import Kept, best_of, judge
 from unified_cache.replay.outcome import ceiling
 from unified_cache.sizing.budget import CHUNKS_IN_FLIGHT
 from unified_cache.sizing.rule import ServerPools
+from unified_cache.sizing.sharing import SHARED_FLAG, SHARING_VARIABLE
 
 _CURVE = (0.5, 1, 2, 4)
 """The multiples of the memory at which the report's curve is played."""
@@ -125,9 +126,13 @@ class _Lines:
         running = room = min(concurrency, facts.most_running or sys.maxsize)
         self.default_mix = search.USUAL[0]
         # If the default sizes would not start, another split still may.
-        if default := _pools_of(Candidate(self.plain, True, memory)):
-            (tokens, window_tokens, states), _, room = default
+        with patching.environment({SHARING_VARIABLE: "0"}):
+            separate = _pools_of(Candidate(self.plain, True, memory))
+        if separate:
+            (tokens, window_tokens, states), _, room, _ = separate
             self.default_mix = Mix(window_tokens / tokens, states / tokens)
+        default = _pools_of(Candidate(self.plain, True, memory))
+        self._shares_by_default = default is not None and default.is_shared
         self.splitter = _roomiest_splitter(question, running, self.kept.room, room)
         self.least_memory = self.splitter.least_memory
 
@@ -157,9 +162,11 @@ class _Lines:
         return self.fixed(self.splitter.split(memory, mix), memory)
 
     def unsized(self, is_ours: bool) -> dict[str, Candidate]:
-        """The lines that name no sizes: the cache's default split, and shared memory."""
+        """The lines that name no sizes: the cache's default, and shared memory."""
         lines = {"default": self.plain}
-        if self._facts.may_share or self._facts.is_shared:
+        if is_ours and self._shares_by_default:
+            lines["shared"] = self.plain
+        elif self._facts.may_share or self._facts.is_shared:
             lines["shared"] = self.plain.plus(SHARED_FLAG)
         return {
             name: Candidate(with_cache(line, is_ours), is_ours, self._memory)

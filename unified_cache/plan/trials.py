@@ -20,7 +20,7 @@ from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 from unified_cache.sizing.rule import Sizes
 from unified_cache.traces.workload import Workload
 
-CACHE_FLAG, SHARED_FLAG = "--radix-cache-backend", "--enable-unified-memory"
+CACHE_FLAG = "--radix-cache-backend"
 LIMIT_FLAG = "--max-running-requests"
 
 
@@ -46,6 +46,7 @@ class Trial(NamedTuple):
     """As SGLang has sized the pools. On shared memory the sizes are only nominal."""
     room: int = 0
     """How many requests the server can run at once."""
+    is_shared: bool = False
     hit_rate: float | None = None
     computed: int = 0
     """Prompt tokens that were not hits."""
@@ -56,10 +57,6 @@ class Trial(NamedTuple):
     failure: str | None = None
     has_stopped: bool = False
     """The failure is one that would have stopped the server."""
-
-    @property
-    def is_shared(self) -> bool:
-        return self.candidate.line.has(SHARED_FLAG)
 
     @property
     def shown(self) -> str:
@@ -136,7 +133,7 @@ def _play(candidate: Candidate) -> Trial:
         settings, pools, *_ = serving(candidate.line.flags, candidate.memory, concurrency, cache)
         tokens, window_tokens, states = pools.sizes
         split = Split(tokens, window_tokens, states, round(window_tokens / max(tokens, 1), 6))
-        trial = trial._replace(split=split, room=pools.room)
+        trial = trial._replace(split=split, room=pools.room, is_shared=pools.is_shared)
         outcome = play(workload, _without_waste(settings, workload), warmup=warmup)
     except ValueError as error:  # the pools are too small
         return trial._replace(failure=str(error), has_stopped=isinstance(error, StoppedError))

@@ -4,14 +4,9 @@ from unified_cache.engine.contract import Uses
 
 USES: Uses = {
     "arg_groups.fields.model": "Model",
-    "arg_groups.kv_cache_hook": """
-        handle_kv4_compatibility handle_mxfp8_kv_cache_compatibility handle_page_major_kv_layout
-        handle_unified_memory_pool
-    """,
-    "arg_groups.kv_shard_hook": "handle_kv_cache_sharding",
     "arg_groups.model_override_base": "ep_joiner_of(cfg) model_config_of resolving_view",
-    "arg_groups.overrides": "collect_model_override_declarations declare_resolution",
-    "configs.hybrid_arch": "hybrid_gdn_config(model_config)",
+    "arg_groups.overrides": "declare_resolution",
+    "configs.hybrid_arch": "hybrid_gdn_config(model_config) mambaish_config(model_config)",
     "configs.mamba_utils": "mamba2_state_dtype(config)",
     "configs.model_config": """
         AttentionArch ModelConfig ModelImpl
@@ -146,6 +141,7 @@ USES: Uses = {
     "model_loader.utils": "get_resolved_model_impl(model_config)",
     "observability.metrics_collector": "RadixCacheMetricsCollector",
     "observability.req_time_stats:SchedulerReqTimeStats": "wait_queue_entry_time",
+    "platforms": "current_platform",
     "runtime_context": """
         get_context()
         get_device()
@@ -181,7 +177,8 @@ USES: Uses = {
         weight_version schedule_low_priority_values_first tokenizer_worker_num
         enable_memory_saver enable_weights_cpu_backup file_storage_path model_loader_extra_config
         hicache_storage_prefetch_retry_poll_interval nnodes trust_remote_code weight_cache_mode
-        enable_dynamic_chunking use_ray
+        enable_dynamic_chunking use_ray disable_priority_preemption enable_page_major_kv_layout
+        pp_size random_seed swa_prefix_tails check_server_args() resolve_once() resolved_dict()
     """,
     "session.streaming_session": "StreamingSession(cache)",
     "session.streaming_session:StreamingSession": """

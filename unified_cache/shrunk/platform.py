@@ -13,7 +13,7 @@ from sglang.srt.platforms.cuda import CudaSRTPlatform
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import PlatformCapabilities
 
-from unified_cache.cpu.platform import PlainCpuPlatform, WithStatesAndEagle, install_ranks
+from unified_cache.cpu.platform import PlainCpuPlatform, WithAllPools, install_ranks
 from unified_cache.engine import patching
 
 _COMPILED_ARGMAX = "sglang.kernels.ops.sampling.argmax_jit"
@@ -34,7 +34,7 @@ class InterpretedPlatform(_WithTriton, PlainCpuPlatform):
     pass
 
 
-class TritonOnlyPlatform(_WithTriton, WithStatesAndEagle, CudaSRTPlatform):
+class TritonOnlyPlatform(_WithTriton, WithAllPools, CudaSRTPlatform):
     """A CUDA GPU, on which SGLang's layers take their plain torch paths."""
 
     _enum = PlatformEnum.OOT

@@ -11,7 +11,7 @@ from unified_cache.cpu.local_server import MEMORY_VARIABLE, read_config
 from unified_cache.cpu.process import fork_workers, register_model, serve
 from unified_cache.engine import patching
 from unified_cache.shrunk.config import ShrunkModel
-from unified_cache.shrunk.server import HOST_TIER_FLAG, Kernels
+from unified_cache.shrunk.server import HOST_TIER_FLAG, TYPED_VARIABLE, Kernels
 
 
 def hide_cuda_libraries() -> None:
@@ -19,6 +19,15 @@ def hide_cuda_libraries() -> None:
     version, torch.version.cuda = torch.version.cuda, None
     patching.resolve("sglang.srt.utils.is_cuda")()
     torch.version.cuda = version
+
+
+def _leave_out_own_sizes() -> None:
+    """So the pools share one memory wherever the whole model's would."""
+    from unified_cache.engine.flags import flag_of
+    from unified_cache.sizing import sharing
+
+    if (typed := os.environ.get(TYPED_VARIABLE)) is not None:
+        sharing.SIZES = [size for size in sharing.SIZES if flag_of(size) in typed.split()]
 
 
 def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
@@ -37,6 +46,7 @@ def _adapt_sglang(kernels: str, folder: str, *flags: str) -> None:
     elif kernels == Kernels.TRITON:
         platform.install_on_gpu(HOST_TIER_FLAG in flags)
     install_fixed_memory(int(os.environ[MEMORY_VARIABLE]))
+    _leave_out_own_sizes()
     weights.install(has_draft=any(flag.startswith("--speculative-algo") for flag in flags))
     layers.install_text_only()
     layers.install_even_windows()

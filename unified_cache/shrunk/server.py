@@ -9,6 +9,8 @@ from unified_cache.cpu.local_server import Launch, LocalServer
 from unified_cache.shrunk.config import ShrunkModel
 
 HOST_TIER_FLAG = "--enable-hierarchical-cache"
+TYPED_VARIABLE = "UNIFIED_CACHE_SHRUNK_TYPED"
+"""The flags that come from the operator. Other sizes are no reason to keep the pools separate."""
 _MEMORY = 1 << 30
 """What SGLang is told is free. The pools that the flags ask for take far less."""
 _FLAGS = "--load-format", "dummy", "--skip-tokenizer-init", "--skip-server-warmup"

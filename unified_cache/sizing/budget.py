@@ -1,9 +1,8 @@
 """Asks SGLang's own code what a memory budget buys, and builds nothing."""
 
-import logging
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -21,6 +20,7 @@ from sglang.srt.runtime_context import (
     max_prefill_buffer_tokens,
 )
 
+from unified_cache.engine.patching import quietly
 from unified_cache.sizing.rule import Needs, Sizes
 
 WINDOW_RATIO, STATE_RATIO = "swa_full_tokens_ratio", "mamba_full_memory_ratio"
@@ -112,10 +112,6 @@ def _kv_width(model: ModelConfig) -> int:
     return model.get_num_kv_heads(get_parallel().attn_tp_size) * (model.head_dim + model.v_head_dim)
 
 
-def flag_of(ratio: str) -> str:
-    return "--" + ratio.replace("_", "-")
-
-
 def slot_bytes_of(configurator: KVCacheConfigurator) -> Sizes:
     pools, recurrent = create_memory_pool_configurator(configurator), configurator.mambaish_config
     state = recurrent.mamba2_cache_params.mamba_cache_per_req if recurrent else 0
@@ -158,13 +154,3 @@ def needs_of(configurator: KVCacheConfigurator) -> Needs:
         prefill_tokens=most and CHUNKS_IN_FLIGHT * max_prefill_buffer_tokens(),
         states_per_request=configurator._calculate_mamba_ratio() if has_state else 0,
     )
-
-
-@contextmanager
-def quietly(*more_loggers: str) -> Iterator[None]:
-    """Let only errors of SGLang's through. It logs each trial as if it were the real thing."""
-    with ExitStack() as undo:
-        for logger in map(logging.getLogger, ("sglang", *more_loggers)):
-            undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield

@@ -19,6 +19,7 @@ from sglang.srt.runtime_context import (
     get_server_args,
 )
 
+from unified_cache.engine.flags import flag_of
 from unified_cache.engine.objects import SglangObject
 from unified_cache.names import BACKEND
 from unified_cache.settings import StartupError, read_variables
@@ -28,16 +29,15 @@ from unified_cache.sizing.budget import (
     WINDOW_RATIO,
     Budget,
     Ratios,
-    flag_of,
     has_plain_pools,
     needs_of,
     undercharges_draft,
 )
 from unified_cache.sizing.rule import Needs, ServerPools, wanted_sizes
+from unified_cache.sizing.sharing import SIZING_VARIABLE
 
 logger = logging.getLogger(__name__)
 
-SIZING_VARIABLE = "UNIFIED_CACHE_SIZE_POOLS"
 _POOL_NAMES = {WINDOW_RATIO: "the SWA pool", STATE_RATIO: "the state pool"}
 _SHARED = "they share one memory, and trade it as needed"
 

@@ -40,6 +40,8 @@ class ServerPools(NamedTuple):
     """The most requests that the server runs at once."""
     room: int
     """How many of those can be longer than the window."""
+    is_shared: bool = False
+    """Whether they share one memory. The sizes are then only how it is counted."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -111,7 +111,8 @@ def _pools(facts: "Facts", pools: "ServerPools | None") -> dict[str, object] | N
         return None
     priced = zip(pools.sizes._asdict().items(), facts.needs.slot_bytes, strict=True)
     sizes = {name: size if price else None for (name, size), price in priced}
-    return {**sizes, "running_requests": pools.room, "max_running_requests": pools.rows}
+    running = {"running_requests": pools.room, "max_running_requests": pools.rows}
+    return {**sizes, **running, "shared": pools.is_shared}
 
 
 def _print_findings(findings: "Findings") -> None:
@@ -132,8 +133,8 @@ def _print_findings(findings: "Findings") -> None:
         print(paragraph(text, f"{name:10}"))
     if findings.pools:
         rows = (
-            [name, *pool_cells(facts.needs.slot_bytes, sizes, facts.is_shared), f"{room:,}"]
-            for name, (sizes, _, room) in findings.pools.items()
+            [name, *pool_cells(facts.needs.slot_bytes, sizes, is_shared), f"{room:,}"]
+            for name, (sizes, _, room, is_shared) in findings.pools.items()
         )
         print_table(["Cache"], [*pool_headings(facts.needs.slot_bytes), "Running requests"], rows)
     said = {SERVER: "tested on a server", IN_PROCESS: "tested in process", UNTESTED: "untested"}

@@ -203,7 +203,8 @@ class _Shrunk:
             read_config(name), line, has_gpu=_has_gpu(env), sets_sizes=memory is None
         )
         model, kernels = setup.model, setup.kernels
-        env = {**env, "UNIFIED_CACHE_RECORD": ""}  # its traffic must not join real recordings
+        # Its traffic must not join real recordings.
+        env = {**env, **setup.env, "UNIFIED_CACHE_RECORD": ""}
         self.server = ShrunkServer(
             model, [*own, *setup.flags], kernels=kernels, env=env, port=port, memory=memory
         )

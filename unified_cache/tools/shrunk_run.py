@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
 from unified_cache.shrunk.config import Fields, ShrunkModel, shrink
-from unified_cache.shrunk.server import HOST_TIER_FLAG, Kernels
+from unified_cache.shrunk.server import HOST_TIER_FLAG, TYPED_VARIABLE, Kernels
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import Lengths, PlayedTurn, Turn, play, write_turns
 from unified_cache.tools.exactness import distance_from_cold_run
@@ -61,6 +61,7 @@ class Setup:
     step: int
     """How far apart resume points can be. The pools and the conversations are sized by it."""
     replicas: int
+    env: Mapping[str, str]
 
     @classmethod
     def of(cls, config: Fields, line: Line, *, has_gpu: bool, sets_sizes: bool = True) -> Self:
@@ -98,7 +99,8 @@ class Setup:
             own += ["--swa-full-tokens-ratio", "1" if model.is_compressed else "0.75"]
         if kept.has(HOST_TIER_FLAG) or kept.has("--enable-hicache"):
             own += [HOST_TIER_FLAG, "--hicache-ratio", "2"]
-        return cls(model, kernels, [*own, *kept.flags], changes, step, replicas)
+        env = {TYPED_VARIABLE: " ".join(_names(kept))}
+        return cls(model, kernels, [*own, *kept.flags], changes, step, replicas, env)
 
     def turns(self, count: int = TURNS, seed: int = 0) -> list[Turn]:
         """Replies are short, since the interpreter is slowest at decoding."""

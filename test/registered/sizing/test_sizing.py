@@ -13,12 +13,13 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.capabilities import CHARGES_POOLS_FOR_THE_REQUEST_TABLE, needs
 from support.inputs import configs
+from unified_cache.engine.flags import flag_of
 from unified_cache.launch.dry_run import launched
 from unified_cache.launch.line import LaunchError
 from unified_cache.launch.pool_sizes import size_pools
 from unified_cache.names import BACKEND
 from unified_cache.sizing import choice, report
-from unified_cache.sizing.budget import STATE_RATIO, WINDOW_RATIO, flag_of, slot_bytes_of
+from unified_cache.sizing.budget import STATE_RATIO, WINDOW_RATIO, slot_bytes_of
 from unified_cache.sizing.choice import SIZING_VARIABLE
 
 register_cpu_ci(est_time=25, suite="unit")

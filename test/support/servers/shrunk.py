@@ -35,6 +35,7 @@ def serving(family, folder, flags="", *, store=None, on_cuda=False, env=None):
     report, objects = folder / "report", folder / "store"
     faults = Faults(folder, stand_in_cuda.environment(report)) if on_cuda else Faults(folder)
     env = (stand_in_cuda.environment(report) if on_cuda else {}) | faults.env | (env or {})
+    env |= setup.env
     more = [*_STORE.split(), store] if store else []
     more += ["--file-storage-path", objects] * (store == "file")
     server = ShrunkServer(setup.model, [*setup.flags, *more], kernels=setup.kernels, env=env)
