@@ -16,7 +16,7 @@ from unified_cache.core.policies.adaptive import groups
 from unified_cache.core.policies.adaptive.groups import Groups
 from unified_cache.core.policies.adaptive.placement import AdaptivePlacement
 from unified_cache.core.policies.adaptive.referee import Referee
-from unified_cache.core.policies.adaptive.watches import Valuation, Watch, Watches, watch_of
+from unified_cache.core.policies.adaptive.watches import RECENT, Valuation, Watch, Watches, watch_of
 from unified_cache.core.policies.base import Policy, last_use
 from unified_cache.core.tree.node import Kind, Node, Record, previous_point
 from unified_cache.core.tree.slots import FULL
@@ -48,17 +48,21 @@ class Adaptive(Policy):
     def rank(self, pool: int, node: Node) -> tuple[float, int]:
         worth = self.worths.get(node, 0.0)
         if pool == FULL:  # KV saves as many tokens as it takes slots
-            return worth, node.accessed
+            return min(worth, RECENT), node.accessed
+        if worth >= RECENT:
+            return worth, node.used
         saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
         return worth * self._footprint.saved_per_slot(pool, saved), node.used
 
     def rank_in_shared_memory(self, pool: int, node: Node) -> tuple[float, int]:
         """Tokens that the point is expected to save, per byte that dropping it would free."""
+        if (worth := self.worths.get(node, 0.0)) >= RECENT:
+            return worth, 0
         saved = node.end - (node.start if node.parent.resumable else previous_point(node).end)
         freed = self._footprint.snapshot(saved)
         if pool == FULL:
             freed += self._footprint.tail(node)
-        return self.worths.get(node, 0.0) * saved / freed, last_use(pool, node)
+        return worth * saved / freed, last_use(pool, node)
 
     # What happens
 

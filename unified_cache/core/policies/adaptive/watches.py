@@ -13,6 +13,8 @@ from unified_cache.core.tree.node import Node, Record, previous_point
 from unified_cache.core.tree.slots import Untracked
 from unified_cache.core.tree.tier import Tier
 
+RECENT = float(1 << 40)
+"""More than any rank that comes from a worth."""
 _MOST_WATCHES = 1 << 16
 # Moving the frontier reorders points, so a long way takes several admissions.
 _FRONTIER_STEP = 32
@@ -44,7 +46,8 @@ class Watch(Untracked):
     """The next watch that began at the same admission."""
 
     def value(self) -> float:
-        return inf if self.is_recent else self.worth()
+        """Its worth, or where the order is LRU's, `RECENT` plus the time since which it waits."""
+        return RECENT + (self.born or inf) if self.is_recent else self.worth()
 
     def worth(self) -> float:
         hazards = self.hazards
