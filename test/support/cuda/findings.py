@@ -24,6 +24,7 @@ SGLANGS_OWN_WAITS = {
     "FloatMultiEndedAllocator._absorb_span_boundary_holes": "the same",
     "_settled_for_recovery": "the same, on 1.0.1",
     "Band._known_free_pages_host": "shared memory reads its holes in order to fill them",
+    "Band._pending_host_snapshot": "the same, for the holes that a forward pass may still use",
     "MambaPoolHost._copy_tensor_all_layers_lf_pf": "it uploads a pointer for shared memory",
 }
 """Functions of SGLang's pools that wait for the device, whichever cache calls them."""

@@ -15,7 +15,8 @@ import torch
 
 from support.cuda import findings
 
-_CELL_BYTES = 16
+_CELL_BYTES = 8
+"""One entry of a page table, whose neighbours may belong to other slots."""
 _POLLS_UNTIL_DONE = 3
 """An event says no this often first, as a copy that takes a while would."""
 
