@@ -144,6 +144,8 @@ class Planner:
                 earliest = depth
                 if depth <= prompt and self._device.windows:
                     earliest = min(self._windows.earliest_hit(req, prompt), depth)
+                elif kind == Kind.OUTPUT_END:
+                    earliest = max(key.length - self._placement.output_margin(), 0) // page * page
                 # A client may send back only part of the output.
                 starts = self._window_starts(req, depth, earliest, kind == Kind.OUTPUT_END)
                 if starts is not None:

@@ -113,7 +113,10 @@ class Contents:
 
         states = RequestStates(reclaimer=reclaimer, setup=setup)
         self.windows = windows = RequestWindows(
-            reclaimer=reclaimer, setup=setup, locks_snapshots=policy.keeps_to_stock
+            reclaimer=reclaimer,
+            placement=policy.placement,
+            setup=setup,
+            locks_snapshots=policy.keeps_to_stock,
         )
         planner = Planner(windows=windows, states=states, usage=usage, setup=setup, role=role)
         self.matcher = Matcher(device=device, host=host, setup=setup)

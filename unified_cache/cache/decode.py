@@ -9,11 +9,18 @@ from sglang.srt.layers.attention.dsv4.unified_kv_gate import is_unified_kv_trito
 
 from unified_cache.cache.reclaim import Reclaimer
 from unified_cache.cache.setup import Setup
+from unified_cache.core.policies.base import Placement
+from unified_cache.core.tree.slots import WINDOW
 from unified_cache.engine.request import Req, RequestLock, Row, notes_of
+
+# SGLang asks at every step while slots that it would free are kept. This many go together.
+_FREED_AT_ONCE = 64
 
 
 class RequestWindows:
-    def __init__(self, *, reclaimer: Reclaimer, setup: Setup, locks_snapshots: bool) -> None:
+    def __init__(
+        self, *, reclaimer: Reclaimer, placement: Placement, setup: Setup, locks_snapshots: bool
+    ) -> None:
         """With `locks_snapshots`, a request keeps its last checkpoint's window and state locked."""
         self.device = device = reclaimer.device
         self.locks_snapshots = locks_snapshots
@@ -21,6 +28,7 @@ class RequestWindows:
         self.frees_early: bool = envs.SGLANG_OPT_UNIFIED_CACHE_FREE_OUT_OF_WINDOW_SLOTS.get()
         self._pools = setup.pools
         self._reclaimer = reclaimer
+        self._placement = placement
         self._sessions = setup.sessions
         # Some models compute the last window again after a hit: because a flag says so, or because
         # their window lies in a ring that only a host tier could restore.
@@ -50,11 +58,24 @@ class RequestWindows:
         return min(depth, attempt.margin_depth or depth)
 
     def retain_floor(self, kv: Row, window: int | None) -> int | None:
-        """A tracked state is only worth caching with the window before it."""
-        pools, tracked = self._pools, kv.mamba_last_track_seqlen
-        if tracked is None or not (pools.has_state and pools.windows):
+        """A decoding request keeps the window before its tracked state, or its output's margin."""
+        pools = self._pools
+        depth = kv.mamba_last_track_seqlen if pools.has_state else self._margin_depth(kv)
+        if depth is None or not pools.windows:
             return None
-        return tracked - (window or pools.windows[0])
+        return max(depth - (window or pools.windows[0]), 0)
+
+    def _margin_depth(self, kv: Row) -> int | None:
+        """SGLang's admission leaves no room for a margin, so it must come from what is cached."""
+        if not (margin := self._placement.output_margin()):
+            return None
+        if self._placement.is_short(WINDOW) and self.device.evictable(WINDOW) < margin:
+            return None
+        return (
+            max(kv.kv_committed_len - margin - self._pools.page, 0)
+            // _FREED_AT_ONCE
+            * _FREED_AT_ONCE
+        )
 
     # Its own slots
 
@@ -109,6 +130,8 @@ class RequestWindows:
         depth = self.hit_if_repeated(req, min(kv.kv_committed_len, req.seqlen - 1))
         if pools.has_state and (tracked := kv.mamba_last_track_seqlen) is not None:
             depth = min(depth, tracked - tracked % pools.page)
+        elif (margin_depth := self._margin_depth(kv)) is not None:
+            depth = min(depth, margin_depth - margin_depth % pools.page)
         start = min(self.device.windows[number].start_for(depth), lock.node.end)
         self.device.narrow(lock, number, start)
         if start == lock.node.end:

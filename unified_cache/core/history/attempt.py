@@ -27,6 +27,10 @@ class Attempt(Untracked):
     generated: int = 0
     """How long the output was, once the request has finished."""
 
+    # Written by cache/finish.py
+    is_cut_short: bool = False
+    """Whether it has ended before its prefill did."""
+
     # Written by core/history/usage.py, from the history
     length: int = 0
     """The prompt's length."""
@@ -56,10 +60,12 @@ class Attempt(Untracked):
     """How much of its output could be cached."""
 
     # Written by core/policies/adaptive/
-    margin: tuple[int, int] | None = None
-    """The last position for a point clear of the prompt's final tokens, and the last of all."""
+    last_point: int = 0
+    """The last position in the prompt at which a point can be."""
+    step: int = 0
+    """How far apart such positions are. It is 0 if the policy has no choice."""
     margin_depth: int = 0
-    """The first of those two, if a request must be able to resume there."""
+    """An earlier one at which a request must be able to resume, if any."""
     prompt_end: Record | None = None
 
     def is_known_fork(self, fork: int) -> bool:

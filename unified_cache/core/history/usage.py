@@ -53,7 +53,7 @@ class Usage:
             and seen - origin.depth < 2 * block
         )
         attempt.fork = kv_depth if next_turn else attempt.seen
-        if origin is not None and next_turn and 0 < origin.depth - hit <= -origin.margin_gain:
+        if origin is not None and not origin.reuses and 0 < origin.margin_depth <= hit:
             attempt.fork = hit  # it has missed only the margin
 
     def admit(self, attempt: Attempt, key: Key, node: Node) -> None:
@@ -85,6 +85,7 @@ class Usage:
         if attempt.origin is not None and attempt.origin is not node.record:
             attempt.origin.reuses += 1
         self._reach(attempt, node)
+        self.policy.placement.admitted(attempt, key)
         self.policy.admitted(attempt, node)
 
     def wants(self, attempt: Attempt, key: Key, anchor: Node, depth: int, kind: Kind) -> bool:
@@ -108,9 +109,9 @@ class Usage:
         if not node.resumable:
             node.used, node.kind = self.clock, kind
             self.policy.checkpointed(attempt, node)
-        if kind == Kind.PROMPT_END and attempt.margin is not None:
+        if kind == Kind.OUTPUT_END or (kind == Kind.PROMPT_END and attempt.margin_depth):
             record_at = partial(self._record, attempt, key, kind=kind)
-            self.policy.placement.note_margin(attempt, node.record, key.length, record_at)
+            self.policy.placement.note_margin(attempt, key, node.record, record_at)
         self._reach(attempt, node)
 
     def touch(self, node: Node) -> None:

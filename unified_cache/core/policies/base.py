@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from unified_cache.core.eviction.queue import Rank
 from unified_cache.core.history.attempt import Attempt
+from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Node, Record
 from unified_cache.core.tree.slots import FULL
 from unified_cache.core.tree.tier import Tier, TierObserver
@@ -33,10 +34,17 @@ class Placement:
         it must be. Points can be every `step` positions from `start` on.
         """
 
+    def output_margin(self) -> int:
+        """How far before an output's end its window should let a request resume."""
+        return 0
+
+    def admitted(self, attempt: Attempt, key: Key) -> None:
+        """A request with this prompt has been found in the history."""
+
     def note_margin(
-        self, attempt: Attempt, point: Record, known: int, record_at: Callable[[int], Record]
+        self, attempt: Attempt, key: Key, point: Record, record_at: Callable[[int], Record]
     ) -> None:
-        """A prompt with an `attempt.margin` has its point. Depths up to `known` can be recorded."""
+        """A prompt or an output has its point. Other depths of the key can be recorded."""
 
 
 class Policy(TierObserver):

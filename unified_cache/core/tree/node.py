@@ -31,8 +31,8 @@ class Record(Untracked):
     lost_to: int | None = None
     """The pool that was short when the point was last evicted."""
     turn: int = 0
-    margin_gain: int = 0
-    """The tokens that a margin saves a request with this origin. Negative if it costs them."""
+    margin_depth: int = 0
+    """For the end of a text that has a margin: where that begins."""
     policy_data: object = None
     """These two are the policy's. They are here so that they are forgotten with the record."""
 

@@ -3,11 +3,7 @@
 - A chunk's end. While windows or states are short, it must outrank the last victim. Each one that
   is skipped adds to what the next would save, so those taken are evenly spaced.
 - A fork. Where it and the prompt's end compete for one state, the likelier to be used gets it.
-- A margin. A chat template often renders a prompt's last tokens differently in the next turn, and
-  the same prompt sent again must compute its last token. Neither can use a point within those
-  tokens. Say states are possible every 64 tokens, and a prompt has 1,030. A state at 1,024 is
-  useless to a turn that rewrites the last 10 tokens, so it is taken at 960. That costs a turn which
-  repeats all 1,030 another 64 tokens, so margins are kept only while they save more than they cost.
+- A margin, where the next request is likely to leave a prompt or an output before its end.
 """
 
 from collections.abc import Callable
@@ -15,9 +11,11 @@ from collections.abc import Callable
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.policies.adaptive import groups
 from unified_cache.core.policies.adaptive.groups import Groups
+from unified_cache.core.policies.adaptive.margins import MARGINS, Margins
 from unified_cache.core.policies.adaptive.referee import Referee
 from unified_cache.core.policies.adaptive.watches import Watches
 from unified_cache.core.policies.base import Placement
+from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Node, Record, nearest_point
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.core.tree.tier import Tier
@@ -26,13 +24,9 @@ from unified_cache.core.tree.tier import Tier
 _SHORT_FOR = 64
 # A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
 _LEAST_GAIN = 1 / 256
-
-_MARGIN_TOKENS = 16
-# The margins' balance, in tokens. It starts above 0, so that a few prompts get one on trust.
-_AT_FIRST = 64
-_LEAST_BALANCE, _MOST_BALANCE = -256, 1024
-# Even a margin that costs no next turn anything takes memory, or on some releases a forward pass.
-_UPKEEP = 4
+# So many chunks' ends are taken whatever they promise: at first, and after a prefill is cut short.
+_ON_TRUST = 32
+_MARGINS_ON_TRUST = 16
 
 
 class Footprint:
@@ -76,8 +70,15 @@ class AdaptivePlacement(Placement):
         # For each window or state pool, the rank of its last victim and until when that counts.
         # Shared memory has one bar, which is kept as FULL's.
         self._bars: dict[int, tuple[float, int]] = {}
-        # What margins have lately saved, or would have, less what they have cost.
-        self._balance = _AT_FIRST
+        self._on_trust = _ON_TRUST
+        spans, costs = not self._shape.has_state, self._shape.slot_bytes
+        price = costs[WINDOW] / costs[FULL] if spans and costs[WINDOW:] else 1
+        self._prompts = Margins(spans=spans, slot_price=price, on_trust=_MARGINS_ON_TRUST)
+        self._outputs = Margins(spans=spans, slot_price=price, on_trust=0)
+
+    def cut_short(self) -> None:
+        """A prefill has ended early, and is likely to be sent again."""
+        self._on_trust = _ON_TRUST
 
     def evicted(self, pool: int, rank: float) -> None:
         self._bars[pool] = rank, self._watches.now + _SHORT_FOR
@@ -89,7 +90,10 @@ class AdaptivePlacement(Placement):
     def wants_chunk_end(self, attempt: Attempt, anchor: Node, depth: int) -> bool:
         if self._shape.resumes_anywhere:
             return True  # it takes no more slots, and lets other requests share the prefill
-        if self._referee.is_behind or not any(map(self.is_short, self._bars)):
+        self._on_trust -= 1
+        if self._on_trust >= 0 or self._referee.is_behind:
+            return True
+        if not any(map(self.is_short, self._bars)):
             return True
         saved = depth - nearest_point(anchor).end
         watch = self._groups.other(groups.CHUNK_END)
@@ -125,33 +129,44 @@ class AdaptivePlacement(Placement):
     # Margins
 
     def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
-        early = prompt - _MARGIN_TOKENS - (prompt - _MARGIN_TOKENS - start) % step
+        margin, has_state = self._prompts.best, self._shape.has_state
+        if not (margin or has_state or self.is_short(WINDOW)):
+            margin = MARGINS[1]  # only a few more window slots
+        early = prompt - margin - (prompt - margin - start) % step
         late = prompt - (prompt - start) % step
-        if start < early < late:
-            # Without states, a margin is only a few more window slots.
-            is_free = not (self._shape.has_state or self.is_short(WINDOW))
-            attempt.margin = early, late
-            attempt.margin_depth = early if is_free or self._balance > 0 else 0
-        elif attempt.margin is not None and (attempt.margin[0] > start or not attempt.admitted):
-            attempt.margin, attempt.margin_depth = None, 0
+        if not has_state:
+            early = max(early, start or step)
+        if not attempt.admitted or attempt.margin_depth > start or start < early < late:
+            attempt.last_point, attempt.step = late, step
+            attempt.margin_depth = early if start - (not has_state) < early < late else 0
+
+    def output_margin(self) -> int:
+        return self._outputs.best
+
+    def admitted(self, attempt: Attempt, key: Key) -> None:
+        otherwise = attempt.origin.depth if attempt.origin else 0
+        self._prompts.weigh(attempt.follows, key, otherwise)
+        self._outputs.weigh(attempt.follows, key, otherwise)
+        if attempt.last_point > (floor := max(attempt.hit, attempt.fork)):
+            ends = attempt.last_point, attempt.length + 1
+            self._prompts.note(attempt.mark, key, floor, *ends, attempt.step)
 
     def note_margin(
-        self, attempt: Attempt, point: Record, known: int, record_at: Callable[[int], Record]
+        self, attempt: Attempt, key: Key, point: Record, record_at: Callable[[int], Record]
     ) -> None:
-        """Record both ends of the margin, so that the next turn shows which one it needs."""
-        assert attempt.margin is not None
-        early, late = attempt.margin
-        for depth, gain in (early, early - attempt.hit), (late, early - late):
-            if depth <= known:
+        """Record both ends of the margin, so that the history has the one that a request passes."""
+        early, late = attempt.margin_depth, attempt.last_point
+        if point.depth > attempt.length + 1:
+            if self._shape.has_state or not attempt.step:
+                return
+            floor = attempt.point.end if attempt.point else 0
+            self._outputs.note(attempt.mark, key, floor, point.depth, key.length, attempt.step)
+            early = late = (key.length - self._outputs.best) // attempt.step * attempt.step
+            if not floor < early < point.depth:
+                return
+        for depth in (early, late) if early > attempt.hit else ():
+            if depth <= key.length:
                 record = record_at(depth)
-                record.margin_gain = 0 if record.reuses else gain
-                if attempt.margin_depth and depth < point.depth and record.policy_data is None:
+                record.margin_depth = early
+                if depth < point.depth and record.policy_data is None:
                     record.policy_data = point.policy_data  # the point's window serves both
-
-    def weigh_margins(self, attempt: Attempt) -> None:
-        """A request has been admitted: book its own margin, and what its last turn's was worth."""
-        if attempt.margin_depth and self._balance > 0:
-            self._balance -= _UPKEEP
-        if (origin := attempt.origin) is not None:
-            balance, origin.margin_gain = self._balance + origin.margin_gain, 0
-            self._balance = min(max(balance, _LEAST_BALANCE), _MOST_BALANCE)

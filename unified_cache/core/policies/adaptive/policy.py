@@ -71,14 +71,14 @@ class Adaptive(Policy):
         if origin is None and record is not None and len(node.children) == 1:
             # A hit just short of a point, as for the same prompt again, is a use of that point.
             (below,) = node.children.values()
-            if watch_of(record) is None and below.kind == Kind.PROMPT_END and not self._anywhere:
+            is_an_end = below.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)
+            if watch_of(record) is None and is_an_end and not self._anywhere:
                 record.policy_data = watch_of(below.record)
         aged = watches.tick()
         self._groups.learn(watches.now, attempt)
         aged += watches.move_frontier(self._referee.admitted(watches.now, attempt, record))
         for valuation in self.valuations.values():
             valuation.refresh(aged)
-        self.placement.weigh_margins(attempt)
 
         # A point is used too if it stands in for a position that was passed over in its favour.
         stands_in = origin is None or watch_of(origin) is None or origin.kind == Kind.CHUNK_END
@@ -121,6 +121,8 @@ class Adaptive(Policy):
         if point is not None and point.record and point.resumable and point not in self.worths:
             self._renew(attempt, point.record, self._groups.of(point.record, attempt))
             self._assign(point, point.record)  # the prefill was cut short there
+        if attempt.is_cut_short:
+            self.placement.cut_short()
         self._referee.ended(attempt)
 
     def _start_prompt_end(self, attempt: Attempt) -> None:

@@ -235,7 +235,7 @@ class Trust:
         self.lead = 0.0
         self._length = 0.0
         self._miss_rate = 0.0
-        self._last_miss = 0
+        self._last_miss = self._lull = 0
         self._chance_of_lull = 0.0
 
     def observe(self, now: int, length: int, hit: int, lru_hit: int, possible: int) -> None:
@@ -251,15 +251,16 @@ class Trust:
 
         missed = possible - lru_hit > length * _NOTABLE
         if missed:
-            self._last_miss, self._chance_of_lull = now, 1
-        else:
+            self._last_miss, self._chance_of_lull, self._lull = now, 1, 0
+        elif possible > length * _NOTABLE:  # a request that nothing could serve tells nothing
             self._chance_of_lull *= 1 - self._miss_rate
+            self._lull += 1
         self._miss_rate += (missed - self._miss_rate) / memory
 
     def frontier(self, now: int, horizon: int) -> int:
         """What was used after this admission must be kept as LRU would keep it."""
         frontier = now
-        if self._chance_of_lull < _SURPRISE or now - self._last_miss >= _LONGEST_LULL:
+        if self._chance_of_lull < _SURPRISE or self._lull >= _LONGEST_LULL:
             frontier = self._last_miss
         if self.lead < 0:
             frontier = min(frontier, now + int((now - horizon + 1) * self.lead / _NO_TRUST))
