@@ -144,7 +144,7 @@ class Advice:
         if crowding is None or needs is None:
             return ""
         limit = 2 * crowding.peak
-        tokens = wanted_sizes(needs, crowding.stock.sizes, limit).tokens
+        tokens = wanted_sizes(needs, crowding.stock, limit).tokens
         if limit >= crowding.ours.room or tokens < crowding.ours.sizes.tokens * _NOTABLE_GAIN:
             return ""
         return f", or set --max-running-requests {_as_flag(limit)} to leave more of it for KV"

@@ -1,10 +1,11 @@
 """Asks SGLang's own code what a memory budget buys, and builds nothing."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.pool_configurator import (
     DefaultPoolConfigurator,
@@ -20,12 +21,13 @@ from sglang.srt.runtime_context import (
     max_prefill_buffer_tokens,
 )
 
-from unified_cache.engine.patching import quietly
+from unified_cache.engine.patching import environment, quietly
 from unified_cache.sizing.rule import Needs, Sizes
 
 WINDOW_RATIO, STATE_RATIO = "swa_full_tokens_ratio", "mamba_full_memory_ratio"
 GIB = 1 << 30
 _STEPS = 100_000  # so that a ratio is a short decimal, which an operator can type
+_EARLY_UNLOCK = envs.SGLANG_OPT_MAMBA_SKIP_DECODE_LOCK
 _LARGEST = {WINDOW_RATIO: 1, STATE_RATIO: 100}
 # The scheduler plans one chunk while the one before it runs.
 CHUNKS_IN_FLIGHT = 2
@@ -35,12 +37,23 @@ Ratios = Mapping[str, float]
 
 
 class Budget:
-    """Only SGLang's two ratios are ever changed, so it still charges drafts and scratch space."""
+    """Only SGLang's two ratios are ever changed, so it still charges drafts and scratch space.
 
-    def __init__(self, configurator: KVCacheConfigurator, memory: float) -> None:
+    If the policy `unlocks_states` early, a state pool that we size is counted as SGLang counts it
+    for its own early unlocking: one state fewer for each running request.
+    """
+
+    def __init__(
+        self, configurator: KVCacheConfigurator, memory: float, unlocks_states: bool
+    ) -> None:
+        self._unlocks_states = unlocks_states and not _EARLY_UNLOCK.is_set()
         self._configurator = configurator
         self._memory = memory
         self._has_state = configurator.mambaish_config is not None
+
+    def variables(self, ratios: Container[str]) -> dict[str, str]:
+        """Those of SGLang's that go with these ratios."""
+        return {_EARLY_UNLOCK.name: "1"} if self._unlocks_states and STATE_RATIO in ratios else {}
 
     def sizes(self, ratios: Ratios) -> Sizes:
         with self._on_trial(ratios) as rest:
@@ -78,7 +91,11 @@ class Budget:
         """Yield the bytes that the states leave. SGLang notes their number in its settings."""
         schedule = get_schedule()
         states = schedule.max_mamba_cache_size
-        with quietly(), schedule.override(max_mamba_cache_size=states, **ratios):
+        with (
+            quietly(),
+            environment(variables) if (variables := self.variables(ratios)) else nullcontext(),
+            schedule.override(max_mamba_cache_size=states, **ratios),
+        ):
             rest = self._memory / GIB
             if self._has_state:
                 rest = self._configurator._handle_max_mamba_cache(rest)

@@ -1,7 +1,8 @@
 """Chooses the ratios that the operator and the model have left to SGLang's defaults."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 
@@ -19,8 +20,9 @@ from sglang.srt.runtime_context import (
     get_server_args,
 )
 
-from unified_cache.engine.flags import flag_of
+from unified_cache.engine.flags import DEFAULT_POLICY, flag_of, policy_name
 from unified_cache.engine.objects import SglangObject
+from unified_cache.engine.patching import environment
 from unified_cache.names import BACKEND
 from unified_cache.settings import StartupError, read_variables
 from unified_cache.sizing.budget import (
@@ -53,11 +55,14 @@ class Choice:
     needs: Needs | None = None
     shared: bool = False
     """There is no split to choose, but the number of rows may be ours."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Those of SGLang's that go with the ratios."""
 
 
 def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
     """Every rank must call this, and gets the same ratios. `memory` is in bytes."""
-    budget = Budget(configurator, memory)
+    policy = policy_name(get_memory().radix_eviction_policy)
+    budget = Budget(configurator, memory, unlocks_states=policy == DEFAULT_POLICY)
     try:
         choice = _propose(configurator, budget)
     except StartupError:
@@ -75,7 +80,7 @@ def choose(configurator: KVCacheConfigurator, memory: float) -> Choice:
     if get_schedule().max_running_requests is None and ours.rows > rows:
         # SGLang adds rows as FULL grows, each a context long, and their table is not budgeted.
         ours = ServerPools(ours.sizes, rows, min(ours.room, rows))
-    return replace(choice, ours=ours)
+    return replace(choice, ours=ours, variables=budget.variables(ratios))
 
 
 def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
@@ -84,7 +89,10 @@ def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
     needs = needs_of(configurator)
     stock, limit = _split(budget, needs, {}), get_schedule().max_running_requests
     limit = limit and max(1, limit // configurator.attn_dp_size)
-    wanted, ratios, left = wanted_sizes(needs, stock.sizes, limit), dict[str, float](), []
+    if not _reason_to_leave_states(configurator):
+        with environment(budget.variables([STATE_RATIO])):
+            needs = needs_of(configurator)
+    wanted, ratios, left = wanted_sizes(needs, stock, limit), dict[str, float](), []
     # States first, as SGLang divides what they leave.
     for name, size, had, reason_to_leave in (
         (STATE_RATIO, wanted.states, stock.sizes.states, _reason_to_leave_states),
@@ -92,7 +100,7 @@ def _propose(configurator: KVCacheConfigurator, budget: Budget) -> Choice:
     ):
         if had and (reason := reason_to_leave(configurator)):
             left.append(f"{_POOL_NAMES[name]} is left alone, since {reason}")
-        elif had and (size != had or ratios):
+        elif had and (size != had or ratios or (name == STATE_RATIO and (limit or 0) > stock.rows)):
             ratios[name] = budget.ratio_for(name, size, ratios)
     if limit and not left and needs.requests_for(wanted) < limit:
         left.append("room for all of --max-running-requests would take too much from FULL")
@@ -216,6 +224,7 @@ def _size(configurator: KVCacheConfigurator, memory: float) -> None:
         outcome.choice = Choice()  # our trials pass through these hooks too
         outcome.choice = choose(configurator, memory)
         get_context().override(BACKEND, **outcome.choice.ratios)
+        os.environ.update(outcome.choice.variables)
 
 
 def cap_rows(count_rows: Callable[..., int], *args: object, **options: object) -> int:

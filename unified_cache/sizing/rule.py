@@ -3,7 +3,8 @@
 They get what the running requests need, or a share for cached resume points if that is more, and
 FULL KV gets the rest. The share depends on how far apart resume points are assumed to be. If a
 point's window and state (its snapshot) take as much as 2,048 tokens of KV, that is 16,384 tokens,
-so snapshots get a ninth of the memory.
+so snapshots would get a ninth of the memory. They get a little more than that, since a FULL pool
+that is a tenth too small costs a point or two, but too small a window pool can cost every hit.
 """
 
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from math import inf, sqrt
 from typing import NamedTuple
 
 DEFAULT_RUNNING_REQUESTS = 128
-"""Running requests to leave room for, if the operator has named no number."""
+"""Long running requests to leave room for, if the operator has named no number."""
 # Resume points lie anywhere from a snapshot's worth of KV to a whole context apart, and a server
 # cannot know where. The pools are sized for the geometric mean of the two.
 _LONG_CONTEXT = 1 << 17
+_LEAST_SHARE = 0.15
 _TABLE_SHARE = 64
 """The request table may take one part in this many of the memory."""
 
@@ -78,15 +80,15 @@ class Needs:
         return min(by_windows, sizes.states // self.states_per_request if sizes.states else inf)
 
 
-def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
+def wanted_sizes(needs: Needs, stock: ServerPools, limit: int | None) -> Sizes:
     """The same memory as `stock`, divided anew. `limit` is the operator's running requests.
 
     A pool gets more than in `stock` only to reach that limit.
     """
-    cost, memory = needs.slot_bytes, stock.bytes_at(needs.slot_bytes)
-    floor = _floor(needs, stock, limit)
+    cost, memory = needs.slot_bytes, stock.sizes.bytes_at(needs.slot_bytes)
+    floor = _floor(needs, stock.sizes, limit, stock.rows)
     snapshot = Sizes(0, needs.window, 1).bytes_at(cost)
-    share = 1 / (1 + sqrt(_LONG_CONTEXT * cost.tokens / snapshot))
+    share = max(1 / (1 + sqrt(_LONG_CONTEXT * cost.tokens / snapshot)), _LEAST_SHARE)
     # An operator's limit is expected to be reached, so the cache's share comes on top of it. The
     # default is reached only in a rush, so at other times those slots serve the cache.
     taken = floor if limit else Sizes(0)
@@ -94,8 +96,8 @@ def wanted_sizes(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
     window_tokens = int(taken.window_tokens + points * needs.window)
     snapshots = Sizes(
         0,
-        max(floor.window_tokens, min(window_tokens, stock.window_tokens)),
-        max(floor.states, min(int(taken.states + points), stock.states)),
+        max(floor.window_tokens, min(window_tokens, stock.sizes.window_tokens)),
+        max(floor.states, min(int(taken.states + points), stock.sizes.states)),
     )
     return snapshots._replace(tokens=(memory - snapshots.bytes_at(cost)) // cost.tokens)
 
@@ -105,17 +107,18 @@ def affordable_rows(memory: int, row_bytes: int) -> int:
     return max(DEFAULT_RUNNING_REQUESTS, memory // (_TABLE_SHARE * row_bytes))
 
 
-def _floor(needs: Needs, stock: Sizes, limit: int | None) -> Sizes:
+def _floor(needs: Needs, stock: Sizes, limit: int | None, stock_rows: int) -> Sizes:
     """What the running requests need. A pool stays at stock's size if FULL cannot pay for more.
     FULL keeps half of what stock gives it, and room for the longest request.
     """
     cost, requests = needs.slot_bytes, limit or DEFAULT_RUNNING_REQUESTS
     kept = max(stock.tokens // 2, min(stock.tokens, needs.context)) if limit else stock.tokens
     spare = (stock.tokens - kept) * cost.tokens
-    states = requests * needs.states_per_request
+    # A request takes its states however short it is, so fewer would cost a crowd its batch.
+    states = (limit or max(requests, stock_rows)) * needs.states_per_request
     if (states - stock.states) * cost.states > spare:
         states = stock.states
-        requests = states // needs.states_per_request
+        requests = min(requests, states // needs.states_per_request)
     spare -= max(states - stock.states, 0) * cost.states
     # A second request's window leaves room to load a hit from the host beside a running one.
     window_tokens = needs.window_tokens_for(max(requests, 2))
