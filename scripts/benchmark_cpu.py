@@ -1,5 +1,6 @@
 """The scheduler's CPU time and host memory that this cache takes, with slot tensors on a CPU."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from cpu_cases import (
     Case,
     busy_case,
     in_fork,
+    line_case,
     longest_pause,
     time_among_leaves,
     time_in_turns,
@@ -41,7 +43,7 @@ class Benchmark:
     options: dict[str, Any]
 
     def ratios(self) -> Iterable[Row]:
-        built_in = () if self.options["shared"] else BUILT_IN
+        built_in = () if self.options["lines"] else BUILT_IN
         return self._ratios(self._chosen([*built_in[:1], *self.traces, *built_in[1:]]))
 
     def busy(self) -> Iterable[Row]:
@@ -144,7 +146,16 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--case", multiple=True, help="Measure only the cases with these names.")
 @click.option("--policy", default="adaptive", help="This cache's policy. Stock's is lru.")
 @click.option("--rounds", type=_POSITIVE, default=3, help="How often to measure.")
-@click.option("--shared", is_flag=True, help="Play the traces on --enable-unified-memory.")
+@click.option(
+    "--line",
+    "lines",
+    type=(click.FloatRange(min=0, min_open=True), str),
+    multiple=True,
+    metavar="GIB FLAGS",
+    help="Play the traces in the memory that the flag alone makes of this launch line, at pages 1"
+    " and 64. Stock gets the same memory. Can be repeated.",
+)
+@click.option("--concurrency", type=_POSITIVE, default=16, help="For --line.")
 @click.option("--enable-metrics", is_flag=True, help="For `ratios` and `stalls`, in both caches.")
 @click.option(
     "--leaves", type=click.IntRange(min=2), nargs=2, default=(10_000, 100_000), help="For `growth`."
@@ -167,10 +178,17 @@ def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: An
         for path, stitch, warmup in traces:
             workload = Workload(read_trace(path, limit=options["requests"]), stitch)
             name = path.name.split(".")[0]
-            shapes = ("swa", "mamba", HYBRID) if options["shared"] else ("full", HYBRID)
+            plain = [trace_case(name, workload, warmup, shape) for shape in ("full", HYBRID)]
             cases += [
-                trace_case(name, workload, warmup, shape, options["shared"]) for shape in shapes
-            ]
+                line_case(
+                    plain[0],
+                    int(gib * (1 << 30)),
+                    [*shlex.split(flags), "--page-size", page],
+                    options["concurrency"],
+                )
+                for gib, flags in options["lines"]
+                for page in ("1", "64")
+            ] or plain
         _print_table(getattr(Benchmark(cases, options), experiment)())
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -10,12 +10,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import sub
+from pathlib import Path
 from statistics import median
 from threading import BrokenBarrierError
 from time import process_time_ns
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from turns import Turns
+from unified_cache.names import BACKEND
 from unified_cache.replay.outcome import check_playable
 from unified_cache.replay.settings import Settings
 from unified_cache.sizing.rule import Sizes
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
     from unified_cache.replay.scheduler import Scheduler
 
 HYBRID = "swa+mamba"
-_SLOT_BYTES = Sizes(1, 5, 3072)  # as in the grid of hit rates
 _OUTPUT = 64
 _GROWTH_SAMPLES = 200
 _TURNS = 64
@@ -46,14 +47,22 @@ class Case:
     warmup: int
 
 
-def trace_case(name: str, workload: Workload, warmup: int, shape: str, shared: bool) -> Case:
+def trace_case(name: str, workload: Workload, warmup: int, shape: str) -> Case:
     settings = Settings(
         shape=shape, tokens=2_000_000, window_tokens=400_000, states=488, context=workload.longest
     )
-    if shared:
-        settings = replace(settings, shared=True, slot_bytes=_SLOT_BYTES)
     check_playable(workload, settings, warmup)
     return Case(f"{name} {shape}", settings, workload.__iter__, len(workload), warmup)
+
+
+def line_case(case: Case, memory: int, flags: Sequence[str], concurrency: int) -> Case:
+    """The same trace in what the flag alone makes of a launch line."""
+    from unified_cache.launch.serving import serving
+
+    settings = serving(flags, memory, concurrency, BACKEND).settings
+    model = Path(flags[flags.index("--model-path") + 1]).name
+    name = f"{case.name.split()[0]}, {model}, page {settings.page}"
+    return replace(case, name=name, settings=replace(settings, context=case.settings.context))
 
 
 def busy_case(case: Case) -> Case:

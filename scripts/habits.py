@@ -52,11 +52,12 @@ def conversation(
     *,
     echo: float = 1,
     tail: int = 0,
+    cut: int = 0,
     edits: float = 0,
 ) -> Habit:
     """The client sends back the share `echo` of each output, and other tokens for the rest. The
-    template renders each prompt's last `tail` tokens anew. With the chance `edits`, the user goes
-    back to an earlier turn.
+    template renders each prompt's last `tail` tokens anew. An output comes back without about
+    its last `cut` tokens. With the chance `edits`, the user goes back to an earlier turn.
     """
     histories = [opening]
     for _ in range(turns):
@@ -65,6 +66,8 @@ def conversation(
         prompt, output = histories[-1] + writer.about(question), writer.about(answer)
         yield prompt + writer.exactly(tail), output
         kept = 0 if tail else int(len(output) * echo)
+        if cut:
+            kept = max(kept - writer.randint(1, 2 * cut), 0)
         histories.append(prompt + output[:kept] + writer.exactly((len(output) - kept) // 4))
 
 
@@ -79,6 +82,7 @@ def chat(
     answer: int = 100,
     echo: float = 1,
     tail: int = 0,
+    cut: int = 0,
     edits: float = 0,
 ) -> Habit:
     """Users return at random. Conversations have `turns` turns on average."""
@@ -94,6 +98,7 @@ def chat(
                 answer,
                 echo=echo,
                 tail=tail,
+                cut=cut,
                 edits=edits,
             )
             for _ in count()
@@ -129,6 +134,34 @@ def samples(writer: Writer, length: int, each: int, live: int = 1) -> Habit:
         return ((prompt, writer.about(40)) for _ in range(each))
 
     return interleave(writer, (one(writer.about(length)) for _ in count()), live)
+
+
+def second_questions(writer: Writer, length: int, question: int, live: int) -> Habit:
+    """Each document gets two questions."""
+
+    def one(document: "Tokens[int]") -> Habit:
+        return ((document + writer.about(question), writer.about(60)) for _ in range(2))
+
+    return interleave(writer, (one(writer.about(length)) for _ in count()), live)
+
+
+def compaction(writer: Writer, system: int, turn: int, turns: int, live: int) -> Habit:
+    """After some turns a summary replaces the history, but not the session's own system prompt."""
+
+    def one(own: "Tokens[int]") -> Habit:
+        for _ in range(2):
+            yield from conversation(writer, own + writer.about(turn), turns, turn, 100)
+
+    return interleave(writer, (one(writer.about(system)) for _ in count()), live)
+
+
+def subagents(writer: Writer, opening: int, calls: int) -> Habit:
+    """A long session pauses after each turn, while short ones make so many calls."""
+    helpers = chat(writer, 4, 5, system=1000, question=300, answer=150)
+    while True:
+        for text in conversation(writer, writer.about(opening), 6, 800, 200):
+            yield text
+            yield from islice(helpers, calls)
 
 
 def revisions(writer: Writer, length: int, each: int, live: int) -> Habit:

@@ -102,7 +102,7 @@ class Contents:
         device, host, pools = self.device, self.host, setup.pools
 
         self.reclaimer = reclaimer = Reclaimer(device=device, host=host, pools=pools, role=role)
-        self.evictor = Evictor(reclaimer=reclaimer, policy=policy, monitor=setup.monitor)
+        self.evictor = Evictor(reclaimer=reclaimer, policy=policy, setup=setup)
         self.accounts = Accounts(tiers=self._tiers, pools=pools, reclaimer=reclaimer)
 
         lowest_first = get_schedule().schedule_low_priority_values_first

@@ -9,17 +9,18 @@ from operator import attrgetter, mul
 from time import perf_counter
 
 from unified_cache.cache.reclaim import Reclaimer
+from unified_cache.cache.setup import Setup
 from unified_cache.core.policies.base import Policy
-from unified_cache.core.tree.slots import FULL
-from unified_cache.metrics.monitor import Monitor
+from unified_cache.core.tree.slots import FULL, STATE
 
 # A batch has at most this many more victims, and 1/64 of what is evictable.
 _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory every free can move pages, so eviction goes in steps of 1/256 of the bytes.
+# In shared memory a free is dear, so it takes 1/256 of the cached bytes, or so many tokens' worth.
 _BYTES_SHARE = 256
+_LEAST_TOKENS = 2048
 _CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
 
 Amounts = list[tuple[int, int]]
@@ -27,11 +28,12 @@ Amounts = list[tuple[int, int]]
 
 
 class Evictor:
-    def __init__(self, *, reclaimer: Reclaimer, policy: Policy, monitor: Monitor) -> None:
+    def __init__(self, *, reclaimer: Reclaimer, policy: Policy, setup: Setup) -> None:
         self._device, self._host = reclaimer.device, reclaimer.host
         self._reclaimer = reclaimer
         self._policy = policy
-        self._monitor = monitor
+        self._monitor = setup.monitor
+        self._frees_as_needed = setup.traits.compacts_slowly
         self._upcoming = 0
         self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
         # Unless it keeps to stock, a policy ranks shared memory per byte, so any pool can pay.
@@ -47,11 +49,13 @@ class Evictor:
         amounts: Amounts,
         satisfied: Callable[[], bool] | None = None,
         allocating: bool = False,
+        likely: Amounts | None = None,
     ) -> list[int]:
         """Evict up to an amount from each pool in turn, or until `satisfied`. Return what every
         pool has got back. An allocation does not mind getting a little more.
 
-        In shared memory the policy may first take the amounts' bytes from any pool.
+        In shared memory the policy may first take the amounts' bytes from any pool. Where they are
+        only limits, `likely` is about what it takes to be satisfied.
         """
         parts, started = self._device.components, perf_counter()
         if self._host is not None:
@@ -64,7 +68,7 @@ class Evictor:
         ]
         if satisfied is None:
             self._shrink(targets, cached, allocating)
-        elif not (self._slot_bytes and self._take_bytes(amounts, satisfied)):
+        elif not (self._slot_bytes and self._take_bytes(amounts, satisfied, likely or amounts)):
             self._reclaimer.free_all()
             while not satisfied() and (next_pool := self._next_pool(targets)) is not None:
                 self._device.evict(next_pool, 1)
@@ -91,37 +95,43 @@ class Evictor:
         if in_batches:
             self._reclaimer.let_frees_wait()
 
-    def _take_bytes(self, amounts: Amounts, satisfied: Callable[[], bool]) -> bool:
-        """Evict the amounts' bytes from whichever pools rank lowest. Return whether that was
-        enough, which it may not be while a transfer keeps pages in place.
+    def _take_bytes(self, amounts: Amounts, satisfied: Callable[[], bool], likely: Amounts) -> bool:
+        """Free the amounts' bytes from whichever pools rank lowest. Return whether that was enough,
+        which it may not be while a transfer keeps pages in place.
+
+        To give one pool's free bytes to another, SGLang moves a page into each of its holes. So a
+        long victim's KV is freed only as it is needed, and the rest waits in the backlog.
         """
-        device = self._device
-        wanted = sum(self._slot_bytes[pool] * amount for pool, amount in amounts)
-        batch = self._bytes(part.size - part.locked for part in device.components) // _BYTES_SHARE
-        self._reclaimer.keep_spare_states()
+        device, cost = self._device, self._slot_bytes
+        wanted, step = (sum(cost[pool] * n for pool, n in each) for each in (amounts, likely))
+        cached = self._bytes(part.size - part.locked for part in device.components)
+        batch = max(cached // _BYTES_SHARE, 1)
+        step = max(step, min(batch, _LEAST_TOKENS * cost[FULL])) if self._frees_as_needed else batch
+        self._reclaimer.keep_spare_states(self._bytes(map(_CACHED, device.components)))
         while not satisfied():
-            if wanted <= 0 or not (freed := self._drop_cheapest(batch)):
+            spare = min(device.states.backlog.size, device.states.backlog.slack) * cost[STATE]
+            if wanted <= 0 or (ready := self._drop_cheapest(step + spare) - spare) <= 0:
                 return False
-            wanted -= freed
-            self._reclaimer.free_due()
+            later = min(max(ready - step, 0) // cost[FULL], device.backlog.size)
+            later = later - later % device.shape.page if self._frees_as_needed else 0
+            self._reclaimer.free_due(keep=later)
+            wanted -= ready - later * cost[FULL]
         return True
 
-    def _drop_cheapest(self, batch: int) -> int:
-        """One victim, then any that nobody waits for up to `batch` bytes. Return the bytes."""
-        device, freed = self._device, 0
-        before = self._bytes(map(_CACHED, device.components))
-        while freed <= batch:
+    def _drop_cheapest(self, wanted: int) -> int:
+        """Drop points until the backlogs have so many bytes. Return how many they have."""
+        device = self._device
+        while (ready := self._bytes(map(_IN_BACKLOG, device.components))) < wanted:
             victims = [
                 (first, pool) for pool, queue in device.queues.items() if (first := queue.first())
             ]
             if not victims:
                 break
             (_, entry), pool = min(victims)
-            if freed and device.protections.is_awaited(entry[-1]):
+            if device.protections.is_awaited(entry[-1]) and self._reclaimer.has_any_to_free():
                 break
             device.evict(pool, 1)
-            freed = before - self._bytes(map(_CACHED, device.components))
-        return freed
+        return ready
 
     def _bytes(self, slots: Iterable[int]) -> int:
         return sum(map(mul, self._slot_bytes, slots))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unified_cache.core.tree.slots import FULL, WINDOW
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.pools import Pools, concatenate, own_copy
 from unified_cache.engine.request import Req, Row
@@ -34,8 +34,8 @@ class Duplicates(NamedTuple):
 # Once the pools have been full, up to this many slots of each wait for the next eviction. They
 # count as evictable and are freed before any point is dropped, so waiting changes no hit.
 _MOST_WAITING = 1 << 15
-_MOST_SPARE_STATES = 8
-_CACHED_PER_SPARE_STATE = 32
+_MOST_SPARE_STATES = 16
+_SPARE_SHARE = 64
 
 
 class Reclaimer:
@@ -133,13 +133,13 @@ class Reclaimer:
             for window in device.windows:
                 window.backlog.slack = _MOST_WAITING
 
-    def keep_spare_states(self) -> None:
+    def keep_spare_states(self, cached_bytes: int) -> None:
         """Shared memory is full. To free a state there and take another moves pages about, so a
         few evicted states stay in the backlog, for the next checkpoints to reuse.
         """
         states = self.device.states
-        if self._scheduler_evicts:
-            states.backlog.slack = min(states.size // _CACHED_PER_SPARE_STATE, _MOST_SPARE_STATES)
+        if self._scheduler_evicts and (size := self.device.shape.slot_bytes[STATE]):
+            states.backlog.slack = min(cached_bytes // _SPARE_SHARE // size, _MOST_SPARE_STATES)
             states.backlog.is_due = states.backlog.size > states.backlog.slack
         self.free_due()
 
@@ -151,9 +151,17 @@ class Reclaimer:
             self.host.transfers.guard_write_backs()
         return spares.take_one()
 
-    def free_due(self) -> None:
-        """This ends every call from SGLang that can give something up."""
+    def has_any_to_free(self) -> bool:
+        return any(backlog.size > backlog.slack for backlog in self._backlogs)
+
+    def free_due(self, keep: int | None = None) -> None:
+        """This ends every call from SGLang that can give something up.
+
+        From now on, `keep` FULL slots of the backlog may wait for a later eviction.
+        """
         device = self.device
+        if keep is not None and self._scheduler_evicts:
+            device.backlog.keep(keep)
         is_idle = not device.tree.locked  # an idle cache keeps only what it can serve
         for backlog in self._backlogs:  # SGLang makes some of these calls at every step
             if backlog.is_due or (is_idle and backlog):
@@ -174,9 +182,14 @@ class Reclaimer:
             if window.backlog and (everything or window.backlog.is_due):
                 pools.free_window(number, concatenate(window.backlog))
                 window.backlog.clear()
-        if everything and device.backlog:
-            pools.free_kv(concatenate(device.backlog))
-            device.backlog.clear()
+        if everything and (backlog := device.backlog):
+            slots, kept = concatenate(backlog), 0 if spares_too else backlog.kept
+            backlog.clear()
+            if len(slots) > kept:
+                pools.free_kv(slots[kept:] if kept else slots)
+            if kept:
+                backlog.add(slots[:kept], kept)
+                backlog.keep(kept)
         if (states := device.states.backlog) and (spares_too or states.is_due):
             spares = [states.take_one() for _ in range(0 if spares_too else states.slack // 2)]
             pools.free_states(concatenate(states))

@@ -22,6 +22,8 @@ class Traits:
     """A fork's state takes the place of the prompt end's, if they are closer than this."""
     sessions_resume_from_checkpoints: bool
     """Whether a streaming session can resume from a state other than its working one."""
+    compacts_slowly: bool
+    """Whether making room for a state in shared memory can take a Python loop over many pages."""
     streams_to_fence: Callable[[], list[Stream]]
     """The streams that could write to an evicted slot. They then wait for its copy to the host.
     If there are none, the scheduler has to wait."""

@@ -84,6 +84,7 @@ _WEIGHTS = "storage.identity.weights"
 
 _SALTS_IGNORED = "tenants would share hits. Install a tested release of SGLang"
 _NO_EXPLANATION = "no reply could carry its explanation. Unset UNIFIED_CACHE_EXPLAIN"
+_NO_SHARING = "Remove --enable-unified-memory, and set UNIFIED_CACHE_SHARED_MEMORY=0"
 _STATE_AHEAD = "a retracted request resumes from a wrong state. Add --disable-overlap-schedule"
 
 TABLE: Mapping[str, Hooks] = {
@@ -188,8 +189,14 @@ TABLE: Mapping[str, Hooks] = {
         wrappers={
             f"{_ADDER}._select_prefill_admission": f"{_SHARED_0_5}:admit_one_chunked_prefill",
             f"{_ADDER}._request_slot_reserve_for_req": f"{_SHARED_0_5}:budget_for_tracking",
+            "mem_cache.prefill_budget.PrefillBudget._available_and_evictable": (
+                f"{_SHARED_0_5}:count_states_as_room"
+            ),
+            f"mem_cache.allocator.{_SHARED_ALLOCATORS[-1]}.evict_to_free_tokens": (
+                f"{_SHARED_0_5}:spare_state_holes"
+            ),
         },
-        if_missing="a prefill could stop the server. Remove --enable-unified-memory",
+        if_missing=f"a prefill could stop the server. {_NO_SHARING}",
         is_needed=_shares_memory,
         until=(0, 5),
     ),

@@ -28,7 +28,7 @@ def test_in_strict_rotation_nearly_every_state_serves_a_turn(answer, spare, shar
     team = [habits.conversation(writer, writer.about(4000), 11, 1500, answer) for _ in range(20)]
     texts = [next(conversation) for _ in range(11) for conversation in team]
     pools = {"tokens": 1 << 19, "states": spare + 3, "max_running": 1, "context": 40_000}
-    hits = mixes.play(texts, Settings(shape="mamba", chunk=1024, **pools))
+    hits = mixes.play(texts, Settings(shape="mamba", chunk=1024, **pools)).hits
     turns = zip(hits[20:], texts, strict=False)  # each with the one before it
     resumed = sum(hit >= len(prompt) - 128 for hit, (prompt, _) in turns)
     assert resumed >= share * 10 * min(spare, 20)

@@ -66,18 +66,24 @@ _MOST_PIECES = 32
 class Backlog(list[Slots]):
     """What a component has given up, in pieces, until the caller frees it and clears the list."""
 
-    __slots__ = ("is_due", "size", "slack")
+    __slots__ = ("is_due", "kept", "size", "slack")
 
     def __init__(self) -> None:
         self.size = 0
         self.slack = 0
         """How many slots may wait for the next free, which costs the same with them as without."""
+        self.kept = 0
+        """How many of them stay when the others are freed."""
         self.is_due = False
+
+    def keep(self, count: int) -> None:
+        self.kept = count
+        self.is_due = self.size > self.slack + count
 
     def add(self, slots: Slots, count: int) -> None:
         self.append(slots)
         self.size += count
-        self.is_due = self.size > self.slack or len(self) >= _MOST_PIECES
+        self.is_due = self.size > self.slack + self.kept or len(self) >= _MOST_PIECES
 
     def take_one(self) -> Slots:
         """Use a slot again, in place of freeing it. Each piece must be a single slot."""
@@ -86,4 +92,4 @@ class Backlog(list[Slots]):
 
     def clear(self) -> None:
         super().clear()
-        self.size, self.is_due = 0, False
+        self.size, self.kept, self.is_due = 0, 0, False

@@ -33,6 +33,9 @@ from unified_cache.releases.v0_5.shared_memory import SharedAdmission
 from unified_cache.startup.refusals import Refusal, c128_sidecar
 
 _SHARED_MEMORY_HOOKS = "admission to shared memory", "copies from shared memory"
+_FAST_PAGE = 16
+# Freed states may take this share of shared memory, or so many slots, before KV gets their bytes.
+_HOLES_SHARE, _MOST_HOLES = 64, 32
 
 
 class UnifiedRadixCache(Cache):
@@ -54,6 +57,7 @@ class UnifiedRadixCache(Cache):
         traits = Traits(
             one_state_within=params.chunked_prefill_size or inf,
             sessions_resume_from_checkpoints=False,
+            compacts_slowly=has_state and not has_window and pools.page < _FAST_PAGE,
             streams_to_fence=list,
             pipeline_lag=params.pp_size,
             isend=distributed.isend,
@@ -61,6 +65,7 @@ class UnifiedRadixCache(Cache):
         super().__init__(params, pools, traits)
         self._shared_admission = SharedAdmission(self, params.chunked_prefill_size)
         self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
+        self._shares_three_ways = self._shares_with_states and has_window
         self.tree_core.build_hicache_transfers = self._describe_load
         # A server has installed these already, but a replay runs SGLang's admission without one.
         hooks.install(hooks.TABLE[job] for job in _SHARED_MEMORY_HOOKS)
@@ -89,7 +94,7 @@ class UnifiedRadixCache(Cache):
 
     def match_prefix(self, params: MatchPrefixParams) -> MatchResult:
         match = super().match_prefix(params)
-        for_admission = self._shares_with_states and params.cow_mamba
+        for_admission = self._shares_three_ways and params.cow_mamba
         if for_admission and self._shared_admission.make_room_to_start(params.req, match):
             return super().match_prefix(params)  # the host's hit may have gone
         return match
@@ -108,7 +113,7 @@ class UnifiedRadixCache(Cache):
 
     def checkpoint(self, req: Req, *, up_to: int, **_: object) -> None:
         super().checkpoint(req, up_to=up_to)
-        if self._shares_with_states and not req.finished():
+        if self._shares_three_ways and not req.finished():
             self._shared_admission.make_room_to_continue(req)
 
     # Windows
@@ -169,9 +174,13 @@ class UnifiedRadixCache(Cache):
             return states.schedulable_available_size() >= target
 
         ids = max(target - states.available_size(), 0)
-        result = self._evict_params(EvictParams(params.num_tokens, params.swa_num_tokens, ids))
+        result = EvictResult()
+        if params.num_tokens or params.swa_num_tokens or ids:
+            result = self._evict_params(EvictParams(params.num_tokens, params.swa_num_tokens, ids))
         everything = [(pool, self.contents.accounts.evictable(pool)) for pool in (FULL, STATE)]
-        freed = self.contents.evictor.evict(everything, has_room)
+        freed = self.contents.evictor.evict(
+            everything, has_room, likely=[(STATE, params.mamba_num)]
+        )
         result.num_tokens_evicted += freed[FULL]
         result.swa_num_tokens_evicted += sum(freed[WINDOW:])
         result.mamba_num_evicted += freed[STATE]
@@ -205,6 +214,24 @@ class UnifiedRadixCache(Cache):
             return bool(allocator.available_size() >= target)
 
         return has_room
+
+    def spare_state_holes(self, tokens: int) -> None:
+        """Evict for an allocation that SGLang would serve with the bytes of a few freed states.
+
+        The next request would need them back, and SGLang would then move thousands of pages.
+        """
+        if not (self._shares_with_states and self._setup.traits.compacts_slowly):
+            return
+        allocator = self.token_to_kv_pool_allocator
+        kv, most = allocator.full_attn_allocator, self.pools.shared_bytes() // _HOLES_SHARE
+        most = min(most, _MOST_HOLES * allocator.mamba_allocator.entry_bytes)
+
+        def has_room() -> bool:
+            allocator.flush_deferred_full_frees()
+            return bool(kv.available_size() >= tokens or kv._peer_drainable_hole_bytes() > most)
+
+        if 0 < (short := tokens - kv.available_size()) <= self.evictable_size() and not has_room():
+            self.contents.evictor.evict([(FULL, short)], has_room)
 
     def make_room_for_state(self) -> None:
         self.evict_for_alloc(EvictParams(mamba_num=1))

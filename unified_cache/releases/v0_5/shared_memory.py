@@ -1,13 +1,15 @@
-"""Mends four ways in which SGLang 0.5.23 stops or starves a server on shared memory.
+"""Mends five ways in which SGLang 0.5.23 stops, starves or slows a server on shared memory.
 
 - It can admit a second chunked prefill, though it can follow only one.
 - It leaves a request's tracking slots out of its budget.
 - It refuses a long prompt for ever if cached states hold the bytes that the prompt needs.
 - It fails an allocation that needs pages moved while a copy to or from the host is under way.
+- At small pages, it moves thousands of them each time that states get back what KV has taken.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 from sglang.srt.managers.schedule_policy import CLIP_MAX_NEW_TOKENS, AddReqResult
 from sglang.srt.mem_cache.base_prefix_cache import MatchResult
@@ -40,7 +42,29 @@ def budget_for_tracking(
     tokens = reserve(adder, req, **options)
     if not (adder._mamba_slot_cost and isinstance(adder.tree_cache, Cache)):
         return tokens
+    if not adder.tree_cache.pools.windows:
+        adder.rem_mamba_slots = None  # KV can be evicted for them, so the budget of tokens will do
     return tokens + _tracking_slots(adder.tree_cache, req) * int(adder._mamba_slot_cost)
+
+
+def count_states_as_room(count: Callable[..., int], budget: SglangObject) -> int:
+    """A cache that is mostly states would otherwise admit little, and no long prompt at all."""
+    cache = budget.tree_cache
+    if not (isinstance(cache, Cache) and cache.contents.device.shape.slot_bytes):
+        return count(budget)
+    kv, state, *_ = cache.contents.device.shape.slot_bytes
+    return count(budget) + cache.contents.accounts.evictable(STATE) * state // kv
+
+
+def spare_state_holes(
+    make_room: Callable[..., bool | None],
+    allocator: Allocator,
+    tree_cache: TreeCache,
+    num_tokens: int,
+) -> bool | None:
+    if isinstance(tree_cache, Cache):
+        cast("SglangObject", tree_cache).spare_state_holes(num_tokens)
+    return make_room(allocator, tree_cache, num_tokens)
 
 
 def _tracking_slots(cache: Cache, req: Req) -> int:
@@ -51,8 +75,8 @@ def _tracking_slots(cache: Cache, req: Req) -> int:
 
 @dataclass(frozen=True)
 class SharedAdmission:
-    """SGLang admits a prefill against free memory and what each token pool could evict, which
-    leaves out the bytes of cached states. So the cache gives those up unasked.
+    """With all three pools, SGLang admits a prefill against free memory and what each token pool
+    could evict, which leaves out the bytes of cached states. So the cache gives those up unasked.
 
     It does so only for a request that is alone, since the end of another may bring the room.
     """
@@ -101,14 +125,14 @@ class SharedAdmission:
             return bool(fits)
 
         def is_admitted_once_packed() -> bool:
-            if cache.pools.windows:  # they lie between the states' free bytes and the FULL pool
-                window = budget.swa_tokens(length - done, output, chunk_limit=self._chunk)
-                allocator.ensure_capacity(total + page, window + page)
+            # The windows lie between the states' free bytes and the FULL pool.
+            window = budget.swa_tokens(length - done, output, chunk_limit=self._chunk)
+            allocator.ensure_capacity(total + page, window + page)
             return is_admitted()
 
         if is_admitted():
             return False
-        contents, pools = cache.contents, [STATE, *[WINDOW] * len(cache.pools.windows), FULL]
+        contents, pools = cache.contents, (STATE, WINDOW, FULL)
         everything = [(pool, contents.accounts.evictable(pool)) for pool in pools]
         contents.evictor.evict(everything, is_admitted_once_packed)
         return True
