@@ -117,6 +117,13 @@ def play(texts: Iterable[Text], settings: Settings) -> Played:
     return Played(hits, scheduler.decoded_tokens / max(scheduler.decode_steps, 1))
 
 
+def hit_rates(texts: Sequence[Text], settings: Settings) -> tuple[float, float]:
+    """This cache's, and then that of stock's `lru` in the same pools."""
+    prompts = sum(len(prompt) for prompt, _ in texts)
+    ours, stock = (sum(play(texts, side).hits) / prompts for side in (settings, as_stock(settings)))
+    return ours, stock
+
+
 def _write(seed: int, phases: list[list[Client]]) -> list[Text]:
     writer, texts = Writer(seed), list[Text]()
     for phase in phases:

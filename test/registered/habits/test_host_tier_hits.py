@@ -49,7 +49,11 @@ def test_the_default_policy_is_at_most_half_a_point_behind_stock(shape, write_po
 @pytest.mark.parametrize("shape", ["full", "swa+mamba"])
 def test_write_back_hits_more_than_write_through(shape, policy):
     back, through = (
-        sum(mixes.play(conversations(0), replace(with_host(shape, write_policy), policy=policy)))
+        sum(
+            mixes.play(
+                conversations(0), replace(with_host(shape, write_policy), policy=policy)
+            ).hits
+        )
         for write_policy in ("write_back", "write_through")
     )
     assert back > through
@@ -62,7 +66,7 @@ def test_the_default_policy_uses_the_host_as_well_as_it_would_a_device_of_that_s
     tiers = with_host(shape, "write_through")
     alone = replace(tiers, server_args={"mamba_track_interval": 64}, **larger)
     with_a_host, without = (
-        sum(sum(mixes.play(conversations(seed, 100), settings)) for seed in range(8))
+        sum(sum(mixes.play(conversations(seed, 100), settings).hits) for seed in range(8))
         for settings in (tiers, alone)
     )
     assert with_a_host >= 0.99 * without

@@ -93,7 +93,7 @@ def test_under_write_through_a_server_hits_as_its_replay_does(replay_settings, c
     """So the comparison over seeds, for which real servers are too slow, holds for them too."""
     played = served("write_through", cache)
     texts = [(turn.prompt, turn.reply.output_ids) for turn in played]
-    replayed = mixes.play(texts, replay_settings("write_through", cache))
+    replayed = mixes.play(texts, replay_settings("write_through", cache)).hits
     print(f"{hit_rate(played):.2%} of the prompt tokens hit")
     assert [turn.reply.cached_tokens for turn in played] == replayed
 
