@@ -192,11 +192,19 @@ TABLE: Mapping[str, Hooks] = {
             "mem_cache.prefill_budget.PrefillBudget._available_and_evictable": (
                 f"{_SHARED_0_5}:count_states_as_room"
             ),
-            f"mem_cache.allocator.{_SHARED_ALLOCATORS[-1]}.evict_to_free_tokens": (
-                f"{_SHARED_0_5}:spare_state_holes"
-            ),
         },
         if_missing=f"a prefill could stop the server. {_NO_SHARING}",
+        is_needed=_shares_memory,
+        until=(0, 5),
+    ),
+    "compaction of shared memory": Hooks(
+        wrappers={
+            "mem_cache.allocator.base.BaseTokenToKVPoolAllocator.evict_to_free_tokens": (
+                f"{_SHARED_0_5}:spare_state_holes"
+            )
+        },
+        if_missing="the scheduler spends longer on moving pages",
+        is_required=False,
         is_needed=_shares_memory,
         until=(0, 5),
     ),

@@ -91,6 +91,7 @@ class _Result(TypedDict):
     miss_tokens: Mapping[str, int] | None
     cache_cpu_us_per_request: int
     pools: _Pools
+    shared: bool
     mean_running: float
     storage: _Storage | None
 
@@ -361,6 +362,7 @@ def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) ->
         "miss_tokens": outcome.misses,
         "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
         "pools": _pools(settings),
+        "shared": settings.shared,
         "mean_running": round(outcome.mean_running or 0, 1),
         "storage": _storage(settings, outcome),
     }

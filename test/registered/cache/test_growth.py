@@ -18,7 +18,7 @@ from support.in_process.scheduler import follow_up, text
 from support.in_process.scheduler_work import HOST_READS, WorkMeter
 from support.in_process.traffic import Traffic, traffic
 from unified_cache.core.history import history
-from unified_cache.core.policies.adaptive import referee, watches
+from unified_cache.core.policies.adaptive import margins, referee, watches
 from unified_cache.replay.scheduler import intercept
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, Settings
 
@@ -145,6 +145,7 @@ def test_memory_stays_bounded(shape, monkeypatch):
     monkeypatch.setattr(history, "_MOST_BLOCKS", 128)
     monkeypatch.setattr(watches, "_MOST_WATCHES", 64)
     monkeypatch.setattr(referee, "_REACH", 64)
+    monkeypatch.setattr(margins, "_MOST_ENDS", 32)
     sizes = []
     with traffic("adaptive", shape=shape, tokens=2048, window_tokens=1024, states=12) as server:
         empty, kept = footprint(server.engine), text(200)

@@ -41,7 +41,8 @@ def state(tmp_path_factory):
     return configs.state_model(tmp_path_factory.mktemp("state"))
 
 
-def test_layers_bytes_and_pools(window):
+def test_layers_bytes_and_pools(window, monkeypatch):
+    monkeypatch.setenv("UNIFIED_CACHE_SHARED_MEMORY", "0")
     found = findings("--model-path", window, "--page-size", 64, memory="16GiB")
     assert (found["format_version"], found["verdict"]) == (1, "works")
     assert found["model"]["layers"] == {"full": 1, "window": 5, "state": 0}

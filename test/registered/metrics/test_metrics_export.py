@@ -8,6 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.in_process.exporting import exporting, read
 from support.in_process.points import with_margin
 from support.in_process.scheduler import text
+from support.in_process.traffic import show_unused_chunk_ends
 from unified_cache.metrics import monitor, series
 
 register_cpu_ci(est_time=12, suite="unit")
@@ -58,12 +59,14 @@ def test_checkpoints_that_find_no_free_state_are_counted():
 
 def test_checkpoints_that_the_policy_declines_are_counted():
     with exporting("adaptive") as server:
+        show_unused_chunk_ends(server)
+        before = skipped(server)[1]
         server.serve(text(64))
         server.evict(state=1)  # none is declined unless a pool has been short
         server.serve(with_margin(server, text(24 * 256 - 64)))  # in 24 chunks
         points = server.engine.evictable().state
         assert 0 < points < 24
-        assert skipped(server) == [0, 24 - points]
+        assert skipped(server) == [0, before + 24 - points]
 
 
 def test_the_other_ranks_count_no_request(monkeypatch):

@@ -14,7 +14,7 @@ from support.capabilities import SPLITS_PREFILL_AT_A_FORK
 from support.in_process.host import serving_with_host
 from support.in_process.points import prompt_point, with_margin
 from support.in_process.scheduler import follow_up, serving, text
-from support.in_process.traffic import make_lru_miss
+from support.in_process.traffic import make_lru_miss, show_unused_chunk_ends
 from unified_cache.core.tree.node import Kind
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 
@@ -88,10 +88,34 @@ def test_every_turn_is_kept_while_there_is_room(shape):
 def test_with_states_short_a_long_prompt_takes_few_chunk_ends_but_always_the_last():
     with serving(policy="adaptive", shape="mamba", page=64, chunk=128, tokens=16384) as server:
         server.check = lambda: None
+        show_unused_chunk_ends(server)
         make_lru_miss(server)
         depths = points(server, server.serve(with_margin(server, text(4160))).prompt)
         assert depths[-2:] == [4096, 4160]
         assert 6 <= len(depths) <= 12
+
+
+@pytest.mark.parametrize("shape", ["swa", "mamba"])
+def test_a_prefill_that_is_cut_short_keeps_its_chunks_until_that_is_seen_not_to_pay(shape):
+    pools = {"tokens": 16384, "window_tokens": 1024, "states": 16}
+    with serving(policy="adaptive", shape=shape, page=64, chunk=128, **pools) as server:
+        server.check = lambda: None
+
+        def kept_of_three_chunks():
+            for _ in range(16):
+                server.serve(text(65))
+            request = server.submit(text(8000))
+            for _ in range(3):
+                server.prefill()
+            server.decode(1)
+            server.abort(request)
+            return server.cached(request.prompt)
+
+        assert kept_of_three_chunks() == 384
+        for _ in range(3):
+            server.serve(text(4000))
+        assert kept_of_three_chunks() < 384
+        assert kept_of_three_chunks() == 384
 
 
 @pytest.mark.parametrize("shape", ["full", "swa", "mamba"])

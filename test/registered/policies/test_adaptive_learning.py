@@ -85,6 +85,16 @@ def test_it_learns_anew_when_the_clients_change():
         assert server.chat(32, sends_output=False, users=8) >= 0.9 > 0.5 >= before
 
 
+def test_requests_that_could_never_hit_are_no_evidence_for_lru():
+    with traffic("adaptive", shape="mamba", states=24, tokens=1 << 16, chunk=4096) as server:
+        prompt, hits = text(3000), []
+        for _ in range(6):
+            hits.append(server.serve(prompt := prompt + text(100)).hit)
+            for _ in range(100):
+                server.serve(text(80))
+    assert hits[1] == 0 and min(hits[3:]) >= 3000
+
+
 def cyclic_share(policy, **pools):
     with traffic(policy, **pools) as server:
         prompts = [text(1024) for _ in range(24)]

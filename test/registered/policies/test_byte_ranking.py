@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.in_process.points import with_margin
 from support.in_process.scheduler import follow_up, serving, text
-from support.in_process.traffic import make_lru_miss, traffic
+from support.in_process.traffic import make_lru_miss, show_unused_chunk_ends, traffic
 from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -52,6 +52,18 @@ def test_a_long_prompt_outlasts_newer_ones_that_are_mostly_snapshot(model, polic
         assert server.serve(follow_up(long)).hit == hit
 
 
+def test_in_lrus_order_a_running_request_keeps_the_point_at_its_prompts_end(model):
+    """The snapshot frees next to nothing, and without it all of the prompt's KV is lost."""
+    with traffic(None, **model | {"tokens": 4096, "max_running": 2, "chunk": 2048}) as server:
+        slow = server.submit(with_margin(server, text(1025)), text(100))
+        for _ in range(40):
+            server.submit(text(129), text(1))
+            while server.prefill():
+                pass
+        server.run()
+        assert server.serve([*slow.prompt, *text(8)]).hit == 1024
+
+
 def test_kv_is_paid_for_by_snapshots_that_save_little(model):
     with traffic(None, **model | {"chunk": 2048}) as server:
         make_lru_miss(server)
@@ -68,12 +80,15 @@ def test_kv_is_paid_for_by_snapshots_that_save_little(model):
 def test_the_last_victim_of_any_pool_is_the_bar_for_chunk_ends(model):
     def declined(tokens):
         with traffic(None, **model | {"tokens": tokens}) as server:
-            for _ in range(48):
+            show_unused_chunk_ends(server)
+            for _ in range(80):
                 server.serve(text(193))
+            counters = server.engine.cache.monitor.counters
+            before = counters.declined
             server.serve(text(2049))
-            return server.engine.cache.monitor.counters.declined
+            return counters.declined - before
 
-    assert declined(8192) > declined(1 << 17)
+    assert declined(8192) > declined(1 << 17) == 0
 
 
 @pytest.mark.parametrize("shape", ["mamba", "swa+mamba"])

@@ -1,4 +1,4 @@
-"""A prompt's resume point serves a request that lacks its last tokens, for as long as that pays."""
+"""A resume point serves a request that lacks its last tokens, for as long as that pays."""
 
 import sys
 
@@ -81,6 +81,49 @@ def test_a_window_serves_both_kinds_of_next_turn_while_its_pool_has_room():
     with traffic(None, shape="swa", tokens=1 << 16, window_tokens=1 << 15) as server:
         assert set(hits_of_second_turns(server, 20, dropped=0)) == {256}
         assert set(hits_of_second_turns(server, 20, dropped=5)) == {192}
+
+
+ROOMY = {"chunk": 4096, "tokens": 1 << 17, "window_tokens": 1 << 16, "states": 512, "context": 8192}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dropped", [100, 300])
+def test_the_margin_grows_to_where_clients_leave_their_prompts(shape, dropped):
+    with traffic(None, shape=shape, **ROOMY) as server:
+        prompts = (server.serve(text(3000 + 7 * number)).prompt for number in range(12))
+        hits = [server.serve([*prompt[:-dropped], *text(30)]).hit for prompt in prompts]
+    assert hits[0] == 0
+    assert min(hits[6:]) >= 3000 - 2 * dropped - 64
+
+
+@pytest.mark.parametrize("page", [1, 64])
+def test_an_outputs_window_reaches_back_to_where_clients_leave_it(page):
+    def next_turn(server):
+        turn = server.serve(text(100), 3000)
+        return server.serve([*turn.prompt, *turn.output[:-400], *text(30)]).hit
+
+    with traffic(None, shape="swa", page=page, **ROOMY) as server:
+        hits = [next_turn(server) for _ in range(8)]
+    assert hits[0] <= 100
+    assert set(hits[4:]) == {2700 - 2700 % page}
+
+
+def test_one_early_exit_does_not_cost_every_prompt_its_end():
+    with traffic(None, shape="mamba", **ROOMY) as server:
+        server.serve([*server.serve(text(4000)).prompt[:-900], *text(30)])
+        prompt = server.serve(text(4000)).prompt
+        assert server.serve([*prompt, *text(30)]).hit == 3968
+
+
+def test_a_long_margin_ends_with_its_habit():
+    with traffic(None, shape="mamba", **ROOMY) as server:
+
+        def hit(dropped):
+            prompt = server.serve(text(2080)).prompt
+            return server.serve([*prompt[: 2080 - dropped], *text(30)]).hit
+
+        assert [hit(100) for _ in range(8)][-1] == 1920
+        assert [hit(0) for _ in range(64)][-1] == 2048
 
 
 if __name__ == "__main__":

@@ -42,7 +42,9 @@ TIGHT = "--memory 200MiB --concurrency 2"
 SMALL_BATCH = "--chunked-prefill-size 512 --max-running-requests 2"
 
 
-def test_each_cache_gets_its_servers_pools(replay):
+def test_each_cache_gets_its_servers_pools(replay, monkeypatch):
+    assert [c["shared"] for c in caches(replay("window", f"{TIGHT} --json"))] == [True, False]
+    monkeypatch.setenv("UNIFIED_CACHE_SHARED_MEMORY", "0")
     environment, handlers = dict(os.environ), logging.getLogger().handlers[:]
     ours, stock = caches(replay("window", f"{TIGHT} --json", SMALL_BATCH))
     # SGLang's ratio of 0.8, at 2 KiB per FULL token and 10 KiB per window token.
@@ -168,7 +170,7 @@ def test_without_the_radix_cache_nothing_hits(replay, model):
         ("window", "--memory 1GiB --stock-checkpoint-level 3", "", "with mamba states"),
         ("state", "--memory 1GiB", "--disaggregation-mode prefill", "--disaggregation-mode"),
         ("state", "--memory 1MiB", "", "Not enough GPU memory"),
-        ("window", "--memory 20MiB", "", "does not fit"),
+        ("window", "--memory 20MiB", "--swa-full-tokens-ratio 0.8", "does not fit"),
         ("./nowhere", "--memory 1GiB", "", "a folder with a config.json"),
     ],
 )

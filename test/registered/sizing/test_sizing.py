@@ -20,7 +20,7 @@ from unified_cache.launch.pool_sizes import size_pools
 from unified_cache.names import BACKEND
 from unified_cache.sizing import choice, report
 from unified_cache.sizing.budget import STATE_RATIO, WINDOW_RATIO, slot_bytes_of
-from unified_cache.sizing.choice import SIZING_VARIABLE
+from unified_cache.sizing.sharing import SHARING_VARIABLE, SIZING_VARIABLE
 
 register_cpu_ci(est_time=25, suite="unit")
 
@@ -44,28 +44,30 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def start(models):
+def start(models, monkeypatch):
+    monkeypatch.setenv(SHARING_VARIABLE, "0")
+
     def start(model, flags="", cache=BACKEND):
         line = ["--model-path", models[model], "--page-size", "64", *flags.split()]
         with launched(line, cache) as configurator:
             pools = size_pools(configurator, MEMORY)
             start.choice, start.cost = choice.chosen(), slot_bytes_of(configurator)
             start.log = start.choice and report.describe(start.choice)
-            start.recommends = report.allows_shared_memory()
         return pools
 
     return start
 
 
-@pytest.mark.parametrize("model", ["window", "state"])
-def test_the_flag_alone_moves_memory_to_kv(start, model):
+@pytest.mark.parametrize(("model", "gain"), [("window", 1.3), ("state", 1.15)])
+def test_separate_pools_move_memory_to_kv(start, model, gain):
     stock = start(model, cache=None)
     assert start.choice is None
     ours = start(model)
-    assert ours.sizes.tokens > 1.3 * stock.sizes.tokens
+    assert ours.sizes.tokens > gain * stock.sizes.tokens
     assert 0.999 * MEMORY < ours.sizes.bytes_at(start.cost) <= MEMORY
     assert (start.choice.ours.sizes, start.choice.stock.sizes) == (ours.sizes, stock.sizes)
-    assert 128 <= start.choice.ours.room < start.choice.stock.room
+    assert start.choice.ours.room >= 128
+    assert ours.rows == stock.rows, "a crowd of short requests would lose its batch"
     for fact in (ours.sizes, stock.sizes, f"room for {start.choice.ours.room} running"):
         assert str(fact) in start.log
 
@@ -102,8 +104,9 @@ def test_drafts_keep_their_memory_and_their_batch(start):
 
 def test_a_limit_that_is_out_of_reach_is_named(start):
     flags = "--max-running-requests 4000"
-    assert start("state", flags) == start("state", flags, cache=None)
-    start("state", flags)
+    stock, ours = start("state", flags, cache=None), start("state", flags)
+    assert ours.sizes == stock.sizes
+    assert (ours.rows, stock.rows) == (ours.sizes.states // 4, ours.sizes.states // 5)
     assert "--max-running-requests would take too much from FULL" in start.log
 
 
@@ -204,22 +207,6 @@ def test_a_hook_that_did_not_run_is_reported_by_every_rank(caplog):
     with caplog.at_level(logging.WARNING):
         report.report(None, leads=False)
     assert "THE POOLS WERE NOT SIZED" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("flags", "recommended"),
-    [
-        ("", True),
-        ("--enable-unified-memory", False),
-        ("--attention-backend torch_native", False),
-        ("--enable-priority-scheduling", False),
-        ("--enable-hierarchical-cache", False),
-        (DRAFTS.replace("topk 1", "topk 2") + " --page-size 1", False),
-    ],
-)
-def test_shared_memory_is_recommended_only_where_it_would_work(start, flags, recommended):
-    start("state", flags)
-    assert start.recommends is recommended
 
 
 if __name__ == "__main__":

@@ -36,6 +36,10 @@ def stock_for(cost, memory):
     return Sizes(tokens, int(0.8 * tokens) * bool(cost.window_tokens), states)
 
 
+def wanted(needs, stock, limit):
+    return wanted_sizes(needs, needs.pools(stock, min(stock.states // 5 or 2048, 2048)), limit)
+
+
 def room(needs, sizes):
     rooms = [needs.requests_in(sizes.window_tokens)] if sizes.window_tokens else []
     return min(rooms + [sizes.states // 5] * bool(sizes.states))
@@ -56,17 +60,18 @@ def servers(draw):
 @given(servers())
 def test_by_default_kv_only_gains_and_a_busy_server_keeps_its_batch(server):
     needs, stock = server
-    ours = wanted_sizes(needs, stock, None)
+    ours = wanted(needs, stock, None)
     assert 0 <= stock.bytes_at(needs.slot_bytes) - ours.bytes_at(needs.slot_bytes) < 1 << 16
     assert ours.window_tokens <= stock.window_tokens
     assert ours.states <= stock.states
     assert room(needs, ours) >= min(DEFAULT_RUNNING_REQUESTS, room(needs, stock))
+    assert ours.states // 5 >= min(stock.states // 5, 2048)
 
 
 @given(servers(), st.integers(1, 4096))
 def test_a_limit_never_costs_requests_or_starves_kv(server, limit):
     needs, stock = server
-    ours = wanted_sizes(needs, stock, limit)
+    ours = wanted(needs, stock, limit)
     assert ours.bytes_at(needs.slot_bytes) <= stock.bytes_at(needs.slot_bytes)
     assert room(needs, ours) >= min(limit, room(needs, stock))
     assert ours.tokens >= max(stock.tokens // 2, min(stock.tokens, needs.context))
@@ -77,18 +82,19 @@ def test_states_grow_for_a_limit_only_if_that_reaches_it(limit, running):
     needs = needs_for(Sizes(4096, 0, 40 << 20))
     stock = stock_for(needs.slot_bytes, 40 << 30)
     assert room(needs, stock) == 97
-    assert room(needs, wanted_sizes(needs, stock, limit)) == running
+    assert room(needs, wanted(needs, stock, limit)) == running
 
 
 def test_dearer_snapshots_get_a_larger_share():
     def share(state_bytes):
         needs = needs_for(Sizes(1024, 0, state_bytes))
-        ours = wanted_sizes(needs, stock_for(needs.slot_bytes, 1 << 40), None)
+        ours = wanted(needs, stock_for(needs.slot_bytes, 1 << 40), None)
         return ours.states * state_bytes / (1 << 40)
 
-    # A state that costs 2,048 tokens is sized for a point every 16,384.
-    assert share(2 << 20) == pytest.approx(1 / 9, rel=0.001)
+    # A state that costs 8,192 tokens is sized for a point every 32,768.
     assert share(8 << 20) == pytest.approx(1 / 5, rel=0.001)
+    assert share(32 << 20) == pytest.approx(1 / 3, rel=0.001)
+    assert share(2 << 20) == pytest.approx(0.15, rel=0.001), "the least share"
 
 
 @pytest.mark.parametrize(("page", "window"), [(1, 64), (16, 64), (16, 512)])

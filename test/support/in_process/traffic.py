@@ -38,6 +38,13 @@ class Traffic(Scheduler):
         return resumed / count
 
 
+def show_unused_chunk_ends(server):
+    """The default policy takes the first chunk ends on trust. This spends that, and drains."""
+    for _ in range(8):
+        server.serve(text(5 * server.engine.settings.chunk))
+    server.engine.drain()
+
+
 def make_lru_miss(server, times=1):
     """The default policy keeps to LRU's order until that has cost a hit. This loses one to a flood
     of prompts, each sent so many `times`, and leaves the device empty.

@@ -440,7 +440,7 @@ def open_world(choices, checked=True):
     settings = settings_for(**choices)
     is_direct = settings.shared and settings.device == "cpu"
     copies = shared_pools.copies_on_cpu() if is_direct else nullcontext()
-    spares = patch.object(reclaim, "_CACHED_PER_SPARE_STATE", 2)  # or such pools would have none
+    spares = patch.object(reclaim, "_SPARE_SHARE", 2)  # or such pools would have none
     with (
         torch.inference_mode(),
         copies,

@@ -55,8 +55,8 @@ def plant():
         if kv.mamba_cow_src_index is not None and _fault() == STALE_STATE:
             first_source[:] = first_source or [kv.mamba_cow_src_index]
             kv.mamba_cow_src_index = first_source[0]
-        elif _fault() == SKIPPED_STATE:
-            kv.mamba_cow_src_index = None
+        elif _fault() == SKIPPED_STATE:  # a recycled slot could have the right one by chance
+            kv.mamba_cow_src_index, kv.mamba_needs_clear = None, True
         return point
 
     load, submit, left_out = Transfers.load, L2TransferEngine.submit_host_to_device, []

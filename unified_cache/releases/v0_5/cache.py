@@ -32,7 +32,11 @@ from unified_cache.releases.v0_5.pools import AllocatorPools
 from unified_cache.releases.v0_5.shared_memory import SharedAdmission
 from unified_cache.startup.refusals import Refusal, c128_sidecar
 
-_SHARED_MEMORY_HOOKS = "admission to shared memory", "copies from shared memory"
+_SHARED_MEMORY_HOOKS = (
+    "admission to shared memory",
+    "compaction of shared memory",
+    "copies from shared memory",
+)
 _FAST_PAGE = 16
 # Freed states may take this share of shared memory, or so many slots, before KV gets their bytes.
 _HOLES_SHARE, _MOST_HOLES = 64, 32

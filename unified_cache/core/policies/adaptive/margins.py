@@ -30,9 +30,9 @@ class End(Untracked):
 
     floor: int
     """Where a request could resume without a point there."""
-    points: list[int]
+    points: tuple[int, ...]
     """For each margin, down to the floor."""
-    tokens: list[int]
+    tokens: tuple[int, ...]
     """The one before each point."""
 
 
@@ -56,7 +56,7 @@ class Margins:
         if not points:
             return
         tokens = key.data.cast("q")
-        self._ends[mark] = End(floor, points, [tokens[point - 1] for point in points])
+        self._ends[mark] = End(floor, (*points,), (*[tokens[point - 1] for point in points],))
         if len(self._ends) > _MOST_ENDS:
             self._ends = dict(list(self._ends.items())[_MOST_ENDS // 2 :])
         if self._balances[1:] != self._least[1:]:

@@ -252,9 +252,9 @@ class Trust:
         missed = possible - lru_hit > length * _NOTABLE
         if missed:
             self._last_miss, self._chance_of_lull, self._lull = now, 1, 0
-        elif possible > length * _NOTABLE:  # a request that nothing could serve tells nothing
+        else:
             self._chance_of_lull *= 1 - self._miss_rate
-            self._lull += 1
+            self._lull += possible > length * _NOTABLE  # or else no cache could have missed
         self._miss_rate += (missed - self._miss_rate) / memory
 
     def frontier(self, now: int, horizon: int) -> int:
