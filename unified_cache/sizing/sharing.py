@@ -124,15 +124,17 @@ def _misfits(model: ModelConfig) -> Iterator[str]:
     """Why SGLang would fail to build the pools."""
     if current_platform.is_out_of_tree() and not hasattr(current_platform, "has_shared_memory"):
         yield "SGLang does not build it on a platform from a plugin"
-    if model.is_hybrid_swa:
-        layers = model.full_attention_layer_ids, model.swa_attention_layer_ids
-        is_plain = model.attention_arch != AttentionArch.MLA and None not in layers
-        if not (is_plain and sum(map(len, layers)) == model.num_hidden_layers):
-            yield "SGLang cannot lay out this model's KV in it"
+    is_latent = model.attention_arch == AttentionArch.MLA
+    if model.is_hybrid_swa and (is_latent or model.swa_attention_layer_ids is None):
+        yield "SGLang cannot lay out this model's KV in it"
 
 
 def _doubts(model: ModelConfig, flags: SglangObject) -> Iterator[str]:
     """Why SGLang might."""
+    if model.is_hybrid_swa:
+        layers = model.full_attention_layer_ids, model.swa_attention_layer_ids
+        if sum(len(each or ()) for each in layers) != model.num_hidden_layers:
+            yield "some layers of this model have no KV of their own"
     if hasattr(model.hf_text_config, "index_topk"):
         yield "not every kind of sparse attention fits in it"
     if flags.speculative_algorithm:

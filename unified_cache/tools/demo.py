@@ -235,6 +235,8 @@ class _Shrunk:
         distances = track("Checking replies", map(run.check, played), len(played))
         tolerance = run.tolerance(self._setup.kernels)
         if is_first:
+            is_shared = run.client.server_info()["enable_unified_memory"]
+            _show("Memory", "shared" if is_shared else "separate pools")
             _show("Eviction", f"{run.late_hits} requests hit after it had begun")
         _show("Logprobs", f"up to {max(distances):.1e} from a cold run's ({tolerance:.1e} passes)")
         return [distance <= tolerance for distance in distances]

@@ -7,6 +7,8 @@ from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import script
+from support.inputs.configs import write
+from support.inputs.families import FAMILIES
 
 register_cpu_ci(est_time=200, suite="nightly")
 
@@ -17,6 +19,15 @@ benchmark = script("benchmark_habits")
 def test_a_mix_is_at_most_two_points_behind(seed):
     result = benchmark.play_mix(seed)
     assert result.ours >= result.stock - 0.02, result
+
+
+@pytest.mark.parametrize("seed", range(30, 46))
+def test_so_is_one_with_each_cache_at_its_defaults_and_it_keeps_its_batch(seed, tmp_path):
+    families = "gpt-oss", "gemma-4", "qwen3.5", "nemotron-3"
+    lines = [f"--model-path {write(tmp_path / name, FAMILIES[name])}" for name in families]
+    result = benchmark.play_mix(seed, lines=lines)
+    assert result.ours >= result.stock - 0.02, result
+    assert result.batch >= 0.95, result
 
 
 def run_habits(*options):

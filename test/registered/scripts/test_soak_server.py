@@ -14,7 +14,7 @@ from unified_cache.cpu.server import CpuServer
 register_cpu_ci(est_time=240, suite="nightly")
 
 
-@pytest.mark.parametrize("options", ["", "--host-tier", "--storage"])
+@pytest.mark.parametrize("options", ["", "--host-tier", "--storage", "--enable-unified-memory"])
 def test_a_short_soak_passes(options):
     output = output_of(
         sys.executable, ROOT / "scripts/soak.py", "--requests", "300", *options.split()

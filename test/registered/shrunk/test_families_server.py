@@ -8,7 +8,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.servers import shrunk
 from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
 from support.servers.planted import LOST_SIDECAR, SKIPPED_STATE, STALE_WINDOW
-from support.servers.shrunk import HOST, MTP, SHARED, TOLERANCE, serving
+from support.servers.shrunk import HOST, MTP, TOLERANCE, serving
 
 register_cpu_ci(est_time=800, suite="nightly")
 
@@ -46,7 +46,7 @@ def test_keys_and_values_of_different_widths_on_mooncake(tmp_path):
 
 @pytest.mark.parametrize("family", MAY_SHARE_MEMORY)
 def test_on_shared_memory(tmp_path, family):
-    with serving(family, tmp_path, SHARED) as served:
+    with serving(family, tmp_path) as served:
         assert served.client.server_info()["unified_cache"]["shared_memory"]
         shrunk.check_conversations(served)
 
@@ -54,6 +54,7 @@ def test_on_shared_memory(tmp_path, family):
 @pytest.mark.parametrize("family", ["mimo", "nemotron-3", "qwen3.5"])
 def test_with_the_familys_own_draft(tmp_path, family):
     with serving(family, tmp_path, MTP) as served:
+        assert served.client.server_info()["unified_cache"]["shared_memory"] == (family != "mimo")
         replies = [turn.reply for turn in shrunk.check_conversations(served)]
     steps = sum(reply.verify_steps for reply in replies)
     assert 0 < steps < sum(len(reply.output_ids) - 1 for reply in replies), "no guess was right"

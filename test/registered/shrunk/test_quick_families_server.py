@@ -20,6 +20,7 @@ def test_the_demo_serves_gpt_oss_on_a_launch_line(tmp_path):
     line = f"--model-path {write(tmp_path, FAMILIES['gpt-oss'])} --quantization mxfp4 --port 1"
     report = output_of(*UNIFIED_CACHE, "demo", "--shrink", "--turns", "14", "--", *line.split())
     assert re.search(r"Left out: +--port, --quantization\n", report)
+    assert re.search(r"Memory: +shared\n", report)
     assert re.search(r"Eviction: +[1-9]", report)
     assert "PASS, 14 of 14 replies" in report
 

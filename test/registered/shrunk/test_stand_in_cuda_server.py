@@ -39,6 +39,14 @@ def test_the_cache_mixes_no_devices_and_races_with_no_copy(tmp_path, family, fla
     assert {"copy", "write_req_to_token_pool_triton"} <= kernels
 
 
+@pytest.mark.parametrize("family", ["gpt-oss", "nemotron-3"])
+def test_what_the_flag_alone_gives(tmp_path, family):
+    with serving(family, tmp_path, on_cuda=True) as served:
+        assert served.client.server_info()["unified_cache"]["shared_memory"]
+        shrunk.check_conversations(served)
+    assert read_report(served.report)[0] == []
+
+
 @pytest.mark.parametrize(("family", "flags"), [("qwen3.5", MTP), ("kimi-k3", "")])
 def test_the_slowest_families_run_there_too(tmp_path, family, flags):
     with serving(family, tmp_path, flags, on_cuda=True) as served:

@@ -103,25 +103,28 @@ def send_a_crowd(server, size):
     assert len(reply.json()) == size
 
 
-def test_a_crowd_is_told_how_to_run_more():
+def test_separate_pools_run_as_large_a_crowd_as_stocks():
     model = ExactModel("MF", context_length=2048, mamba_chunk_size=64)
-    with CpuServer(model, [*FLAGS, *OUR_CACHE], memory=2 << 20) as server:
-        room = int(re.search(r"sized the pools to .*?room for (\d+) running", server.log())[1])
-        send_a_crowd(server, 3 * room)
-    assert room >= 128
-    assert f"sized for {room} running requests" in server.log()
-    assert f"--max-running-requests {2 * room}" in server.log()
+    env = {"UNIFIED_CACHE_SHARED_MEMORY": "0"}
+    with CpuServer(model, [*FLAGS, *OUR_CACHE], memory=2 << 20, env=env) as server:
+        (line,) = re.findall("sized the pools to .*", server.log())
+        room, stocks = map(int, re.findall(r"room for ([\d]+) running", line.replace(",", "")))
+        send_a_crowd(server, 2 * room)
+    assert room == stocks > 128
+    assert f"max_running_requests={room}," in server.log()
+    assert "requests waited" not in server.log()
 
 
 @needs(CHARGES_POOLS_FOR_THE_REQUEST_TABLE)
 def test_shared_memory_gets_a_smaller_table_and_a_crowd_is_told():
-    model, flags = ExactModel("MF", mamba_chunk_size=64), [*FLAGS, "--enable-unified-memory"]
-    with CpuServer(model, [*flags, *OUR_CACHE], memory=128 << 20) as server:
+    model = ExactModel("MF", mamba_chunk_size=64)
+    with CpuServer(model, [*FLAGS, *OUR_CACHE], memory=128 << 20) as server:
         assert_matches_exact_model(Client(server.url), model, turns=4)
         send_a_crowd(server, 3 * 128)
     assert "share one memory, with room for 128 running requests" in server.log()
     assert "max_running_requests=128," in server.log()
     assert "sized for 128 running requests" in server.log()
+    assert "--max-running-requests 256" in server.log()
 
 
 TYPED = "--swa-full-tokens-ratio", "0.7", "--max-mamba-cache-size", "900"
