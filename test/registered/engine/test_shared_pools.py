@@ -9,13 +9,20 @@ from dataclasses import replace
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.capabilities import HAS_SEVERAL_WINDOW_POOLS, OVERADMITS_ON_SHARED_MEMORY, needs
+from support.capabilities import (
+    COMPACTS_PAGE_BY_PAGE,
+    HAS_SEVERAL_WINDOW_POOLS,
+    OVERADMITS_ON_SHARED_MEMORY,
+    needs,
+)
 from support.in_process import shared_pools
 from support.in_process.points import with_margin
 from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.traffic import traffic
 from unified_cache.replay import pools as replay_pools
 from unified_cache.replay.host import host_tier
 from unified_cache.settings import StartupError
+from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=30, suite="unit")
 
@@ -93,6 +100,31 @@ def test_a_long_prompt_gets_its_memory_back_from_cached_states(shape, policy, la
         assert server.engine.used().state > 12
         assert server.serve(follow_up(last, 3500)).hit == 64
         assert server.engine.used().state > 4, "more was evicted than the prompt needs"
+
+
+def test_it_need_not_wait_for_the_running_requests_to_end(policy, large_states):
+    with serving(policy=policy, **large_states, shape="mamba", page=16) as server:
+        for _ in range(30):
+            server.serve(text(65))
+        running = server.submit(text(65), 20)
+        server.prefill()
+        long = server.submit(text(3000))
+        assert server.prefill() == [long] and running.remaining
+
+
+@needs(COMPACTS_PAGE_BY_PAGE)
+def test_at_small_pages_states_and_kv_seldom_trade_the_same_bytes_back(monkeypatch):
+    """On 0.5.23 each page that must move for that is a turn of a Python loop."""
+    pools = {"tokens": 1 << 16, "states": 160, "slot_bytes": Sizes(1, 0, 256), "chunk": 1024}
+    with traffic(None, shape="mamba", shared=True, page=1, context=8192, **pools) as server:
+        kv, moved = server.engine.allocator.full_attn_allocator, []
+        move = kv._move_pages
+        monkeypatch.setattr(
+            kv, "_move_pages", lambda *both: moved.append(len(both[0])) or move(*both)
+        )
+        for _ in range(80):
+            server.serve(text(6000), 70)
+    assert 0 < sum(moved) < 80 * 6000 // 10
 
 
 @pytest.mark.parametrize("shape", ["swa", "swa+mamba"])

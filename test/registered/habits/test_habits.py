@@ -21,7 +21,9 @@ def test_a_habit_is_at_most_half_a_point_behind_and_gets_what_is_there(name):
 
 
 @pytest.mark.parametrize("answer", [30, 200])
-@pytest.mark.parametrize(("spare", "share"), [(10, 0.8), (15, 0.85), (20, 0.95), (40, 0.98)])
+@pytest.mark.parametrize(
+    ("spare", "share"), [(10, 0.8), (15, 0.85), (20, 0.95), (21, 0.96), (24, 0.96), (40, 0.98)]
+)
 def test_in_strict_rotation_nearly_every_state_serves_a_turn(answer, spare, share):
     """Twenty conversations, and `spare` states beside the three that the running request takes."""
     writer = habits.Writer(0)

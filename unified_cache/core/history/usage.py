@@ -72,7 +72,7 @@ class Usage:
         self._history.note(attempt.chain, key, 0, attempt.mark)
         if attempt.skipped_fork:
             self._decline(attempt, key, attempt.skipped_fork, Kind.FORK)
-        if attempt.skipped_end and self.policy.placement.may_follow_prompt(attempt):
+        if attempt.skipped_end:
             # Without a record there, the next turn would take the prompt's end for a fork too.
             self._record(attempt, key, attempt.skipped_end, Kind.PROMPT_END)
         if node.end:

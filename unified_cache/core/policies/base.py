@@ -25,10 +25,6 @@ class Placement:
         """Whether a state at the fork is better than one at the prompt's end."""
         return True
 
-    def may_follow_prompt(self, attempt: Attempt) -> bool:
-        """False if the next turn is far likelier to go on from the output than from the prompt."""
-        return True
-
     def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
         """May move the prompt's point back from its end, by setting `attempt.margin_depth` to where
         it must be. Points can be every `step` positions from `start` on.

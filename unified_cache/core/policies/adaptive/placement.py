@@ -109,11 +109,6 @@ class AdaptivePlacement(Placement):
             for pool, (bar, _) in self._bars.items()
         )
 
-    def may_follow_prompt(self, attempt: Attempt) -> bool:
-        output_end = self._groups.turn_end(attempt, groups.OUTPUT_END)
-        at_end = self._groups.turn_end(attempt, groups.FOLLOWED_PROMPT_END)
-        return self._referee.is_behind or 2 * at_end.chance() >= output_end.chance()
-
     def prefers_fork(self, attempt: Attempt, fork: int) -> bool:
         if self._referee.is_behind:
             return True

@@ -17,7 +17,7 @@ from collections import deque
 from operator import mul
 
 from unified_cache.core.history.attempt import Attempt
-from unified_cache.core.policies.adaptive.watches import Watch, watch_of
+from unified_cache.core.policies.adaptive.watches import watch_of
 from unified_cache.core.tree.node import Record
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW, Untracked
 from unified_cache.core.tree.tier import Tier
@@ -96,8 +96,6 @@ class Share(Untracked):
     states: int = 0
     window: int = 0
     running: bool = True
-    watch: Watch | None = None
-    """The watch on its prompt's end."""
 
 
 class Shadow:
@@ -220,9 +218,8 @@ _GAIN = 0.9
 _SLOWEST_RETRY, _FASTEST_RETRY = 1 / 128, 1 / 5
 # LRU has missed a request if it lacked this share of the prompt.
 _NOTABLE = 1 / 8
-# LRU has stopped missing once a run of its hits is this unlikely, or this long.
+# LRU has stopped missing once a run of its hits is this unlikely.
 _SURPRISE = 0.002
-_LONGEST_LULL = 64
 _MEMORY = 64  # in admissions
 
 
@@ -235,7 +232,7 @@ class Trust:
         self.lead = 0.0
         self._length = 0.0
         self._miss_rate = 0.0
-        self._last_miss = self._lull = 0
+        self._last_miss = 0
         self._chance_of_lull = 0.0
 
     def observe(self, now: int, length: int, hit: int, lru_hit: int, possible: int) -> None:
@@ -251,16 +248,15 @@ class Trust:
 
         missed = possible - lru_hit > length * _NOTABLE
         if missed:
-            self._last_miss, self._chance_of_lull, self._lull = now, 1, 0
+            self._last_miss, self._chance_of_lull = now, 1
         else:
             self._chance_of_lull *= 1 - self._miss_rate
-            self._lull += possible > length * _NOTABLE  # or else no cache could have missed
         self._miss_rate += (missed - self._miss_rate) / memory
 
     def frontier(self, now: int, horizon: int) -> int:
         """What was used after this admission must be kept as LRU would keep it."""
         frontier = now
-        if self._chance_of_lull < _SURPRISE or self._lull >= _LONGEST_LULL:
+        if self._chance_of_lull < _SURPRISE:
             frontier = self._last_miss
         if self.lead < 0:
             frontier = min(frontier, now + int((now - horizon + 1) * self.lead / _NO_TRUST))
@@ -289,8 +285,6 @@ class Referee:
         if watch is not None and origin is not None and origin.depth >= attempt.seen:
             follows = watch.mark
         last = shadow.shares.get(follows)
-        if self._anywhere and last is not None:
-            self._credit_fork(attempt, last)
         lru_depth = shadow.admit(attempt, follows)
 
         if self._anywhere:
@@ -312,13 +306,6 @@ class Referee:
         self.is_behind = self._trust.lead < 0
         return self._trust.frontier(now, shadow.horizon)
 
-    @staticmethod
-    def _credit_fork(attempt: Attempt, last: Share) -> None:
-        """Without windows or states, a request that shares part of a point's KV uses it in part."""
-        start = max(last.start, attempt.origin.depth if attempt.origin else 0)
-        if last.watch is not None and start < attempt.seen < last.end:
-            last.watch.credit((attempt.seen - start) / (last.end - last.start))
-
     def checkpointed(self, attempt: Attempt, record: Record) -> None:
         """LRU would cache the point, whether or not this cache does."""
         share = self._shadow.shares.get(attempt.mark)
@@ -328,5 +315,4 @@ class Referee:
     def ended(self, attempt: Attempt) -> None:
         share = self._shadow.shares.get(attempt.mark)
         if share is not None and share.running:
-            share.watch = watch_of(attempt.prompt_end)
             self._shadow.end(share)

@@ -59,16 +59,12 @@ class Watch(Untracked):
     def chance(self) -> float:
         return self.hazards.curves[self.group][-1]
 
-    def credit(self, uses: float) -> None:
-        if self.open and not 0 < self.born < self.hazards.since:
-            at = self.group * STAGES + self.stage
-            self.hazards.uses[at] += uses
-            if not self.born:
-                self.hazards.trials[at] += uses / 2
-
     def close(self, used: bool) -> None:
-        if used:
-            self.credit(1)
+        if used and self.open and not 0 < self.born < self.hazards.since:
+            at = self.group * STAGES + self.stage
+            self.hazards.uses[at] += 1
+            if not self.born:
+                self.hazards.trials[at] += 0.5
         self.open = False
 
 
