@@ -35,7 +35,7 @@ class Duplicates(NamedTuple):
 # count as evictable and are freed before any point is dropped, so waiting changes no hit.
 _MOST_WAITING = 1 << 15
 _MOST_SPARE_STATES = 16
-_SPARE_SHARE = 64
+_SPARE_SHARE = 128
 
 
 class Reclaimer:

@@ -63,6 +63,11 @@ class Margins:
             moves = [point < last for point in points] + [True] * (len(MARGINS) - len(points))
             self._book([-cost * moved for cost, moved in zip(self._upkeep, moves, strict=True)])
 
+    def raise_floor(self, mark: int, floor: int) -> None:
+        """A point on the way to that end will be kept too, so a margin saves less."""
+        if (end := self._ends.get(mark)) is not None:
+            end.floor = floor
+
     def weigh(self, mark: int, key: Key, otherwise: int) -> None:
         """A request follows the one with that mark. Other points let it resume at `otherwise`."""
         end = self._ends.get(mark)
@@ -77,11 +82,15 @@ class Margins:
             return  # every margin would have done as well as none
         saved = [0] * shared
         if self._spans:
-            saved += [points[shared] - end.floor] * (len(MARGINS) - shared)
+            saved += [max(points[shared] - end.floor, 0)] * (len(MARGINS) - shared)
         else:
-            saved += [point - end.floor for point in points[shared:]]
+            saved += [max(point - end.floor, 0) for point in points[shared:]]
             saved += [saved[0]] * (len(MARGINS) - len(points))  # a margin that does not fit is none
         self._book([tokens_saved - saved[0] for tokens_saved in saved])
+
+    def blame(self, lost: int, slots: int) -> None:
+        """A full window pool has cost so many tokens. A request needs `slots` of it anyway."""
+        self._book([-lost * margin / (slots + margin) for margin in MARGINS])
 
     def _book(self, gains: list[float]) -> None:
         sums = zip(self._balances, gains, self._least, strict=True)

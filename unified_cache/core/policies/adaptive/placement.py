@@ -91,9 +91,10 @@ class AdaptivePlacement(Placement):
         if self._shape.resumes_anywhere:
             return True  # it takes no more slots, and lets other requests share the prefill
         self._on_trust -= 1
-        if self._on_trust >= 0 or self._referee.is_behind:
+        if self._referee.is_behind:
+            self._prompts.raise_floor(attempt.mark, depth)
             return True
-        if not any(map(self.is_short, self._bars)):
+        if self._on_trust >= 0 or not any(map(self.is_short, self._bars)):
             return True
         saved = depth - nearest_point(anchor).end
         watch = self._groups.other(groups.CHUNK_END)
@@ -142,6 +143,10 @@ class AdaptivePlacement(Placement):
         otherwise = attempt.origin.depth if attempt.origin else 0
         self._prompts.weigh(attempt.follows, key, otherwise)
         self._outputs.weigh(attempt.follows, key, otherwise)
+        lost_to = attempt.origin.lost_to if attempt.origin and otherwise > attempt.hit else None
+        if lost_to == WINDOW and not (self._shape.slot_bytes or self._shape.has_state):
+            for margins in self._prompts, self._outputs:
+                margins.blame(otherwise - attempt.hit, 2 * self._shape.windows[0])
         if attempt.last_point > (floor := max(attempt.hit, attempt.fork)):
             ends = attempt.last_point, attempt.length + 1
             self._prompts.note(attempt.mark, key, floor, *ends, attempt.step)

@@ -18,7 +18,7 @@ from operator import mul
 
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.policies.adaptive.watches import watch_of
-from unified_cache.core.tree.node import Record
+from unified_cache.core.tree.node import Kind, Record
 from unified_cache.core.tree.slots import FULL, STATE, WINDOW, Untracked
 from unified_cache.core.tree.tier import Tier
 
@@ -230,21 +230,27 @@ class Trust:
 
     def __init__(self) -> None:
         self.lead = 0.0
-        self._length = 0.0
+        self._order_lead = 0.0
+        """The same, but for what was lost with chunks' ends. The order did not decide on those."""
+        self._length = self._square = 0.0
         self._miss_rate = 0.0
         self._last_miss = 0
         self._chance_of_lull = 0.0
 
-    def observe(self, now: int, length: int, hit: int, lru_hit: int, possible: int) -> None:
-        """`possible` is the hit of a cache that evicts nothing."""
+    def observe(
+        self, now: int, length: int, hit: int, lru_hit: int, possible: int, at_chunk_end: bool
+    ) -> None:
+        """`possible` is the hit of a cache that evicts nothing, and may be `at_chunk_end`."""
         memory = _MEMORY if now > _MEMORY else now - 1
         self._length += (length + 1 - self._length) / memory
-        lead = self.lead + (hit - lru_hit) * (_GAIN if hit > lru_hit else 1) / self._length
-        if lead < 0:
-            # The more LRU misses, the more there is to win and the less to lose.
-            retry = min(max(self._miss_rate * self._miss_rate / 3, _SLOWEST_RETRY), _FASTEST_RETRY)
-            lead += (possible - max(hit, lru_hit)) / self._length * retry
-        self.lead = min(max(lead, -_MOST_DEFICIT), _MOST_LEAD)
+        self._square += ((length + 1) * (length + 1) - self._square) / memory
+        # Where lengths vary, one long prompt lost is mostly chance. So the unit of the lead is the
+        # prompt that the average token is in, which is longer there than the average prompt.
+        gain = (hit - lru_hit) * (_GAIN if hit > lru_hit else 1) * self._length / self._square
+        unclaimed = (possible - max(hit, lru_hit)) / self._length
+        self.lead = self._added(self.lead, gain, unclaimed)
+        gain = max(gain, 0) if at_chunk_end else gain
+        self._order_lead = self._added(self._order_lead, gain, unclaimed)
 
         missed = possible - lru_hit > length * _NOTABLE
         if missed:
@@ -253,13 +259,21 @@ class Trust:
             self._chance_of_lull *= 1 - self._miss_rate
         self._miss_rate += (missed - self._miss_rate) / memory
 
+    def _added(self, lead: float, gain: float, unclaimed: float) -> float:
+        lead += gain
+        if lead < 0:
+            # The more LRU misses, the more there is to win and the less to lose.
+            retry = min(max(self._miss_rate * self._miss_rate / 3, _SLOWEST_RETRY), _FASTEST_RETRY)
+            lead += unclaimed * retry
+        return min(max(lead, -_MOST_DEFICIT), _MOST_LEAD)
+
     def frontier(self, now: int, horizon: int) -> int:
         """What was used after this admission must be kept as LRU would keep it."""
         frontier = now
         if self._chance_of_lull < _SURPRISE:
             frontier = self._last_miss
-        if self.lead < 0:
-            frontier = min(frontier, now + int((now - horizon + 1) * self.lead / _NO_TRUST))
+        if self._order_lead < 0:
+            frontier = min(frontier, now + int((now - horizon + 1) * self._order_lead / _NO_TRUST))
         return max(frontier, horizon - 1)
 
 
@@ -302,7 +316,8 @@ class Referee:
             shadow.restore(shadow.shares[attempt.mark], origin.depth, owner)
         if possible > attempt.limit:  # the request forbids that hit
             possible = lru_hit = hit
-        self._trust.observe(now, attempt.length, hit, lru_hit, possible)
+        at_chunk_end = not self._anywhere and origin is not None and origin.kind == Kind.CHUNK_END
+        self._trust.observe(now, attempt.length, hit, lru_hit, possible, at_chunk_end)
         self.is_behind = self._trust.lead < 0
         return self._trust.frontier(now, shadow.horizon)
 
