@@ -48,6 +48,8 @@ EVIDENCE = {
         "test_sized_pools_server.py::test_speculation_on_sized_pools",
     ],
     "`--enable-unified-memory`": [
+        "test_sharing_server.py::test_the_flag_alone_shares_and_is_exact_under_eviction",
+        "test_shared_pools.py::test_it_need_not_wait_for_the_running_requests_to_end",
         "test_shared_memory_server.py::test_replies_are_exact_under_eviction",
         "test_shared_pools.py::test_random_conversations_in_tight_shared_pools",
         "test_shared_pools.py::test_a_long_prompt_gets_its_memory_back_from_cached_states",
