@@ -43,7 +43,9 @@ def test_the_flag_alone_shares_and_is_exact_under_eviction(launch, tmp_path):
     with CpuServer(model, [*OUR_CACHE, *flags], memory=MEMORY, env=env) as server:
         client = Client(server.url, timeout=120)
         assert cache_info(client)["shared_memory"]
-        played = list(play(client, write_turns(120, users=24), logprobs=True))
+        # A replay cannot repeat how requests overlapped, which moves the hits in so small a memory.
+        turns, at_once = write_turns(120, users=24), 1 if is_alone else 4
+        played = list(play(client, turns, concurrency=at_once, logprobs=True))
         assert read_metrics(server.url)["evicted_tokens_total"] > 0
         client.flush()  # only an idle server can, and that looks for leaks
     assert [at for at, turn in enumerate(played) if not matches_oracle(model, turn)] == []
