@@ -6,6 +6,7 @@ runs the two. The work is in proportion to what is new since the request's last 
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from math import inf
 
 import torch
 from sglang.srt.environ import envs
@@ -68,6 +69,10 @@ class Planner:
         shape = self._device.shape
         can_choose = setup.tracks_states if shape.has_state else not shape.resumes_anywhere
         has_margins = can_choose and not usage.policy.keeps_to_stock
+        # A prefill holds its margin's window slots to its end, and still needs room for a chunk.
+        has_own_pool = shape.windows and not shape.slot_bytes
+        room = self._pools.capacity()[WINDOW] if has_own_pool else inf
+        self._longest_margin = room - max(shape.windows, default=0) - 2 * shape.page
         self._margin_step = setup.checkpoint_step if has_margins else 0
 
     def place_margin(self, req: Req, attempt: Attempt, start: int) -> None:
@@ -75,6 +80,8 @@ class Planner:
         if self._margin_step:
             prompt = 0 if req.output_ids else len(req.origin_input_ids) - self._pools.bigram
             self._placement.place_margin(attempt, prompt, start, self._margin_step)
+            if prompt - attempt.margin_depth > self._longest_margin:
+                attempt.margin_depth = 0
 
     def track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
         """The scheduler tracks one position for us at a time, and a fork comes first."""

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import NamedTuple
 
+import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.hybrid_arch import mambaish_config
@@ -43,8 +44,13 @@ _SWITCHED_ON = {"enable_unified_memory": True, "enable_page_major_kv_layout": Tr
 _NOT_WITH = {
     "enable_hierarchical_cache": "a host tier copies from it with kernels that no test has run",
     "cuda_graph_persistence": "SGLang would drop --cuda-graph-persistence",
+    "enable_linear_replayssm": "SGLang may drop --enable-linear-replayssm",
+    "enable_linear_replayssm_spec": "SGLang may drop --enable-linear-replayssm-spec",
     "paged_experts_enable_disk": "SGLang refuses it with --paged-experts-enable-disk",
 }
+_LARGEST_TRTLLM_PAGE = 128
+# SGLang checks only after loading whether a draft fits, and whether its kernels can verify there.
+_TYPES_WITH_FITTING_MTP = "qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h"
 # SGLang copies these attributes of a `ServerArgs` to its other processes.
 _ATTRIBUTE = "_unified_cache_sharing"
 
@@ -94,7 +100,8 @@ def decide(server_args: SglangObject) -> None:
 def _has_several_pools(model: ModelConfig) -> bool:
     if model.is_hybrid_swa:
         return model.full_attention_layer_ids != []
-    return mambaish_config(model) is not None
+    recurrent = mambaish_config(model)
+    return recurrent is not None and bool(recurrent.full_attention_layer_ids)
 
 
 def _choices(server_args: SglangObject, variables: Variables) -> Iterator[str]:
@@ -114,6 +121,13 @@ def _losses(flags: SglangObject) -> Iterator[str]:
     yield from (reason for name, reason in _NOT_WITH.items() if getattr(flags, name, None))
     if flags.disaggregation_mode != "null":
         yield "prefill and decode servers must have the same layout"
+    backends = (
+        flags.attention_backend,
+        flags.prefill_attention_backend,
+        flags.decode_attention_backend,
+    )
+    if "trtllm_mha" in backends and flags.page_size > _LARGEST_TRTLLM_PAGE:
+        yield "trtllm_mha cannot read such large pages from it"
     if flags.pp_size > 1:
         yield "pipeline stages would fill it at different rates, and evict differently"
     if flags.enable_priority_scheduling and not flags.disable_priority_preemption:
@@ -124,6 +138,8 @@ def _misfits(model: ModelConfig) -> Iterator[str]:
     """Why SGLang would fail to build the pools."""
     if current_platform.is_out_of_tree() and not hasattr(current_platform, "has_shared_memory"):
         yield "SGLang does not build it on a platform from a plugin"
+    if model.is_local_attention_model:
+        yield "SGLang's attention in chunks cannot read from it"
     is_latent = model.attention_arch == AttentionArch.MLA
     if model.is_hybrid_swa and (is_latent or model.swa_attention_layer_ids is None):
         yield "SGLang cannot lay out this model's KV in it"
@@ -138,10 +154,12 @@ def _doubts(model: ModelConfig, flags: SglangObject) -> Iterator[str]:
     if hasattr(model.hf_text_config, "index_topk"):
         yield "not every kind of sparse attention fits in it"
     if flags.speculative_algorithm:
-        # A draft's KV must fit into the target's pages. That of a mamba model's MTP layers does.
         is_own = flags.speculative_draft_model_path in (None, flags.model_path)
-        is_alike = model.attention_arch == AttentionArch.MHA and not model.is_hybrid_swa
-        if flags.speculative_draft_kv_cache_dtype or not (is_own and is_alike):
+        is_known = model.hf_config.model_type in _TYPES_WITH_FITTING_MTP
+        differs = (
+            flags.speculative_draft_kv_cache_dtype or flags.speculative_draft_attention_backend
+        )
+        if differs or not (is_own and is_known) or torch.version.hip or flags.device == "xpu":
             yield "the draft's KV may not fit in it"
 
 

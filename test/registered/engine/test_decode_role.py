@@ -46,6 +46,12 @@ def test_a_prompt_that_is_cached_to_its_end(shape):
         assert [server.serve(prompt, 3).hit for _ in range(2)] == [0, 128]
 
 
+def test_a_prompt_may_end_anywhere_near_a_place_for_a_state():
+    """A decode server matches the last token too, so no token lies past the key."""
+    with decode_server(shape="mamba", policy=None) as server:
+        assert not any(server.serve(text(length), 2).remaining for length in range(125, 131))
+
+
 def test_two_requests_share_a_load_and_keep_the_states_they_received():
     with decode_server(shape="mamba", strategy="no_buffer", server_args=host_tier()) as server:
         first = server.serve(text(100), 5)

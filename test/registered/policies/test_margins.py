@@ -108,6 +108,14 @@ def test_an_outputs_window_reaches_back_to_where_clients_leave_it(page):
     assert set(hits[4:]) == {2700 - 2700 % page}
 
 
+def test_a_margin_leaves_a_prefill_room_in_a_tiny_window_pool():
+    pools = {"window_tokens": 384, "chunk": 128, "page": 16}
+    with traffic(None, shape="swa", **ROOMY | pools) as server:
+        for _ in range(12):
+            prompt = server.serve(text(7000)).prompt
+            assert server.serve([*prompt[:-400], *text(30)]).remaining == 0
+
+
 def test_one_early_exit_does_not_cost_every_prompt_its_end():
     with traffic(None, shape="mamba", **ROOMY) as server:
         server.serve([*server.serve(text(4000)).prompt[:-900], *text(30)])

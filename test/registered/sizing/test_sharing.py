@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from sglang.srt.arg_groups import resolution_hooks
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_memory
@@ -12,8 +13,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.inputs import configs
 from support.inputs.families import FAMILIES
+from unified_cache.engine import patching
+from unified_cache.launch import dry_run
 from unified_cache.launch.check import check_line
-from unified_cache.launch.dry_run import launched
+from unified_cache.launch.dry_run import launched, parse
 from unified_cache.launch.line import Line
 from unified_cache.launch.pool_sizes import size_pools
 from unified_cache.launch.serving import serving
@@ -24,6 +27,7 @@ from unified_cache.sizing.sharing import SHARED_FLAG, SHARING_VARIABLE, SIZING_V
 register_cpu_ci(est_time=10, suite="unit")
 
 MEMORY = 8 << 30
+NO_BUFFER = "--mamba-radix-cache-strategy no_buffer --disable-overlap-schedule"
 MTP = (
     "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1"
     " --speculative-num-draft-tokens 4"
@@ -82,6 +86,8 @@ def test_a_hybrid_model_shares_and_the_log_says_how_to_undo_it(start, family, fl
         ("qwen3.5", "--attention-backend torch_native", 'SGLang says "--enable-page-major'),
         ("qwen3.5", MTP.replace("topk 1", "topk 2"), "a linear draft chain"),
         ("mimo", MTP, "the draft's KV may not fit"),
+        ("qwen3.5", f"{MTP} --speculative-draft-attention-backend triton", "may not fit"),
+        ("qwen3.5", f"{NO_BUFFER} --enable-linear-replayssm", "drop --enable-linear-replayssm"),
         ("deepseek-v4", "", "cannot lay out"),
     ],
 )
@@ -89,6 +95,31 @@ def test_the_pools_stay_separate_and_the_log_says_why(start, family, flags, reas
     started = start(family, flags)
     assert not started.shares
     assert "do not share one memory" in started.log and reason in started.log
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "obstacle"),
+    [
+        (
+            transformers.Llama4Config(),
+            "Llama4ForConditionalGeneration",
+            "SGLang's attention in chunks cannot read from it",
+        ),
+        (transformers.Mamba2Config(num_hidden_layers=2), "Mamba2ForCausalLM", ""),
+    ],
+    ids=["chunked attention", "no attention"],
+)
+def test_nor_does_a_model_share_that_would_fail_after_loading(
+    tmp_path, config, architecture, obstacle
+):
+    flags = parse(
+        ["--device", "cuda", "--model-path", configs.save(tmp_path, config, architecture)]
+    )
+    with patching.environment({}), dry_run._on_a_gpu():
+        flags.resolve_once()
+        sharing.decide(flags)
+    decided = sharing.sharing_of(flags)
+    assert not decided.is_ours and decided.obstacle == obstacle
 
 
 def test_pipeline_stages_keep_separate_pools(line):

@@ -60,6 +60,8 @@ class Attempt(Untracked):
     """How much of its output could be cached."""
 
     # Written by core/policies/adaptive/
+    prompt: int = 0
+    """Where the prompt ends. `length` may lack its last token."""
     last_point: int = 0
     """The last position in the prompt at which a point can be."""
     step: int = 0

@@ -133,7 +133,7 @@ class AdaptivePlacement(Placement):
         if not has_state:
             early = max(early, start or step)
         if not attempt.admitted or attempt.margin_depth > start or start < early < late:
-            attempt.last_point, attempt.step = late, step
+            attempt.prompt, attempt.last_point, attempt.step = prompt, late, step
             attempt.margin_depth = early if start - (not has_state) < early < late else 0
 
     def output_margin(self) -> int:
@@ -148,7 +148,7 @@ class AdaptivePlacement(Placement):
             for margins in self._prompts, self._outputs:
                 margins.blame(otherwise - attempt.hit, 2 * self._shape.windows[0])
         if attempt.last_point > (floor := max(attempt.hit, attempt.fork)):
-            ends = attempt.last_point, attempt.length + 1
+            ends = attempt.last_point, attempt.prompt
             self._prompts.note(attempt.mark, key, floor, *ends, attempt.step)
 
     def note_margin(
@@ -156,7 +156,7 @@ class AdaptivePlacement(Placement):
     ) -> None:
         """Record both ends of the margin, so that the history has the one that a request passes."""
         early, late = attempt.margin_depth, attempt.last_point
-        if point.depth > attempt.length + 1:
+        if point.depth > max(attempt.prompt, attempt.length):
             if self._shape.has_state or not attempt.step:
                 return
             floor = attempt.point.end if attempt.point else 0
