@@ -48,7 +48,7 @@ def test_a_prompt_that_is_cached_to_its_end(shape):
 
 def test_a_prompt_may_end_anywhere_near_a_place_for_a_state():
     """A decode server matches the last token too, so no token lies past the key."""
-    with decode_server(shape="mamba", policy=None) as server:
+    with decode_server(shape="mamba") as server:
         assert not any(server.serve(text(length), 2).remaining for length in range(125, 131))
 
 
