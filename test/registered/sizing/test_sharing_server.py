@@ -20,7 +20,8 @@ register_cpu_ci(est_time=120, suite="nightly")
 
 FLAGS = "--chunked-prefill-size 256 --max-running-requests 4 --enable-metrics --dtype float32"
 TRACKED = "--mamba-radix-cache-strategy extra_buffer --mamba-track-interval 32"
-MEMORY = 384 << 10
+MEMORY = 512 << 10
+"""With DP attention, that is little more than the longest request needs."""
 LAUNCHES = {
     "windows": ("SFSF", ""),
     "states": ("MFMF", TRACKED),

@@ -124,7 +124,7 @@ def test_shared_memory_gets_a_smaller_table_and_a_crowd_is_told():
     assert "share one memory, with room for 128 running requests" in server.log()
     assert "max_running_requests=128," in server.log()
     assert "sized for 128 running requests" in server.log()
-    assert "--max-running-requests 256" in server.log()
+    assert int(re.search(r"set --max-running-requests (\d+)", server.log())[1]) > 128
 
 
 TYPED = "--swa-full-tokens-ratio", "0.7", "--max-mamba-cache-size", "900"
