@@ -62,6 +62,8 @@ KEEPS_A_STATE_FOR_EACH_DRAFT_TOKEN = gone_in("1.0.1")
 OVERADMITS_ON_SHARED_MEMORY = gone_in("1.0.1")
 """Stock can then run out of memory in a prefill. The cache has hooks against that."""
 ADMITS_HYBRIDS_BY_EACH_POOLS_SHARE = gone_in("1.0.1")
+CHECKS_SHARED_BUDGET_FIRST = since("1.0.1")
+"""Too little shared memory is then refused before any pool is sized."""
 ROUNDS_HYBRID_MEMORY_DOWN = since("1.0.1")
 """To a multiple of 4 KiB."""
 CHARGES_POOLS_FOR_THE_REQUEST_TABLE = since("1.0.1")

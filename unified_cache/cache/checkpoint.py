@@ -79,9 +79,8 @@ class Planner:
         """Let the policy move the prompt's point back from its end. The prefill is at `start`."""
         if self._margin_step:
             prompt = 0 if req.output_ids else len(req.origin_input_ids) - self._pools.bigram
-            self._placement.place_margin(attempt, prompt, start, self._margin_step)
-            if prompt - attempt.margin_depth > self._longest_margin:
-                attempt.margin_depth = 0
+            step, longest = self._margin_step, self._longest_margin
+            self._placement.place_margin(attempt, prompt, start, step, longest)
 
     def track_margin(self, req: Req, attempt: Attempt, start: int) -> None:
         """The scheduler tracks one position for us at a time, and a fork comes first."""

@@ -32,6 +32,8 @@ NEEDS_EVERY_HOOK = {
     "enable_hierarchical_cache": True,
     "speculative_algorithm": "EAGLE",
 }
+# With a host tier, a required hook wraps the same method in a subclass.
+OPTIONAL_WITH = {"compaction of shared memory": {"enable_hierarchical_cache": False}}
 
 
 @pytest.fixture
@@ -79,7 +81,7 @@ def test_a_missing_target_is_noticed_at_start_up(start, monkeypatch, caplog, nam
         message = str(error.value)
     else:
         with caplog.at_level(logging.WARNING):
-            wrapped = start(job.process, **NEEDS_EVERY_HOOK)
+            wrapped = start(job.process, **NEEDS_EVERY_HOOK | OPTIONAL_WITH.get(name, {}))
         assert not set(wrapped) & set(job.wrappers)
         message = caplog.text
     assert f"lacks sglang.srt.{target} " in message

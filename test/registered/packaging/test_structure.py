@@ -57,6 +57,7 @@ FOREIGN_PRIVATE_NAMES = {
         _cell_size _full_cell_bytes _swa_cell_bytes _unified
         _calculate_mamba_ratio _handle_max_mamba_cache _profile_available_bytes _unified_sized
         _fused_draft_for_mamba_factory _fused_draft_for_swa_factory _mamba_slot_cost
+        _peer_drainable_hole_bytes _raw_input
     """,
     "the gauge that an operator has chosen": "_gauge_cls",
 }

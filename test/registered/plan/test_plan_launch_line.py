@@ -234,7 +234,10 @@ def test_a_recording_is_one_replicas_and_knows_its_peak(tmp_path):
     assert one_replica(workload, 3, 4)[:2] == (workload, 3)
 
 
-def test_a_split_makes_room_for_more_requests_than_the_default_sizes_run(run, tmp_path):
+def test_a_split_makes_room_for_more_requests_than_the_default_sizes_run(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("UNIFIED_CACHE_SHARED_MEMORY", "0")  # shared memory has no sizes
     line = f"--model-path {configs.state_model(tmp_path / 'model')} --page-size 64"
     room = findings(*line.split(), memory="1GiB")["pools"]["unified-cache"]["running_requests"]
     found = answer(run("plan", f"--memory 1GiB --concurrency {room + 2} --json", line))

@@ -9,12 +9,14 @@ import pytest
 from click.testing import CliRunner
 from sglang.test.ci.ci_register import register_cpu_ci
 
-from support.capabilities import OVERADMITS_ON_SHARED_MEMORY
+from support.capabilities import CHECKS_SHARED_BUDGET_FIRST, OVERADMITS_ON_SHARED_MEMORY
 from support.inputs import configs
 from support.inputs.traces import conversations, long_prompts, row, write_trace
 from unified_cache.tools.cli import main
 
 register_cpu_ci(est_time=20, suite="unit")
+
+TOO_LITTLE_MEMORY = "cannot fit ONE" if CHECKS_SHARED_BUDGET_FIRST else "Not enough GPU memory"
 
 
 @pytest.fixture
@@ -169,7 +171,7 @@ def test_without_the_radix_cache_nothing_hits(replay, model):
         ("window", "--memory 900TiB", "", "more than this machine has"),
         ("window", "--memory 1GiB --stock-checkpoint-level 3", "", "with mamba states"),
         ("state", "--memory 1GiB", "--disaggregation-mode prefill", "--disaggregation-mode"),
-        ("state", "--memory 1MiB", "", "Not enough GPU memory"),
+        ("state", "--memory 1MiB", "", TOO_LITTLE_MEMORY),
         ("window", "--memory 20MiB", "--swa-full-tokens-ratio 0.8", "does not fit"),
         ("./nowhere", "--memory 1GiB", "", "a folder with a config.json"),
     ],

@@ -25,9 +25,12 @@ class Placement:
         """Whether a state at the fork is better than one at the prompt's end."""
         return True
 
-    def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
+    def place_margin(
+        self, attempt: Attempt, prompt: int, start: int, step: int, longest: int
+    ) -> None:
         """May move the prompt's point back from its end, by setting `attempt.margin_depth` to where
-        it must be. Points can be every `step` positions from `start` on.
+        it must be. Points can be every `step` positions from `start` on, and at most `longest`
+        before the end.
         """
 
     def output_margin(self) -> int:

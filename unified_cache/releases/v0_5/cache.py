@@ -70,6 +70,7 @@ class UnifiedRadixCache(Cache):
         self._shared_admission = SharedAdmission(self, params.chunked_prefill_size)
         self._shares_with_states = bool(has_state and pools.allocator.mamba_full_cache_donor())
         self._shares_three_ways = self._shares_with_states and has_window
+        self._spares_state_holes = self._shares_with_states and traits.compacts_slowly
         self.tree_core.build_hicache_transfers = self._describe_load
         # A server has installed these already, but a replay runs SGLang's admission without one.
         hooks.install(hooks.TABLE[job] for job in _SHARED_MEMORY_HOOKS)
@@ -224,7 +225,7 @@ class UnifiedRadixCache(Cache):
 
         The next request would need them back, and SGLang would then move thousands of pages.
         """
-        if not (self._shares_with_states and self._setup.traits.compacts_slowly):
+        if not self._spares_state_holes:
             return
         allocator = self.token_to_kv_pool_allocator
         kv, most = allocator.full_attn_allocator, self.pools.shared_bytes() // _HOLES_SHARE

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support.servers.kl import OUR_CACHE, KlChecks
 from unified_cache.cpu.server import CpuServer
 
-register_cpu_ci(est_time=80, suite="server")
+register_cpu_ci(est_time=80, suite="nightly")
 
 MODEL = "distilbert/distilgpt2"
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # it has none

@@ -10,7 +10,7 @@ from support.servers.kl import OUR_CACHE, KlChecksUnderPressure
 from support.servers.oracles import assert_matches_transformers
 from unified_cache.cpu.server import CpuServer
 
-register_cpu_ci(est_time=45, suite="server")
+register_cpu_ci(est_time=45, suite="nightly")
 
 
 class TestMellum(KlChecksUnderPressure):

@@ -124,7 +124,9 @@ class AdaptivePlacement(Placement):
 
     # Margins
 
-    def place_margin(self, attempt: Attempt, prompt: int, start: int, step: int) -> None:
+    def place_margin(
+        self, attempt: Attempt, prompt: int, start: int, step: int, longest: int
+    ) -> None:
         margin, has_state = self._prompts.best, self._shape.has_state
         if not (margin or has_state or self.is_short(WINDOW)):
             margin = MARGINS[1]  # only a few more window slots
@@ -135,6 +137,8 @@ class AdaptivePlacement(Placement):
         if not attempt.admitted or attempt.margin_depth > start or start < early < late:
             attempt.prompt, attempt.last_point, attempt.step = prompt, late, step
             attempt.margin_depth = early if start - (not has_state) < early < late else 0
+        if prompt - attempt.margin_depth > longest:
+            attempt.margin_depth = 0
 
     def output_margin(self) -> int:
         return self._outputs.best
