@@ -26,7 +26,7 @@ class Placement:
         return True
 
     def place_margin(
-        self, attempt: Attempt, prompt: int, start: int, step: int, longest: int
+        self, attempt: Attempt, prompt: int, start: int, step: int, longest: float
     ) -> None:
         """May move the prompt's point back from its end, by setting `attempt.margin_depth` to where
         it must be. Points can be every `step` positions from `start` on, and at most `longest`

@@ -125,7 +125,7 @@ class AdaptivePlacement(Placement):
     # Margins
 
     def place_margin(
-        self, attempt: Attempt, prompt: int, start: int, step: int, longest: int
+        self, attempt: Attempt, prompt: int, start: int, step: int, longest: float
     ) -> None:
         margin, has_state = self._prompts.best, self._shape.has_state
         if not (margin or has_state or self.is_short(WINDOW)):
