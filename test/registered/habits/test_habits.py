@@ -36,5 +36,17 @@ def test_in_strict_rotation_nearly_every_state_serves_a_turn(answer, spare, shar
     assert resumed >= share * 10 * min(spare, 20)
 
 
+@pytest.mark.parametrize("answer", [30, 300])
+def test_a_new_server_learns_from_the_first_turns_of_a_long_rotation(answer):
+    """What to keep for the second round is a guess, as no turn has shown where clients resume."""
+    writer = habits.Writer(0)
+    team = [habits.conversation(writer, writer.about(4000), 4, 1500, answer) for _ in range(60)]
+    texts = [next(conversation) for _ in range(4) for conversation in team]
+    pools = {"tokens": 1 << 20, "states": 72 + 3, "max_running": 1, "context": 40_000}
+    hits = mixes.play(texts, Settings(shape="mamba", chunk=2048, **pools)).hits
+    missed = [hit < len(prompt) - 128 for hit, (prompt, _) in zip(hits[60:], texts, strict=False)]
+    assert sum(missed[60:]) < 120 / 20
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))
