@@ -25,6 +25,11 @@ _LEAST, _MOST = -16, 64
 _MOST_ENDS = 4096
 
 
+def point_before(position: int, on_grid: int, step: int) -> int:
+    """The last place for a point up to `position`, where one can be every `step` from `on_grid`."""
+    return position - (position - on_grid) % step
+
+
 class End(Untracked):
     """The end of one prompt or output."""
 
@@ -51,7 +56,7 @@ class Margins:
 
     def note(self, mark: int, key: Key, floor: int, last: int, end: int, step: int) -> None:
         """A text ends at `end`. Points can be at `last`, and every `step` positions before it."""
-        points = [end - margin - (end - margin - last) % step for margin in MARGINS]
+        points = [point_before(end - margin, last, step) for margin in MARGINS]
         points = [point for point in points if point > floor]
         if not points:
             return

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.policies.adaptive import groups
 from unified_cache.core.policies.adaptive.groups import Groups
-from unified_cache.core.policies.adaptive.margins import MARGINS, Margins
+from unified_cache.core.policies.adaptive.margins import MARGINS, Margins, point_before
 from unified_cache.core.policies.adaptive.referee import Referee
 from unified_cache.core.policies.adaptive.watches import Watches
 from unified_cache.core.policies.base import Placement
@@ -22,8 +22,9 @@ from unified_cache.core.tree.tier import Tier
 
 # A pool counts as short for this many admissions after an eviction.
 _SHORT_FOR = 64
-# A checkpoint costs scheduler time, so a chunk's end must promise this share of its prompt.
-_LEAST_GAIN = 1 / 256
+# A checkpoint costs scheduler time. So a chunk's end must promise this share of its prompt, and
+# this many times as much as the last victim.
+_LEAST_GAIN, _OUTRANK = 1 / 256, 3
 # So many chunks' ends are taken whatever they promise: at first, and after a prefill is cut short.
 _ON_TRUST = 32
 _MARGINS_ON_TRUST = 16
@@ -101,7 +102,7 @@ class AdaptivePlacement(Placement):
         near_end = attempt.length - depth <= saved  # where prompts most often part
         if not near_end and watch.chance() * saved < attempt.length * _LEAST_GAIN:
             return False
-        worth = watch.worth()
+        worth = watch.worth() / _OUTRANK
         if self._shape.slot_bytes:
             per_byte = worth * saved / self.footprint.snapshot(saved)
             return not self.is_short(FULL) or per_byte >= self._bars[FULL][0]
@@ -130,8 +131,7 @@ class AdaptivePlacement(Placement):
         margin, has_state = self._prompts.best, self._shape.has_state
         if not (margin or has_state or self.is_short(WINDOW)):
             margin = MARGINS[1]  # only a few more window slots
-        early = prompt - margin - (prompt - margin - start) % step
-        late = prompt - (prompt - start) % step
+        early, late = point_before(prompt - margin, start, step), point_before(prompt, start, step)
         if not has_state:
             early = max(early, start or step)
         if not attempt.admitted or attempt.margin_depth > start or start < early < late:
@@ -161,16 +161,22 @@ class AdaptivePlacement(Placement):
         """Record both ends of the margin, so that the history has the one that a request passes."""
         early, late = attempt.margin_depth, attempt.last_point
         if point.depth > max(attempt.prompt, attempt.length):
-            if self._shape.has_state or not attempt.step:
-                return
-            floor = attempt.point.end if attempt.point else 0
-            self._outputs.note(attempt.mark, key, floor, point.depth, key.length, attempt.step)
-            early = late = (key.length - self._outputs.best) // attempt.step * attempt.step
-            if not floor < early < point.depth:
-                return
+            early = late = self._note_output(attempt, key, point.depth)
         for depth in (early, late) if early > attempt.hit else ():
             if depth <= key.length:
                 record = record_at(depth)
                 record.margin_depth = early
                 if depth < point.depth and record.policy_data is None:
                     record.policy_data = point.policy_data  # the point's window serves both
+
+    def _note_output(self, attempt: Attempt, key: Key, last: int) -> int:
+        """An output's point is at `last`. Return where its margin begins, or 0 if it has none.
+
+        A state gets none: the only earlier one is in a slot that overlap may have overwritten.
+        """
+        if self._shape.has_state or not attempt.step:
+            return 0
+        floor = attempt.point.end if attempt.point else 0
+        self._outputs.note(attempt.mark, key, floor, last, key.length, attempt.step)
+        early = point_before(key.length - self._outputs.best, 0, attempt.step)
+        return early if floor < early < last else 0
