@@ -18,8 +18,8 @@ _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory a free is dear, so it takes 1/256 of the cached bytes, or so many tokens' worth.
-_BYTES_SHARE = 256
+# In shared memory a batch is that share of the bytes. Where a free's cost grows with its size, it
+# is half of that, and only so many tokens' worth is freed before it is needed.
 _LEAST_TOKENS = 2048
 _CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
 
@@ -34,6 +34,7 @@ class Evictor:
         self._policy = policy
         self._monitor = setup.monitor
         self._frees_as_needed = setup.traits.compacts_slowly
+        self._bytes_share = _BATCH_SHARE * (2 if self._frees_as_needed else 1)
         self._upcoming = 0
         self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
         # Unless it keeps to stock, a policy ranks shared memory per byte, so any pool can pay.
@@ -105,9 +106,9 @@ class Evictor:
         device, cost = self._device, self._slot_bytes
         wanted, step = (sum(cost[pool] * n for pool, n in each) for each in (amounts, likely))
         cached = self._bytes(part.size - part.locked for part in device.components)
-        batch = max(cached // _BYTES_SHARE, 1)
+        batch = max(cached // self._bytes_share, 1)
         step = max(step, min(batch, _LEAST_TOKENS * cost[FULL])) if self._frees_as_needed else batch
-        self._reclaimer.keep_spare_states(self._bytes(map(_CACHED, device.components)))
+        self._reclaimer.keep_spares(batch)
         while not satisfied():
             spare = min(device.states.backlog.size, device.states.backlog.slack) * cost[STATE]
             if wanted <= 0 or (ready := self._drop_cheapest(step + spare) - spare) <= 0:

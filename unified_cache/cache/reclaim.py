@@ -35,7 +35,6 @@ class Duplicates(NamedTuple):
 # count as evictable and are freed before any point is dropped, so waiting changes no hit.
 _MOST_WAITING = 1 << 15
 _MOST_SPARE_STATES = 16
-_SPARE_SHARE = 128
 
 
 class Reclaimer:
@@ -91,8 +90,8 @@ class Reclaimer:
             slots = pools.whole_pages(kv, start, end)
             count = slots.numel()
             device.backlog.add(slots, count)
-            for name, window in zip(pools.window_names, device.windows, strict=True):
-                if (dead := kv.get_evicted_seqlen(name) - start) <= 0:
+            for number, window in enumerate(device.windows):
+                if (dead := kv.get_evicted_seqlen(pools.window_names[number]) - start) <= 0:
                     window.backlog.add(slots, count)
                 elif start + dead < end:
                     window.backlog.add(slots[dead:], count - dead)
@@ -133,14 +132,18 @@ class Reclaimer:
             for window in device.windows:
                 window.backlog.slack = _MOST_WAITING
 
-    def keep_spare_states(self, cached_bytes: int) -> None:
+    def keep_spares(self, spare: int) -> None:
         """Shared memory is full. To free a state there and take another moves pages about, so a
-        few evicted states stay in the backlog, for the next checkpoints to reuse.
+        few evicted states stay in the backlog, for the next checkpoints to reuse. And a free of KV
+        copies the whole free list, so a request's leftovers go with the next eviction. Each may
+        take `spare` bytes.
         """
-        states = self.device.states
-        if self._scheduler_evicts and (size := self.device.shape.slot_bytes[STATE]):
-            states.backlog.slack = min(cached_bytes // _SPARE_SHARE // size, _MOST_SPARE_STATES)
-            states.backlog.is_due = states.backlog.size > states.backlog.slack
+        device = self.device
+        states, cost = device.states.backlog, device.shape.slot_bytes
+        if self._scheduler_evicts and cost[STATE]:
+            states.slack = min(spare // cost[STATE], _MOST_SPARE_STATES)
+            states.is_due = states.size > states.slack
+            device.backlog.slack = min(spare // cost[FULL], _MOST_WAITING)
         self.free_due()
 
     def take_spare_state(self) -> Tensor | None:
@@ -191,7 +194,7 @@ class Reclaimer:
                 backlog.add(slots[:kept], kept)
                 backlog.keep(kept)
         if (states := device.states.backlog) and (spares_too or states.is_due):
-            spares = [states.take_one() for _ in range(0 if spares_too else states.slack // 2)]
+            spares = [states.take_one() for _ in range(0 if spares_too else states.slack)]
             pools.free_states(concatenate(states))
             states.clear()
             for slot in spares:

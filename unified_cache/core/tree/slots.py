@@ -77,8 +77,9 @@ class Backlog(list[Slots]):
         self.is_due = False
 
     def keep(self, count: int) -> None:
+        """Have all but `count` slots freed now."""
         self.kept = count
-        self.is_due = self.size > self.slack + count
+        self.is_due = self.size > count
 
     def add(self, slots: Slots, count: int) -> None:
         self.append(slots)

@@ -266,7 +266,7 @@ class UnifiedRadixCache(Cache):
         short = [
             numbers[name]
             for name, n in units.items()
-            if name in numbers and not allocator.units_fit({name: n})
+            if name in numbers and (len(units) == 1 or not allocator.units_fit({name: n}))
         ]
         windows = list(self._pool_numbers.values())
         order = [*windows, STATE, FULL] if windows_first else [*short, FULL, STATE, *windows]
