@@ -440,7 +440,8 @@ def open_world(choices, checked=True):
     settings = settings_for(**choices)
     is_direct = settings.shared and settings.device == "cpu"
     copies = shared_pools.copies_on_cpu() if is_direct else nullcontext()
-    spares = patch.object(reclaim, "_SPARE_SHARE", 2)  # or such pools would have none
+    keep = reclaim.Reclaimer.keep_spares  # such small pools would have none
+    spares = patch.object(reclaim.Reclaimer, "keep_spares", lambda self, n: keep(self, 48 * n))
     with (
         torch.inference_mode(),
         copies,
