@@ -93,7 +93,7 @@ def test_nothing_waits_on_a_decode_server(shape):
             assert waiting(server) == (0, 0)
 
 
-def test_nothing_waits_in_shared_memory(shape):
+def test_nothing_waits_in_shared_memory_before_it_has_been_full(shape):
     with full_server(shape=shape, shared=True) as server:
         if RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC:  # as a host load does
             server.engine.cache.evict_for_alloc(EvictParams(num_tokens=1))

@@ -114,5 +114,19 @@ def test_evicted_states_become_checkpoints_without_the_allocator(shape, monkeypa
         assert sum(slot is not None for slot in spares) >= 10
 
 
+def test_the_unused_end_of_a_row_is_freed_with_the_next_eviction():
+    pools = {"tokens": 8192, "states": 200, "slot_bytes": Sizes(1, 0, 16), "context": 4096}
+    with serving(policy=None, shape="mamba", shared=True, max_running=2, **pools) as server:
+        server.submit(text(70), 3000)  # an idle cache frees at once
+        backlog, waited = server.engine.cache.contents.device.backlog, 0
+        for _ in range(200):
+            server.submit(text(66), 2)
+            server.prefill()
+            before = backlog.size
+            server.decode(1)
+            waited += backlog.size > before
+        assert 50 < waited < 150  # not until the memory has been full
+
+
 if __name__ == "__main__":
     sys.exit(pytest.main([__file__]))
