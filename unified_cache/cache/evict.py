@@ -18,8 +18,8 @@ _BATCH_VICTIMS = 4
 _BATCH_SHARE = 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory a batch is that share of the bytes. Where a free's cost grows with its size, it
-# is half of that, and only so many tokens' worth is freed before it is needed.
+# In shared memory `_BATCH_SHARE` counts bytes. Where a free's cost grows with its size, a batch is
+# half of that, and only so many tokens' worth is freed before it is needed.
 _LEAST_TOKENS = 2048
 _CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
 

@@ -32,7 +32,7 @@ class Duplicates(NamedTuple):
 
 
 # Once the pools have been full, up to this many slots of each wait for the next eviction. They
-# count as evictable and are freed before any point is dropped, so waiting changes no hit.
+# count as evictable. In separate pools they go before any point does, so waiting changes no hit.
 _MOST_WAITING = 1 << 15
 _MOST_SPARE_STATES = 16
 
@@ -49,8 +49,8 @@ class Reclaimer:
         self._is_prefill = role is Role.PREFILL
         self._keeps_duplicates = False
         # Frees can wait only where the scheduler counts them as evictable, and evicts before it
-        # allocates. A decode server may not evict for windows, and in shared memory the slots would
-        # take bytes that states need.
+        # allocates. A decode server may not evict for windows. For shared memory, see
+        # `keep_spares`.
         counts_windows = bool(device.windows) and device.shape.needs_windows
         self._scheduler_evicts = role in (Role.STANDALONE, Role.PREFILL)
         self._can_wait = counts_windows and self._scheduler_evicts and not pools.shares_memory()
@@ -155,7 +155,9 @@ class Reclaimer:
         return spares.take_one()
 
     def has_any_to_free(self) -> bool:
-        return any(backlog.size > backlog.slack for backlog in self._backlogs)
+        """Spare states do not count, since an eviction leaves them."""
+        is_over = (backlog.size > backlog.slack for backlog in self._backlogs)
+        return bool(self.device.backlog) or any(is_over)
 
     def free_due(self, keep: int | None = None) -> None:
         """This ends every call from SGLang that can give something up.

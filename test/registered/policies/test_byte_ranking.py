@@ -9,6 +9,8 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.in_process.points import with_margin
 from support.in_process.scheduler import follow_up, serving, text
 from support.in_process.traffic import make_lru_miss, show_unused_chunk_ends, traffic
+from unified_cache.core.eviction.queue import Protection
+from unified_cache.core.tree.slots import FULL
 from unified_cache.sizing.rule import Sizes
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -126,6 +128,26 @@ def test_the_unused_end_of_a_row_is_freed_with_the_next_eviction():
             server.decode(1)
             waited += backlog.size > before
         assert 50 < waited < 150  # not until the memory has been full
+
+
+def test_no_awaited_point_goes_while_what_waits_would_do():
+    pools = {"tokens": 8192, "states": 200, "slot_bytes": Sizes(1, 0, 16), "context": 4096}
+    with serving(policy=None, shape="mamba", shared=True, max_running=2, **pools) as server:
+        server.submit(text(70), 3000)
+        contents, served = server.engine.cache.contents, 0
+        device = contents.device
+        while served < 200 or not 0 < device.backlog.size < 16:
+            served += 1
+            server.submit(text(66), 2)
+            server.prefill()
+            server.decode(1)
+        points = [node for node in device.tree.nodes() if node.resumable]
+        for point in points:
+            device.protections.add(point, Protection.QUEUED)
+        contents.evictor.evict([(FULL, 1)], lambda: not device.backlog)
+        assert all(point.resumable for point in points)
+        for point in points:
+            device.protections.add(point, Protection.QUEUED, -1)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,7 @@ class Backlog(list[Slots]):
     def take_one(self) -> Slots:
         """Use a slot again, in place of freeing it. Each piece must be a single slot."""
         self.size -= 1
+        self.is_due = self.size > self.slack
         return self.pop()
 
     def clear(self) -> None:
