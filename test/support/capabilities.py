@@ -70,6 +70,7 @@ CHARGES_POOLS_FOR_THE_REQUEST_TABLE = since("1.0.1")
 COMPACTS_PAGE_BY_PAGE = gone_in("1.0.1")
 RECLAIMS_SHARED_MEMORY_BY_EVICT_FOR_ALLOC = gone_in("1.0.1")
 SHARES_PAGES_WITH_A_DRAFT_OF_ANOTHER_DTYPE = since("1.0.1")
+SHARES_MEMORY_ON_PIPELINE_STAGES = since("1.0.1")
 TELLS_SHARED_POOLS_OF_EACH_COPY = since("1.0.1")
 """Otherwise the scheduler keeps their pages from moving while any copy runs."""
 

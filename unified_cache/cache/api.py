@@ -41,7 +41,7 @@ from unified_cache.core.tree.slots import FULL, STATE
 from unified_cache.core.tree.tier import Lock, Match
 from unified_cache.engine.flags import choose_policy, counts_priority
 from unified_cache.engine.pools import Pools
-from unified_cache.engine.ranks import Ranks, SharedClock
+from unified_cache.engine.ranks import Ranks, SharedClock, mean_of_stages
 from unified_cache.engine.request import Req, RequestLock, Row
 from unified_cache.engine.role import Role, current_role
 from unified_cache.host.pools import HostPools, build_host_pools, describe_components
@@ -119,8 +119,13 @@ class Cache(BasePrefixCache):
         new_policy, variables = choose_policy(params), read_variables()
         self.pools = pools
         self.monitor = Monitor(params, pools, variables)
+        sizes = (pools.tokens(),), pools.capacity(), pools.slot_bytes()
+        (tokens,), capacity, slot_bytes = (mean_of_stages(params, each) for each in sizes)
         self._setup = Setup(
             pools=pools,
+            tokens=tokens,
+            capacity=capacity,
+            slot_bytes=slot_bytes,
             traits=traits,
             new_policy=new_policy,
             monitor=self.monitor,

@@ -71,7 +71,7 @@ class Planner:
         has_margins = can_choose and not usage.policy.keeps_to_stock
         # A prefill holds its margin's window slots to its end, and still needs room for a chunk.
         has_own_pool = shape.windows and not shape.slot_bytes
-        room = self._pools.capacity()[WINDOW] if has_own_pool else inf
+        room = setup.capacity[WINDOW] if has_own_pool else inf
         self._longest_margin = room - max(shape.windows, default=0) - 2 * shape.page
         self._margin_step = setup.checkpoint_step if has_margins else 0
 

@@ -50,9 +50,9 @@ class Contents:
     def _build_tiers(self) -> None:
         setup, host_pools = self._setup, self._host_pools
         pools, counters = setup.pools, setup.monitor.counters
-        needs_windows, slot_bytes = pools.needs_windows(self.role), pools.slot_bytes()
+        needs_windows, slot_bytes = pools.needs_windows(self.role), setup.slot_bytes
         shape = Shape(pools.page, pools.windows, pools.has_state, needs_windows, slot_bytes)
-        history = History(pools.page, max(pools.tokens(), host_pools.tokens if host_pools else 0))
+        history = History(pools.page, max(setup.tokens, host_pools.tokens if host_pools else 0))
 
         self.policy = setup.new_policy()
         self.device = self._new_tier(shape, counters)

@@ -73,7 +73,7 @@ class Hints:
         self._device = device
         self._host = host
         self._usage = usage
-        self._pools = setup.pools
+        self._pools, self._capacity = setup.pools, setup.capacity
         self._variables = setup.variables
         self._clock = setup.clock
         self._outcomes = setup.monitor.counters.hints
@@ -164,7 +164,7 @@ class Hints:
 
     @cached_property
     def _retention(self) -> Retention:
-        limits = {self._device: self._limits(self._pools.capacity())}
+        limits = {self._device: self._limits(self._capacity)}
         if (host := self._host) is not None:
             sizes = host.transfers.host_capacity
             limits[host.tier] = self._limits(sizes.get(p, 0) for p in range(host.tier.shape.pools))

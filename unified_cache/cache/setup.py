@@ -35,6 +35,10 @@ class Traits:
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     pools: Pools
+    tokens: int
+    capacity: tuple[int, ...]
+    slot_bytes: tuple[int, ...]
+    """These three are as in `pools`, but alike on all pipeline stages. Decisions must use these."""
     traits: Traits
     new_policy: Callable[[], Policy]
     monitor: Monitor

@@ -47,6 +47,15 @@ class Ranks:
         return message.tolist()
 
 
+def mean_of_stages(params: CacheInitParams, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The mean of each size over the pipeline's stages, which must all call this together."""
+    if params.pp_size == 1 or not sizes:
+        return sizes
+    sums = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+    distributed.all_reduce(sums, group=params.pp_cache_group)
+    return tuple(total // params.pp_size for total in sums.tolist())
+
+
 def _with_peers(*groups: distributed.ProcessGroup | None) -> list[distributed.ProcessGroup]:
     return [g for g in groups if g is not None and distributed.get_world_size(group=g) > 1]
 

@@ -129,7 +129,7 @@ def _losses(flags: SglangObject) -> Iterator[str]:
     if "trtllm_mha" in backends and flags.page_size > _LARGEST_TRTLLM_PAGE:
         yield "trtllm_mha cannot read such large pages from it"
     if flags.pp_size > 1:
-        yield "pipeline stages would fill it at different rates, and evict differently"
+        yield "SGLang supports it on pipeline stages only in part"
     if flags.enable_priority_scheduling and not flags.disable_priority_preemption:
         yield "SGLang would stop preempting for priorities"
 

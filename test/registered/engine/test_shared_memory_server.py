@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import SHARES_MEMORY_ON_PIPELINE_STAGES
 from support.servers.kl import OUR_CACHE
 from support.servers.operations import call
 from unified_cache.cpu.exact import ExactModel
@@ -16,7 +17,7 @@ from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import PlayedTurn
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=130, suite="nightly")
+register_cpu_ci(est_time=190, suite="nightly")
 
 FLAGS = f"""
     --enable-unified-memory --max-total-tokens 2048 --max-mamba-cache-size 24
@@ -70,6 +71,15 @@ def test_replies_are_exact_under_eviction(pattern, flags):
     assert [n for n, turn in enumerate(turns) if not matches_oracle(model, turn)] == []
     assert evicted > 2048, "too little was evicted"
     assert sum(turn.reply.cached_tokens > 0 for turn in turns) >= len(turns) // 3
+
+
+def test_pipeline_stages_with_unlike_layers_agree_or_are_refused():
+    launch = "MMMFMFFF", f"--page-size 4 {TRACKED} --pp-size 2"
+    if SHARES_MEMORY_ON_PIPELINE_STAGES:
+        test_replies_are_exact_under_eviction(*launch)
+    else:
+        with pytest.raises(ServerError, match="--enable-unified-memory with --pp-size"):
+            test_replies_are_exact_under_eviction(*launch)
 
 
 def test_a_pattern_that_sglang_cannot_share_is_refused():

@@ -161,6 +161,9 @@ EVIDENCE = {
         "test_storage_mooncake_server.py::test_a_conversation_alternates_between_two_servers",
         "test_storage_mooncake_server.py::test_other_tags_byte_orders_and_a_cleared_or_dead_store_hit_nothing",
     ],
+    "`--pp-size` with `--enable-unified-memory`": [
+        "test_shared_memory_server.py::test_pipeline_stages_with_unlike_layers_agree_or_are_refused"
+    ],
     "`--tp-size`, `--pp-size`": [
         "test_parallel_server.py::test_two_ranks_are_exact_under_eviction",
         "test_ranks.py::test_ranks_hold_the_same_slots_after_every_step",

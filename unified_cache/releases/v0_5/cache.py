@@ -18,6 +18,7 @@ from sglang.srt.mem_cache.common import free_swa_out_of_window_slots
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.registry import TreeCacheBuildContext
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
+from sglang.srt.runtime_context import get_memory, get_parallel
 from torch import Tensor, distributed
 
 from unified_cache.cache.api import Cache, then_free
@@ -92,6 +93,11 @@ class UnifiedRadixCache(Cache):
                 has_host_pools() and envs.SGLANG_USE_HND_KVCACHE.get(),
                 "SGLANG_USE_HND_KVCACHE with host pools",
                 "this SGLang copies their rows as if they were in its usual order",
+            ),
+            (
+                get_memory().enable_unified_memory and get_parallel().pp_size > 1,
+                "--enable-unified-memory with --pp-size",
+                "this SGLang's stages neither find their layers in it nor agree on what fits",
             ),
         ]
 
