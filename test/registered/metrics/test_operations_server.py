@@ -115,19 +115,18 @@ def test_streaming_sessions_keep_their_history_through_eviction(served):
 
 
 def test_a_radix_session_is_evicted_last_until_it_closes(served):
-    chat, other = text(100, 1), text(100, 2)
+    """Nothing is asked for until the end, since the policy keeps what has hit for its own sake."""
+    sessions, other = {"open": text(100, 1), "closed": text(100, 3)}, text(100, 2)
     sampling = {"temperature": 0, "max_new_tokens": 1}
-    body = {"input_ids": chat, "sampling_params": sampling, "session_id": "chat"}
-    call(f"{served.url}/generate", body)
+    for name, prompt in sessions.items():
+        body = {"input_ids": prompt, "sampling_params": sampling, "session_id": name}
+        call(f"{served.url}/generate", body)
     exactly(served.client, other)
     overflow(served.client)
-    assert [exactly(served.client, p).reply.cached_tokens for p in (chat, other)] == [
-        at_end(100),
-        0,
-    ]
-    call(f"{served.url}/close_session", {"session_id": "chat"})
+    call(f"{served.url}/close_session", {"session_id": "closed"})
     overflow(served.client)
-    assert exactly(served.client, chat).reply.cached_tokens == 0
+    hits = [exactly(served.client, p).reply.cached_tokens for p in (*sessions.values(), other)]
+    assert hits == [at_end(100), 0, 0]
 
 
 @pytest.fixture
