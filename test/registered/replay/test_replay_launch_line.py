@@ -108,7 +108,8 @@ def test_a_policy_in_the_line_reaches_the_caches_that_have_it(replay):
     assert policies("--policy lfu", "--radix-eviction-policy slru") == ["lfu", "slru"]
 
 
-def test_a_host_tier_in_the_line_is_played(replay):
+def test_a_host_tier_in_the_line_is_played(replay, monkeypatch):
+    monkeypatch.setenv("UNIFIED_CACHE_SHARED_MEMORY", "0")  # as a host tier has it
     options = f"{TIGHT} --only unified-cache --json"
     (device,) = caches(replay("window", options, SMALL_BATCH))
     host = f"{SMALL_BATCH} --enable-hierarchical-cache --hicache-ratio 8"
