@@ -62,8 +62,8 @@ _TRAITS = [len(starts) + 1 for starts in (_TURNS, _NEW_TOKENS, _PROMPT_TOKENS, _
 CHUNK_END, FORK, USED_ONCE, USED_TWICE, USED_OFTEN = range(5)
 _OTHER_PRIORS = 0.002, 0.03, 0.01, 0.05, 0.2
 # After a start, both models are fitted out of turn at these admissions. The first follow-up turns
-# tell the most, however late they come, so these ones get a fit too.
-_FIRST_FITS, _FIRST_FOLLOW_UPS = (8, 16, 24, 48), (2, 4, 8, 16)
+# tell the most, so if they come later than that, these ones get a fit too.
+_FIRST_FITS, _FIRST_FOLLOW_UPS = (8, 16, 24, 48), (2, 4, 8)
 
 
 class Groups:
@@ -74,14 +74,14 @@ class Groups:
         self._follow_ups = 0
 
     def learn(self, now: int, attempt: Attempt) -> None:
-        follows_up = attempt.turn > 0
+        follows_up, age = attempt.turn > 0, now - self._others.since
         self._follow_ups += follows_up
         is_telling = follows_up and self._follow_ups in _FIRST_FOLLOW_UPS
         if self._shifts.shifted(follows_up):
             self._follow_ups = 0
             self._turn_ends.forget(now)
             self._others.forget(now)
-        elif is_telling or now - self._others.since in _FIRST_FITS:
+        elif age in _FIRST_FITS or (is_telling and age > _FIRST_FITS[-1]):
             self._turn_ends.fit()
             self._others.fit()
         elif now % FIT_EVERY == 0:
