@@ -15,6 +15,7 @@ from support.in_process.traffic import traffic
 from unified_cache.core.history import history
 from unified_cache.core.policies.adaptive import hazards, referee, watches
 from unified_cache.core.tree.node import Node
+from unified_cache.replay.release import release
 
 register_cpu_ci(est_time=15, suite="unit")
 
@@ -83,6 +84,17 @@ def test_it_learns_anew_when_the_clients_change():
         before = server.chat(16, sends_output=False, users=8)
         server.chat(240, sends_output=False, users=8)
         assert server.chat(32, sends_output=False, users=8) >= 0.9 > 0.5 >= before
+
+
+@pytest.mark.parametrize("is_branched", [False, True])
+def test_on_a_new_server_a_passed_prompt_end_goes_before_an_older_conversation(is_branched):
+    with traffic("adaptive", shape="mamba", states=24) as server:
+        oldest, first = server.serve(text(150), 1), server.serve(text(150), 50)
+        if is_branched:  # somebody has a use for that prompt's end
+            server.serve([*first.prompt, *text(10)])
+        assert server.serve([*first.prompt, *first.output, *text(10)]).hit == 192
+        release().evict(server.cache, 0, 0, 1)
+        assert server.serve([*oldest.prompt, *text(10)]).hit == (0 if is_branched else 128)
 
 
 def test_requests_that_could_never_hit_are_no_evidence_for_lru():

@@ -88,6 +88,18 @@ class Adaptive(Policy):
             if record is not origin:
                 self._renew(attempt, record, self._groups.of(record, attempt), stands_in)
             self._assign(node, record)
+        if attempt.resumes_output and not self._referee.is_behind:
+            self._pass_over(previous_point(node))
+
+    def _pass_over(self, point: Node) -> None:
+        """A prompt's end is seen not to pay once its conversation has gone on from the output's.
+        So it goes by its worth, even where the order is LRU's.
+        """
+        watch = self._node_watches.get(point)
+        if watch is not None and watch.is_recent and watch.born and point.kind == Kind.PROMPT_END:
+            watch.is_recent = bool(point.record and point.record.reuses)
+            for valuation in self.valuations.values():
+                valuation.refresh([watch])
 
     def checkpointed(self, attempt: Attempt, node: Node) -> None:
         record = node.record
