@@ -13,12 +13,13 @@ from unified_cache.cache.setup import Setup
 from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.slots import FULL, STATE
 
-# A batch has at most this many more victims, and 1/64 of what is evictable.
+# A batch has at most this many more victims, and one part in so many of what is evictable. What it
+# frees lies idle for a while, which costs hits. But with states, each eviction costs more time.
 _BATCH_VICTIMS = 4
-_BATCH_SHARE = 64
+_BATCH_SHARE, _BATCH_SHARE_WITH_STATES = 256, 64
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory `_BATCH_SHARE` counts bytes. Where a free's cost grows with its size, a batch is
+# In shared memory that share is of the bytes. Where a free's cost grows with its size, a batch is
 # half of that, and only so many tokens' worth is freed before it is needed.
 _LEAST_TOKENS = 2048
 _CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
@@ -34,7 +35,8 @@ class Evictor:
         self._policy = policy
         self._monitor = setup.monitor
         self._frees_as_needed = setup.traits.compacts_slowly
-        self._bytes_share = _BATCH_SHARE * (2 if self._frees_as_needed else 1)
+        self._share = _BATCH_SHARE_WITH_STATES if setup.pools.has_state else _BATCH_SHARE
+        self._bytes_share = self._share * (2 if self._frees_as_needed else 1)
         self._upcoming = 0
         self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
         # Unless it keeps to stock, a policy ranks shared memory per byte, so any pool can pay.
@@ -90,7 +92,7 @@ class Evictor:
                 ahead, self._upcoming = self._upcoming - (size - part.size), 0
                 device.evict_ahead(pool, ahead, 2 * _BATCH_VICTIMS)
             elif in_batches:
-                ahead = (part.size - part.locked) // _BATCH_SHARE - (before[pool] - part.size)
+                ahead = (part.size - part.locked) // self._share - (before[pool] - part.size)
                 device.evict_ahead(pool, ahead, _BATCH_VICTIMS)
         self._reclaimer.free_all()
         if in_batches:
