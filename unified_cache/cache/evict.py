@@ -14,13 +14,13 @@ from unified_cache.core.policies.base import Policy
 from unified_cache.core.tree.slots import FULL, STATE
 
 # A batch has at most this many more victims, and one part in so many of what is evictable. What it
-# frees lies idle for a while, which costs hits. But with states, each eviction costs more time.
+# frees lies idle for a while, which costs hits. For a model with states, see `Traits`.
 _BATCH_VICTIMS = 4
-_BATCH_SHARE, _BATCH_SHARE_WITH_STATES = 256, 64
+_BATCH_SHARE = 256
 # A prefill that is under way gets room for this much more of its prompt in one go.
 _MOST_UPCOMING = 1 << 15
-# In shared memory that share is of the bytes. Where a free's cost grows with its size, a batch is
-# half of that, and only so many tokens' worth is freed before it is needed.
+# In shared memory that share is of the bytes. Where a free's cost grows with its size, only so many
+# tokens' worth is freed before it is needed.
 _LEAST_TOKENS = 2048
 _CACHED, _IN_BACKLOG = attrgetter("size"), attrgetter("backlog.size")
 
@@ -35,8 +35,7 @@ class Evictor:
         self._policy = policy
         self._monitor = setup.monitor
         self._frees_as_needed = setup.traits.compacts_slowly
-        self._share = _BATCH_SHARE_WITH_STATES if setup.pools.has_state else _BATCH_SHARE
-        self._bytes_share = self._share * (2 if self._frees_as_needed else 1)
+        self._share = setup.traits.batch_share if setup.pools.has_state else _BATCH_SHARE
         self._upcoming = 0
         self._in_batches = bool(self._device.windows) and not policy.keeps_to_stock
         # Unless it keeps to stock, a policy ranks shared memory per byte, so any pool can pay.
@@ -108,7 +107,7 @@ class Evictor:
         device, cost = self._device, self._slot_bytes
         wanted, step = (sum(cost[pool] * n for pool, n in each) for each in (amounts, likely))
         cached = self._bytes(part.size - part.locked for part in device.components)
-        batch = max(cached // self._bytes_share, 1)
+        batch = max(cached // self._share, 1)
         step = max(step, min(batch, _LEAST_TOKENS * cost[FULL])) if self._frees_as_needed else batch
         self._reclaimer.keep_spares(batch)
         while not satisfied():

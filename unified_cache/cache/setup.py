@@ -24,6 +24,9 @@ class Traits:
     """Whether a streaming session can resume from a state other than its working one."""
     compacts_slowly: bool
     """Whether making room for a state in shared memory can take a Python loop over many pages."""
+    batch_share: int
+    """With states, an eviction frees one part in this many of what is evictable. A larger batch
+    costs hits, and a smaller one the scheduler's time."""
     streams_to_fence: Callable[[], list[Stream]]
     """The streams that could write to an evicted slot. They then wait for its copy to the host.
     If there are none, the scheduler has to wait."""

@@ -63,6 +63,7 @@ class UnifiedRadixCache(Cache):
             one_state_within=params.chunked_prefill_size or inf,
             sessions_resume_from_checkpoints=False,
             compacts_slowly=has_state and not has_window and pools.page < _FAST_PAGE,
+            batch_share=128,
             streams_to_fence=list,
             pipeline_lag=params.pp_size,
             isend=distributed.isend,

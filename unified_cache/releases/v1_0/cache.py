@@ -59,6 +59,7 @@ class UnifiedRadixCache(Cache):
             one_state_within=0,  # the scheduler splits the prefill, and takes both
             sessions_resume_from_checkpoints=True,
             compacts_slowly=False,
+            batch_share=64,
             streams_to_fence=self._streams_to_fence,
             pipeline_lag=params.pp_size + params.pp_async_batch_depth,
             # Waiting for a profiled send after the profiler has stopped writes to freed memory.
