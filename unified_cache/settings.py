@@ -39,6 +39,7 @@ class Variables(BaseModel):
     eviction_policy: str = ""
     size_pools: _Switch = True
     shared_memory: _Switch = True
+    admission: _Switch = True
 
     explain: _Switch = False
     record: str = ""

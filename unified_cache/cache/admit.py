@@ -6,6 +6,7 @@ only reserves the resume point. It counts as a use once the request has its slot
 
 from torch import Tensor
 
+from unified_cache.admission.gate import Gate
 from unified_cache.cache.checkpoint import Planner
 from unified_cache.cache.hints import Hints
 from unified_cache.cache.reclaim import Reclaimer
@@ -122,6 +123,13 @@ class Restorer:
         if kv.mamba_cow_src_index is not None:
             kv.mamba_cow_src_index, kv.mamba_needs_clear = None, kv.holds_mamba
 
+    def unstage_state(self, kv: Row) -> None:
+        """The request goes on waiting, so it gives back the slot that its match has taken."""
+        if kv.holds_mamba:
+            self._reclaimer.give_up_state(kv.mamba_pool_idx.unsqueeze(0))
+            kv.mamba_pool_idx = None  # type: ignore[assignment]
+        self.cancel_state(kv)
+
     def load_back(self, req: Req, handle: object) -> Node:
         """Load everything that the match promised, or nothing. Return where the request resumes."""
         host, anchor, kv = self._host, req.last_node, req.kv
@@ -161,6 +169,7 @@ class Admission:
         setup: Setup,
     ) -> None:
         self.storage: StorageTier | None = None
+        self.gate: Gate | None = None
         self._matcher = matcher
         self._restorer = restorer
         self._planner = planner
@@ -180,16 +189,30 @@ class Admission:
         self._waiting.protect(point)
         return point
 
+    def _await(self, attempt: Attempt, match: Match) -> Node:
+        point = self.protect(match)
+        if attempt.awaited is not point:
+            self._waiting.leave(attempt.awaited)
+            attempt.awaited = point
+        return point
+
+    def look_ahead(self, req: Req) -> int | None:
+        """How much of a new arrival would hit in any tier. None while a store is being asked."""
+        if self.storage is not None and req.cache_request_handle in self.storage.fetches.by_request:
+            return None
+        key = self._pools.prompt_key(req)
+        match, on_host = self._matcher.on_device(key), self._matcher.on_host(key)
+        if 2 * match.depth >= key.length:  # a cold request may wait too long to keep its part
+            self._await(attempt_of(req), match)
+        return max(match.depth, on_host.depth if on_host else 0)
+
     def reserve(self, req: Req, key: Key, copies_state: bool, slot_comes_later: bool) -> Hit:
         """Prepare a waiting request to resume. It may be turned down, so nothing counts as used.
 
         With `copies_state` it also gets the point's state, and a slot unless `slot_comes_later`.
         """
         match, attempt = self._matcher.on_device(key), attempt_of(req)
-        point, kv_depth = self.protect(match), match.kv_depth
-        if attempt.awaited is not point:
-            self._waiting.leave(attempt.awaited)
-            attempt.awaited = point
+        point, kv_depth = self._await(attempt, match), match.kv_depth
         copies_state = copies_state and self._pools.has_state
         if copies_state:
             point = self._restorer.stage_state(req.kv, point, slot_comes_later)
@@ -233,6 +256,15 @@ class Admission:
                 attempt.skipped_end = end
         return fork
 
+    def fork_at(self, req: Req, attempt: Attempt, depth: int) -> None:
+        """Have a request that is about to be admitted take a checkpoint there, unless it is 0."""
+        attempt.followed_to = depth
+        if depth and self._pools.has_state:
+            end = self._matcher.on_state_grid(attempt.length)
+            if depth < end and attempt.length - depth < self._setup.traits.one_state_within:
+                attempt.skipped_end = end
+            self._planner.track_for_followers(req, attempt, attempt.hit)
+
     def _hint_of(self, req: Req) -> Hint | None:
         notes = notes_of(req)
         if req.kv_hints is not None and not notes.has_read_hint:
@@ -247,6 +279,8 @@ class Admission:
         # A streaming session's turn resumes from the session, whatever the tree has.
         attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
         if notes.misses is None:  # a request counts at its first admission only
+            if self.gate is not None:
+                self.gate.admitted(req, attempt)
             self._setup.monitor.admitted(req, notes, attempt)
 
     def admit(self, req: Req) -> Attempt:

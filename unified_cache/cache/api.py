@@ -28,11 +28,12 @@ from sglang.srt.mem_cache.hicache_storage import SidecarPoolSpec
 from sglang.srt.mem_cache.pool_host import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import mamba_checkpoint_grid
+from sglang.srt.runtime_context import get_schedule, mamba_checkpoint_grid
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.session.streaming_session import StreamingSession
 from torch import Tensor
 
+from unified_cache.admission.gate import Verdict
 from unified_cache.cache.admit import Handle, Hit
 from unified_cache.cache.contents import Contents
 from unified_cache.cache.setup import Setup, Traits
@@ -40,6 +41,7 @@ from unified_cache.core.tree.node import Node
 from unified_cache.core.tree.slots import FULL, STATE
 from unified_cache.core.tree.tier import Lock, Match
 from unified_cache.engine.flags import choose_policy, counts_priority
+from unified_cache.engine.objects import Adder
 from unified_cache.engine.pools import Pools
 from unified_cache.engine.ranks import Ranks, SharedClock, mean_of_stages
 from unified_cache.engine.request import Req, RequestLock, Row
@@ -135,6 +137,7 @@ class Cache(BasePrefixCache):
             sessions=self.session,
             has_radix_sessions=self.enable_session_radix_cache,
             kv_events=self.kv_events,
+            chunk=max(params.chunked_prefill_size or 0, 0) or get_schedule().max_prefill_tokens,
             state_grid=mamba_checkpoint_grid(self.page_size) if pools.has_state else 0,
             tracks_states=params.enable_mamba_extra_buffer,
             replays_window=params.decoder_swa_bounded_replay,
@@ -171,6 +174,7 @@ class Cache(BasePrefixCache):
         self.contents = Contents(self._setup, current_role(), self._host_pools)
         self.contents.use_storage(self.attachment.store if self.attachment else None)
         self.root_node = self.contents.device.tree.root
+        self.has_gate = self.contents.gate is not None
 
     def _follow_role(self) -> None:
         """/pd_role_switch empties the cache first, and changes the role afterwards."""
@@ -272,7 +276,20 @@ class Cache(BasePrefixCache):
         self.unlock(TreeLock(node, params))
         return DecLockRefResult()
 
-    # Admit
+    # Admit. The first two are called by the hooks in `admission/scheduler.py`.
+
+    def order_queue(self, queue: list[Req], policy: str) -> None:
+        self._follow_role()
+        if self.contents.gate is not None:
+            self.contents.gate.order(queue, policy)
+
+    def judge(self, req: Req, adder: Adder) -> Verdict:
+        contents = self.contents
+        verdict = Verdict.ADMIT if contents.gate is None else contents.gate.judge(req, adder)
+        if verdict is not Verdict.ADMIT:
+            contents.restorer.unstage_state(req.kv)
+            contents.reclaimer.free_due()
+        return verdict
 
     @then_free
     def maybe_hand_to_session(self, req: Req) -> None:

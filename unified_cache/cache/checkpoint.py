@@ -73,6 +73,7 @@ class Planner:
         has_own_pool = shape.windows and not shape.slot_bytes
         room = setup.capacity[WINDOW] if has_own_pool else inf
         self._longest_margin = room - max(shape.windows, default=0) - 2 * shape.page
+        self._chunk = setup.chunk
         self._margin_step = setup.checkpoint_step if has_margins else 0
 
     def place_margin(self, req: Req, attempt: Attempt, start: int) -> None:
@@ -88,6 +89,12 @@ class Planner:
         if self._margin_step and (tracked <= start or tracked == attempt.margin_depth):
             self.place_margin(req, attempt, start)
             req.mamba_branching_seqlen = attempt.margin_depth or None
+
+    def track_for_followers(self, req: Req, attempt: Attempt, start: int) -> None:
+        """Followers come before a margin, and before a fork in the same chunk."""
+        tracked, depth = req.mamba_branching_seqlen or 0, attempt.followed_to
+        if depth > start and not start < tracked <= depth - self._chunk:
+            req.mamba_branching_seqlen = depth
 
     def plan(self, req: Req, attempt: Attempt, key: Key, finished: bool) -> Iterable[Checkpoint]:
         """Shallowest first. Insert each before asking for the next, which builds on it."""
@@ -142,6 +149,7 @@ class Planner:
         stops = {
             end: Kind.OUTPUT_END if finished else Kind.CHUNK_END,
             attempt.fork - attempt.fork % page: Kind.FORK,
+            attempt.followed_to: Kind.FORK,
             prompt - prompt % page: Kind.PROMPT_END,
         }
         for depth in sorted(stops):
@@ -403,6 +411,7 @@ class Checkpoints:
             self._evictor.expect(left - (up_to - req.prefix_len))
             if self._pools.has_state:
                 self._planner.track_margin(req, attempt, up_to)
+                self._planner.track_for_followers(req, attempt, up_to)
         if not self._windows.locks_snapshots:
             self._inserter.unlock_state(req)
             self._windows.unpin_passed(req)

@@ -1,11 +1,15 @@
 """Builds all that a flush discards: the tiers, the history, the policy and a request's steps."""
 
 from dataclasses import replace
+from operator import mul
 
 import torch
 from sglang.srt.disaggregation.kv_events import StorageMedium
 from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.admission.bursts import Bursts
+from unified_cache.admission.gate import Gate
+from unified_cache.admission.line import Line
 from unified_cache.cache.accounts import Accounts
 from unified_cache.cache.admit import Admission, Matcher, Restorer
 from unified_cache.cache.checkpoint import Checkpoints, Inserter, Planner
@@ -23,7 +27,9 @@ from unified_cache.core.eviction.tenants import TenantCap
 from unified_cache.core.history.history import History
 from unified_cache.core.history.misses import Misses
 from unified_cache.core.history.usage import Usage, note_eviction
+from unified_cache.core.tree.slots import FULL, STATE, WINDOW
 from unified_cache.core.tree.tier import Shape, Tier
+from unified_cache.engine.flags import is_order_typed
 from unified_cache.engine.role import Role
 from unified_cache.host.pools import HostPools
 from unified_cache.host.tier import HostTier
@@ -46,6 +52,8 @@ class Contents:
         self._build_tiers()
         self._build_steps()
         self._connect_listeners()
+        admits = setup.variables.admission and role in (Role.STANDALONE, Role.PREFILL)
+        self.gate = self.admission.gate = self._build_gate() if admits else None
 
     def _build_tiers(self) -> None:
         setup, host_pools = self._setup, self._host_pools
@@ -148,6 +156,41 @@ class Contents:
             if setup.kv_events.enabled
         ]
 
+    def _build_gate(self) -> Gate:
+        setup, schedule, pools = self._setup, get_schedule(), self._setup.pools
+        room, request_tokens, holds = setup.tokens, 0, setup.monitor.holds
+        if cost := setup.slot_bytes:
+            room = setup.capacity[FULL] // cost[FULL]
+            states = 1 + pools.rows.mamba_ping_pong_track_buffer_size if setup.tracks_states else 1
+            windows = sum(map(mul, pools.windows, cost[WINDOW:]))
+            request_tokens = (states * cost[STATE] + windows) // cost[FULL]
+        if self.host is not None and self._host_pools is not None:
+            is_exclusive = self.host.transfers.write_policy == "write_back"
+            room = max(room, self._host_pools.tokens + room * is_exclusive)
+        sign = -1 if schedule.schedule_low_priority_values_first else 1
+        line = Line(
+            device=self.device,
+            room=room,
+            request_tokens=request_tokens,
+            priority_sign=sign * schedule.enable_priority_scheduling,
+            look_ahead=self.admission.look_ahead,
+            holds=holds,
+        )
+        bursts = Bursts(
+            pools=pools,
+            chunk=setup.chunk,
+            step=setup.checkpoint_step,
+            one_state_within=setup.traits.one_state_within,
+        )
+        return Gate(
+            line=line,
+            bursts=bursts if setup.tracks_states or not pools.has_state else None,
+            fork_at=self.admission.fork_at,
+            holds=holds,
+            is_fcfs_typed=is_order_typed(),
+            has_priorities=schedule.enable_priority_scheduling,
+        )
+
     def _connect_listeners(self) -> None:
         """Who is told, and in which order, that a tier is about to drop a resume point."""
         setup, host, policy = self._setup, self.host, self.policy
@@ -192,6 +235,9 @@ class Contents:
         does not wake it, and a server freezes all that exists at start-up.
         """
         self.usage.on_reach.clear()
+        if self.gate is not None:
+            self.gate.close()
+        self.admission.gate = None
         self.priorities.tiers.clear()
         self.device.close()
         if self.host is not None:

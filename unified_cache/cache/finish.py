@@ -42,7 +42,8 @@ class Finish:
         if self._hints.retention is not None or notes.hint is not None:
             self._hints.ended(notes.hint, notes.attempt, req, is_over)
         if notes.attempt is not None:
-            notes.attempt.is_cut_short = req.extend_end < len(req.origin_input_ids)
+            has_more = req.extend_end < len(req.origin_input_ids)
+            notes.attempt.is_cut_short = notes.attempt.admitted and has_more
             self._usage.policy.ended(notes.attempt)
             if self._host is not None:
                 self._host.ended(notes.attempt)

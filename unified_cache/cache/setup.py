@@ -52,6 +52,8 @@ class Setup:
     """SGLang's streaming sessions."""
     has_radix_sessions: bool
     kv_events: KVCacheEventRecorder
+    chunk: int
+    """The most tokens in a prefill batch."""
     state_grid: int
     """The spacing of the positions at which a prefill can track a state, or 0."""
     tracks_states: bool

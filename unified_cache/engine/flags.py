@@ -62,6 +62,13 @@ def counts_priority(flag: str) -> bool:
     )
 
 
+def is_order_typed() -> bool:
+    """Whether the operator has named a --schedule-policy, even if it is SGLang's default."""
+    command = get_server_args().launch_command or ""
+    is_named = re.search(r"(^|\s)--schedule-p|[( ]schedule_policy=", command) is not None
+    return is_named and not names_every_field(command)
+
+
 def policy_maker(flag: str, options: Mapping[str, object] | None) -> Callable[[], Policy]:
     """Raises `StartupError` for an unknown policy or option."""
     name, source = _requested_policy(flag)

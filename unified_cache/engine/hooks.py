@@ -23,7 +23,8 @@ from unified_cache.settings import StartupError, read_variables
 
 logger = logging.getLogger(__name__)
 
-Process = Literal["tokenizer", "scheduler"]
+Process = Literal["tokenizer", "scheduler", "any with a cache"]
+"""The last is a scheduler or a replay, and installs them as it builds the cache."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,6 +52,10 @@ def _has_cache() -> bool:
 
 def _explains() -> bool:
     return _has_cache() and read_variables().explain
+
+
+def _admits() -> bool:
+    return _has_cache() and read_variables().admission
 
 
 def _shares_memory() -> bool:
@@ -85,6 +90,7 @@ _WEIGHTS = "storage.identity.weights"
 _SALTS_IGNORED = "tenants would share hits. Install a tested release of SGLang"
 _NO_EXPLANATION = "no reply could carry its explanation. Unset UNIFIED_CACHE_EXPLAIN"
 _NO_SHARING = "Remove --enable-unified-memory, and set UNIFIED_CACHE_SHARED_MEMORY=0"
+_NO_ADMISSION = "cold requests are never held back, so the cache can thrash"
 _STATE_AHEAD = "a retracted request resumes from a wrong state. Add --disable-overlap-schedule"
 
 TABLE: Mapping[str, Hooks] = {
@@ -145,6 +151,33 @@ TABLE: Mapping[str, Hooks] = {
         },
         if_missing="pipeline stages would evict differently. Remove --enable-dynamic-chunking",
         is_needed=lambda: _has_cache() and get_schedule().enable_dynamic_chunking,
+    ),
+    # Admission
+    "admission, 0.5": Hooks(
+        process="any with a cache",
+        wrappers={
+            "managers.schedule_policy.SchedulePolicy.calc_priority": (
+                "admission.scheduler:order_in_place"
+            ),
+            f"{_ADDER}.add_one_req": "admission.scheduler:offer",
+        },
+        if_missing=_NO_ADMISSION,
+        is_required=False,
+        is_needed=_admits,
+        until=(0, 5),
+    ),
+    "admission": Hooks(
+        process="any with a cache",
+        wrappers={
+            "managers.schedule_policies.planner.SchedulePlanner.calc_priority": (
+                "admission.scheduler:order"
+            ),
+            f"{_PARTS}.prefill_admission.PrefillAdder.add_one_req": "admission.scheduler:offer",
+        },
+        if_missing=_NO_ADMISSION,
+        is_required=False,
+        is_needed=_admits,
+        since=(1, 0),
     ),
     # Retraction and speculation
     "retraction on a decode server, 0.5": Hooks(

@@ -138,7 +138,15 @@ class Pools(ABC):
     def key(self, radix_key: RadixKey) -> Key: ...
 
     @abstractmethod
-    def request_key(self, req: Req, limit: int) -> Key: ...
+    def key_of(self, req: Req, tokens: array[int], limit: int) -> Key:
+        """Of some tokens in the request's namespace."""
+
+    def request_key(self, req: Req, limit: int) -> Key:
+        return self.key_of(req, req.full_untruncated_fill_ids, limit)
+
+    def prompt_key(self, req: Req) -> Key:
+        """All that can hit of a waiting request, which the scheduler may not have looked at."""
+        return self.key_of(req, req.origin_input_ids, len(req.origin_input_ids) - 1)
 
     @abstractmethod
     def radix_key(self, tokens: array[int], namespace: Namespace) -> RadixKey:

@@ -93,6 +93,7 @@ class Req(Protocol):
     last_node: Node
     """In a streaming session's turn it is the session's placeholder, and no `Node`."""
     prefix_len: int
+    host_hit_length: int
     extend_end: int
     cached_tokens_host: int
     cached_tokens_storage: int
@@ -152,6 +153,14 @@ class RequestNotes(Untracked):
     has_read_hint: bool = False
     recording: tuple[float, Namespace] | None = None
     """When it was first admitted and under which namespace, if traffic is being recorded."""
+    leader: Attempt | None = None
+    """The last request whose prefill it has waited for."""
+    leaders: int = 0
+    held_for: int | None = None
+    """Why it was held back in the queue, if it was."""
+    held_since: float = 0
+    held_seconds: float = 0
+    is_in_line: bool = False
 
 
 def notes_of(req: Req) -> RequestNotes:

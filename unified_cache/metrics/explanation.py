@@ -15,6 +15,7 @@ from sglang.srt.runtime_context import get_serving
 from unified_cache.core.history.misses import REASONS
 from unified_cache.engine.objects import SglangObject
 from unified_cache.engine.request import Req, notes_of
+from unified_cache.metrics.holds import CAUSES
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def explain(req: Req) -> dict[str, object] | None:
         "hit_tokens_by_tier": by_tier,
         "miss_tokens": dict(zip(REASONS, notes.misses, strict=True)),
         "diverged_at": seen,
+        "held_for": None if notes.held_for is None else CAUSES[notes.held_for],
+        "held_seconds": round(notes.held_seconds, 3),
     }
 
 

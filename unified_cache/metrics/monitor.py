@@ -24,6 +24,7 @@ from unified_cache.engine.request import Req, RequestNotes
 from unified_cache.engine.role import Role, current_role
 from unified_cache.metrics import explanation
 from unified_cache.metrics.advice import Advice
+from unified_cache.metrics.holds import Holds
 from unified_cache.metrics.recorder import open_recorder
 from unified_cache.metrics.series import Counts, Metrics
 from unified_cache.metrics.tenants import Tenants
@@ -44,6 +45,7 @@ class Monitor:
         self.recorder = open_recorder(pools.page) if self.leads else None
         self.metrics: Metrics | None = None
         self.counters = Counters()
+        self.holds = Holds(warns=self.leads)
         self._pools = pools
         self._explains = variables.explain
         self._collector: RadixCacheMetricsCollector | None = None
@@ -62,7 +64,7 @@ class Monitor:
     def export(self, collector: RadixCacheMetricsCollector, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
         self._collector = collector
-        self.metrics = Metrics(collector, self.counts if self.leads else None, self.tenants)
+        self.metrics = Metrics(collector, self.counts if self.leads else None, self.tenants, self.holds)
         self.metrics.watch(usage)
 
     def counts(self) -> Counts:
@@ -85,6 +87,7 @@ class Monitor:
         self._hits += hit
         self._misses = list(map(add, self._misses, notes.misses))
         self._requests += 1
+        self.holds.admitted(notes)
         # A decode server reports the prefill server's hit, of which it knows nothing more.
         if self._explains and current_role() in (Role.STANDALONE, Role.PREFILL):
             notes.found = hit, min(max(hit, attempt.seen), prompt)

@@ -18,6 +18,7 @@ from unified_cache.core.counters import HINT_OUTCOMES
 from unified_cache.core.history.misses import REASONS
 from unified_cache.core.history.usage import Usage
 from unified_cache.core.tree.slots import WINDOW
+from unified_cache.metrics.holds import CAUSES, Holds
 from unified_cache.metrics.tenants import Tenants
 
 Series: TypeAlias = Any
@@ -123,6 +124,7 @@ class TenantSeries:
 T = TypeVar("T")
 
 _AGE_BUCKETS = 1, 3, 10, 30, 60, 120, 300, 600, 1800, 3600, 10800, 86400
+_HOLD_BUCKETS = 0.1, 0.3, 1, 3, 10, 30, 60, 120, 300, 600, 1800
 _PERIOD_SECONDS = 0.25
 _MOST_MOMENTS = 4096
 _AGE_PRECISION = 1 / 64
@@ -147,6 +149,7 @@ class Metrics:
         collector: RadixCacheMetricsCollector,
         counts: Callable[[], Counts] | None,
         tenants: Tenants,
+        holds: Holds,
     ) -> None:
         self.evictions: deque[tuple[int, float]] = deque()
         """The FULL tokens and the seconds of each eviction that is yet to be published."""
@@ -154,6 +157,7 @@ class Metrics:
         """Likewise for each evicted point: the pool that was short, and its last use."""
         self._collector = collector
         self._counts = counts
+        self._holds = holds
         self._usage: Usage | None = None
         self._calendar = _Calendar()
         self._lock = threading.RLock()
@@ -188,6 +192,11 @@ class Metrics:
             POOLS,
             _AGE_BUCKETS,
         )
+        text = "Time for which a request was held back in the queue, by what it waited for."
+        self._waits = declare(self._collector, "hold_seconds", text, "cause", CAUSES, _HOLD_BUCKETS)
+        text = "Requests that are being held back until there is room."
+        self._held = gauge(self._collector, "held_requests", text).labels(**self._collector.labels)
+        self._published_held = 0
 
     def watch(self, usage: Usage) -> None:
         """A flush has restarted the cache's logical clock."""
@@ -205,6 +214,11 @@ class Metrics:
                     self._counters[number].inc(total - self._published[number])
                     self._published[number] = total
             self.tenants.publish_counts()
+            for cause, seconds in _drain(self._holds.ended):
+                self._waits[cause].observe(seconds)
+            if (held := self._holds.in_line) != self._published_held:
+                self._held.set(held)
+                self._published_held = held
 
     def publish(self) -> None:
         with self._lock:

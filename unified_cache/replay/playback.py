@@ -137,7 +137,7 @@ def play(
 def without_advice(engine: Engine) -> None:
     """Keep the cache from logging advice, which names flags that only a server has."""
     if (monitor := getattr(engine.cache, "monitor", None)) is not None:
-        monitor.advice = None
+        monitor.advice, monitor.holds.warns = None, False
 
 
 def admit_all(

@@ -203,8 +203,7 @@ class Scheduler:
             chunked = self._continue_chunk(adder, self.chunked.req, queue)
         with self._state_slots_set_aside(adder):
             rows, already = self.engine.rows.available_size(), len(adder.can_run_list)
-            # A request that waits for the store is passed over, so any in the queue may get a row.
-            for req in queue if self.engine.has_storage else queue[:rows]:
+            for req in queue:
                 is_full = len(adder.can_run_list) - already >= rows
                 if is_full or release().is_closed(adder) or not self._offer(adder, req, chunked):
                     break

@@ -45,6 +45,11 @@ def confirm_scheduler(release: str) -> None:
     hooks.install(job for job in jobs if job.process == "scheduler" and job.is_required)
 
 
+def prepare_for_cache(release: str) -> None:
+    jobs = hooks.of_release(release).values()
+    hooks.install(job for job in jobs if job.process == "any with a cache")
+
+
 def reasons_in_the_launcher() -> Iterator[str]:
     """No scheduler could give these, since it would never load the plugin."""
     if get_device().use_ray:

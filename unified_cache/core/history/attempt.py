@@ -22,6 +22,8 @@ class Attempt(Untracked):
     """A fork that gets no checkpoint this time."""
     skipped_end: int = 0
     """The prompt's end, if a fork takes its checkpoint."""
+    followed_to: int = 0
+    """Where waiting requests will resume from it, so that it must take a checkpoint."""
 
     # Written by cache/checkpoint.py
     generated: int = 0

@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+
 TOKEN_BYTES = 8
 
 Namespace = tuple[str | int | None, ...]
@@ -47,3 +49,13 @@ class Key:
 
     def span(self, start: int, end: int) -> memoryview:
         return self.data[(start - self.start) * TOKEN_BYTES : (end - self.start) * TOKEN_BYTES]
+
+    def shared_with(self, other: "Key", most: int) -> int:
+        """How many of their first positions two whole keys have alike, up to `most`."""
+        length = min(self.length, other.length, most)
+        if not length or self.namespace != other.namespace:
+            return 0
+        ours, theirs = (np.frombuffer(key.data, np.int64, length) for key in (self, other))
+        differs = ours != theirs
+        first = int(differs.argmax())
+        return first if differs[first] else length

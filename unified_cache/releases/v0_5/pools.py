@@ -41,9 +41,9 @@ class AllocatorPools(Pools):
         namespace = radix_key.extra_key, radix_key.cache_salt
         return Key(radix_key.token_ids, namespace, radix_key.limit, self.bigram)
 
-    def request_key(self, req: Req, limit: int) -> Key:
+    def key_of(self, req: Req, tokens: "array[int]", limit: int) -> Key:
         namespace = req.extra_key, req.cache_salt or None
-        return Key(req.full_untruncated_fill_ids, namespace, limit, self.bigram)
+        return Key(tokens, namespace, limit, self.bigram)
 
     def radix_key(self, tokens: "array[int]", namespace: Namespace) -> RadixKey:
         return RadixKey(tokens, namespace[0], self.bigram, None, namespace[1])

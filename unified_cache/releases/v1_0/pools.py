@@ -62,8 +62,8 @@ class StoragePools(Pools):
         namespace = radix_key.extra_key, radix_key.cache_salt, radix_key.request_cache_salt
         return Key(radix_key.token_ids, namespace, radix_key.limit, self.bigram)
 
-    def request_key(self, req: Req, limit: int) -> Key:
-        return self.key(RadixKey.from_req(req, req.full_untruncated_fill_ids, limit=limit))
+    def key_of(self, req: Req, tokens: "array[int]", limit: int) -> Key:
+        return self.key(RadixKey.from_req(req, tokens, limit=limit))
 
     def radix_key(self, tokens: "array[int]", namespace: Namespace) -> RadixKey:
         return RadixKey(tokens, namespace[0], self.bigram, None, namespace[1], namespace[2])

@@ -1,0 +1,1 @@
+"""The cache's say in which waiting requests the scheduler admits."""

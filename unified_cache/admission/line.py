@@ -1,0 +1,151 @@
+"""The line in which cold requests wait while the cache is thrashing.
+
+Left alone, the scheduler admits cold prompts until running requests pin all memory. Each finished
+turn is then evicted before its client returns, and nothing hits. So warm requests go first, and the
+first in line is admitted only when it leaves room for those who will return.
+
+It never waits while nothing runs. And it goes first of all, room or not, once 64 requests have
+passed it, or fewer whose prompts add up to the size of the memory.
+
+Only token counts and the order of the queue decide, and every rank has the same.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter
+
+from unified_cache.admission.thrashing import Thrashing
+from unified_cache.core.tree.tier import Tier
+from unified_cache.engine.request import Req
+from unified_cache.metrics.holds import ROOM, Holds
+
+MOST_PASSES = 64
+_PRIORITY = attrgetter("priority")
+
+
+class Line:
+    def __init__(
+        self,
+        *,
+        device: Tier,
+        room: int,
+        request_tokens: int,
+        priority_sign: int,
+        look_ahead: Callable[[Req], int | None],
+        holds: Holds,
+    ) -> None:
+        """`request_tokens` is what a running request's windows and states take of the FULL tokens'
+        memory. `priority_sign` is 1 if high priorities go first, -1 if low ones do, and 0 if they
+        do not count. `look_ahead` tells how much of a prompt would hit, if that is known yet.
+        """
+        self.thrashing = Thrashing(room)
+        self._tree = device.tree
+        self._room = room
+        self._request_tokens = request_tokens
+        self._priority_sign = priority_sign
+        self._look_ahead = look_ahead
+        self._holds = holds
+        self._members: dict[Req, None] = {}
+        self._unreported: list[Req] = []
+        self._queue: list[Req] = []
+        """As `order` last left it."""
+        self._has_changed = False
+        self._passed = 0
+        """The tokens of those who have passed the first in line."""
+
+    def __contains__(self, req: Req) -> bool:
+        return req in self._members
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def order(self, queue: list[Req], may_reorder: bool) -> None:
+        """Put cold arrivals in the line, and the line behind the others of the same priority."""
+        if not self.thrashing.is_on:
+            if self._queue or self._members:
+                self.clear()
+            return
+        if queue == self._queue and not self._has_changed:
+            return
+        known = set(self._queue)
+        self._keep_only(set(queue))
+        for req in queue:
+            if req not in known and may_wait(req) and (hit := self._look_ahead(req)) is not None:
+                self.note_hit(req, hit)
+        if self._members and may_reorder:
+            classes = groupby(queue, _PRIORITY) if self._priority_sign else [(None, queue)]
+            queue[:] = [req for _, each in classes for req in self._in_turn(list(each))]
+        self._queue, self._has_changed = queue.copy(), False
+
+    def clear(self) -> None:
+        self._queue = []
+        self._keep_only(set())
+
+    def _keep_only(self, queued: set[Req]) -> None:
+        """Nothing tells the cache that a request has been aborted in the queue."""
+        for req in [req for req in self._members if req not in queued]:
+            self._leave(req)
+
+    def _in_turn(self, reqs: list[Req]) -> list[Req]:
+        members = self._members
+        line = list(members)
+        if self._priority_sign:
+            line = [req for req in line if req.priority == reqs[0].priority]
+        due = int(self._is_due)
+        return line[:due] + [req for req in reqs if req not in members] + line[due:]
+
+    @property
+    def _is_due(self) -> bool:
+        return self._passed >= self._room
+
+    def note_hit(self, req: Req, hit: int) -> None:
+        """A request joins the line or leaves it, as its latest match has found it."""
+        if not self.thrashing.is_cold(len(req.origin_input_ids), hit):
+            self._leave(req)
+        elif req not in self._members:
+            self._members[req], self._has_changed = None, True
+            self._unreported.append(req)
+
+    def _leave(self, req: Req) -> None:
+        if req in self._members:
+            del self._members[req]
+            self._has_changed = True
+            self._holds.left(req)
+            if not self._members:
+                self._passed = 0
+                self._unreported.clear()
+
+    def has_room_for(self, req: Req, running: Sequence[Req], batch: Sequence[Req]) -> bool:
+        """`batch` has those that this round has admitted so far."""
+        if self._is_due and not any(map(self.__contains__, batch)):
+            return True
+        sign, pinned, rivals = self._priority_sign, self._tree.locked, 0
+        for other in (*running, *batch):
+            if sign and sign * ((other.priority or 0) - (req.priority or 0)) < 0:
+                pinned -= other.kv.cache_protected_len  # nobody waits for a lower priority
+            elif not other.finished():
+                pinned += other.seqlen - other.kv.cache_protected_len + self._request_tokens
+                rivals += 1
+        needed = req.seqlen - req.prefix_len + self._request_tokens
+        return not rivals or pinned + needed <= self.thrashing.most_pinned()
+
+    def held(self) -> None:
+        """All who are in line now have been held back."""
+        for req in self._unreported:
+            if req in self._members:
+                self._holds.began(req, ROOM)
+        self._unreported.clear()
+
+    def admitted(self, req: Req) -> None:
+        if req in self._members:
+            self._leave(req)
+            self._passed = 0
+        elif self._members:
+            self._passed += max(req.seqlen, -(-self._room // MOST_PASSES))
+            self._has_changed |= self._is_due
+            self.held()
+
+
+def may_wait(req: Req) -> bool:
+    """A retracted request has begun its reply, and a session's turn has its KV in the session."""
+    return not req.output_ids and req.session is None

@@ -1,0 +1,44 @@
+"""Tells from recent prompts whether the cache is thrashing, and how much of it may be pinned.
+
+A cache thrashes when much of the prefill only repeats what was evicted. Running requests must then
+leave room for the conversations that are between two turns. If a share `r` of the prompts' tokens
+comes back, each running token leaves `r` tokens to keep, so 1 / (1 + r) of the memory may run.
+
+For example, agents repeat 95% of their prompts, so half of the memory may be pinned. Chat that
+repeats 40% may pin 71%, and requests that never return could pin all.
+"""
+
+from unified_cache.core.history.attempt import Attempt
+
+# Admission can save no more than the repeated work. Below this much for each new token, it would
+# hardly pay for the smaller batch.
+_LEAST_LOST = 1 / 2
+# Evidence fades by a factor of e while prompts of this many times the memory pass.
+_MEMORIES = 2
+
+
+class Thrashing:
+    def __init__(self, room: int) -> None:
+        """`room` is how many tokens the tiers can hold together."""
+        self.is_on = False
+        self._room = room
+        self._requests = self._prompts = self._new = self._lost = 0.0
+
+    def admitted(self, attempt: Attempt) -> None:
+        """Call at a request's first admission."""
+        length = attempt.length
+        kept = 1 / (1 + length / (_MEMORIES * self._room))
+        self._requests = self._requests * kept + 1
+        self._prompts = self._prompts * kept + length
+        self._new = self._new * kept + length - attempt.seen
+        self._lost = self._lost * kept + attempt.lost_to_eviction
+        self.is_on = self._lost > _LEAST_LOST * self._new
+
+    def is_cold(self, prompt: int, hit: int) -> bool:
+        """Whether most of a prompt must be computed, and that is more than a usual new text."""
+        missing = prompt - hit
+        return missing > hit and missing * self._requests > self._new
+
+    def most_pinned(self) -> float:
+        """In tokens."""
+        return self._room / (2 - self._new / self._prompts)
