@@ -127,7 +127,7 @@ class Restorer:
         """The request goes on waiting, so it gives back the slot that its match has taken."""
         if kv.holds_mamba:
             self._reclaimer.give_up_state(kv.mamba_pool_idx.unsqueeze(0))
-            kv.mamba_pool_idx = None  # type: ignore[assignment]
+            kv.mamba_pool_idx = None
         self.cancel_state(kv)
 
     def load_back(self, req: Req, handle: object) -> Node:

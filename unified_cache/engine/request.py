@@ -153,6 +153,7 @@ class RequestNotes(Untracked):
     has_read_hint: bool = False
     recording: tuple[float, Namespace] | None = None
     """When it was first admitted and under which namespace, if traffic is being recorded."""
+    queued_ms: float | None = None
     leader: Attempt | None = None
     """The last request whose prefill it has waited for."""
     leaders: int = 0

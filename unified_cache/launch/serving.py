@@ -8,18 +8,20 @@ from sglang.srt.runtime_context import (
     get_context,
     get_exec,
     get_memory,
+    get_parallel,
     get_schedule,
     mamba_cache_chunk_size,
 )
 from sglang.srt.server_args import ServerArgs
 
-from unified_cache.engine.flags import flag_of
+from unified_cache.engine.flags import flag_of, is_order_typed
 from unified_cache.launch.dry_run import launched
-from unified_cache.launch.line import LaunchError
+from unified_cache.launch.line import LaunchError, assumed_gpu
 from unified_cache.launch.pool_sizes import server_pools
 from unified_cache.names import BACKEND, OWN_POLICIES
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, Settings, shape_of
+from unified_cache.replay.step_times import GIVE_RATES, Deployment, NoStepTimesError
 from unified_cache.sizing.budget import slot_bytes_of
 from unified_cache.sizing.rule import ServerPools, Sizes
 
@@ -28,16 +30,17 @@ _CARRIED = (
     "disable_overlap_schedule",
     "disable_radix_cache",
     "enable_decoder_swa_bounded_replay",
+    "enable_priority_scheduling",
     "mamba_max_states_per_path",
     "mamba_track_interval",
     "max_prefill_tokens",
+    "schedule_low_priority_values_first",
 )
 # Fields that steer a server's scheduler, but not a replay's.
 _IGNORED = (
     "enable_dynamic_chunking",
     "enable_mixed_chunk",
     "enable_prefill_delayer",
-    "enable_priority_scheduling",
     "max_queued_requests",
     "prefill_max_requests",
     "schedule_conservativeness",
@@ -66,6 +69,7 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
         policy = _policy(configurator, cache)
         chunk = schedule.chunked_prefill_size
         caches_states = sizes.states and not memory_flags.disable_radix_cache
+        is_fcfs_typed = schedule.schedule_policy == "fcfs" and is_order_typed()
         settings = Settings(
             backend=cache,
             policy=policy,
@@ -90,6 +94,8 @@ def serving(flags: Sequence[str], memory: int, concurrency: int, cache: str | No
             queued=max(concurrency - rows, 0),
             states_per_request=0,  # SGLang has allowed for them in `rows`
             server_args=_server_args(configurator, slot_bytes, sizes),
+            # A replay's own flags cannot show that the default was typed.
+            environment={"UNIFIED_CACHE_ADMISSION": "0"} if is_fcfs_typed else {},
         )
         return Serving(settings, pools, memory_flags.hicache_storage_backend is not None)
 
@@ -104,6 +110,27 @@ def differences(flags: Sequence[str], longest: int) -> list[str]:
             if get_context().config_leaf(name) != unset:
                 raise LaunchError(f"a replay cannot play {flag_of(name)}. Remove it.")
         return _notes(configurator, longest)
+
+
+def deployment_of(flags: Sequence[str]) -> Deployment:
+    """What the step times of one replica depend on.
+
+    Raises NoStepTimesError for a server whose replicas or stages wait for each other.
+    """
+    with launched(flags, BACKEND, reasons=[]) as configurator:
+        parallel, given = get_parallel(), configurator.server_args
+        if parallel.attn_dp_size > 1 or parallel.pp_size > 1:
+            raise NoStepTimesError(
+                "kernel times do not cover DP attention or pipeline stages."
+                f" Measure one replica, and {GIVE_RATES}."
+            )
+        return Deployment(
+            model_path=given.model_path,
+            gpu=assumed_gpu.get().name,
+            tensor_ranks=parallel.tp_size,
+            expert_ranks=parallel.ep_size,
+            has_fp8_kv="float8" in str(configurator.kv_cache_dtype),
+        )
 
 
 def _policy(configurator: KVCacheConfigurator, cache: str | None) -> str | None:
@@ -137,6 +164,8 @@ def _is_changed(configurator: KVCacheConfigurator, name: str) -> bool:
 def _notes(configurator: KVCacheConfigurator, longest: int) -> list[str]:
     changed = (name for name in _IGNORED if _is_changed(configurator, name))
     notes = [f"{flag_of(name)} is not played." for name in changed]
+    if get_schedule().enable_priority_scheduling and not get_schedule().disable_priority_preemption:
+        notes.append("priorities order the queue, but no request is preempted.")
     if longest > (context := configurator.model_config.context_len):
         notes.append(f"requests over {context:,} tokens are played, though the server takes none.")
     if get_memory().hicache_storage_backend:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import add
+from time import perf_counter
 
 from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.managers.cache_controller import HiCacheAck
@@ -25,7 +26,7 @@ from unified_cache.engine.role import Role, current_role
 from unified_cache.metrics import explanation
 from unified_cache.metrics.advice import Advice
 from unified_cache.metrics.holds import Holds
-from unified_cache.metrics.recorder import open_recorder
+from unified_cache.metrics.recorder import Extras, open_recorder
 from unified_cache.metrics.series import Counts, Metrics
 from unified_cache.metrics.tenants import Tenants
 from unified_cache.settings import Variables
@@ -64,7 +65,9 @@ class Monitor:
     def export(self, collector: RadixCacheMetricsCollector, usage: Usage) -> None:
         """Add our series to those of SGLang's collector."""
         self._collector = collector
-        self.metrics = Metrics(collector, self.counts if self.leads else None, self.tenants, self.holds)
+        self.metrics = Metrics(
+            collector, self.counts if self.leads else None, self.tenants, self.holds
+        )
         self.metrics.watch(usage)
 
     def counts(self) -> Counts:
@@ -100,6 +103,8 @@ class Monitor:
         if self.recorder is not None:
             # A replay must know that nothing is shared across a flush.
             notes.recording = self.recorder.now(), (self._flushes, *key_of(0).namespace)
+            if queued_at := req.time_stats.wait_queue_entry_time:
+                notes.queued_ms = round(1000 * (perf_counter() - queued_at), 3)
 
     def ignored_priority(self) -> None:
         if self._tells_of_priority:
@@ -114,7 +119,11 @@ class Monitor:
             self._crowding.ended()
         if self.recorder is not None and notes.recording is not None and req.finished():
             output = req.output_ids[: req.finished_len]
-            self.recorder.add(*notes.recording, req.origin_input_ids, output)
+            retain = None if notes.hint is None else notes.hint.lifetime / 1000
+            extras = Extras(
+                notes.queued_ms, req.priority, retain, self._pools.tenant_of(req) or None
+            )
+            self.recorder.add(*notes.recording, req.origin_input_ids, output, extras)
             notes.recording = None
         if notes.found is not None and not notes.is_logged:
             notes.is_logged = True

@@ -18,6 +18,7 @@ from itertools import count
 from pathlib import Path
 from queue import Queue
 from time import monotonic, sleep
+from typing import NamedTuple
 
 from sglang.srt.runtime_context import get_parallel
 
@@ -35,6 +36,20 @@ _ENDS_PER_BLOCK = 8
 _BLOCKS_BETWEEN_YIELDS = 64
 
 
+class Extras(NamedTuple):
+    """The fields of a line that are left out where they are None."""
+
+    queued_ms: float | None = None
+    priority: int | None = None
+    retain_seconds: float | None = None
+    """It is 0 for a release."""
+    tenant: str | None = None
+    """Only an id for it is written."""
+
+
+_NO_EXTRAS = Extras()
+
+
 class Recorder:
     def __init__(self, path: Path, most_bytes: int, page: int) -> None:
         """Raises OSError if it cannot create a file. One that exists is left alone."""
@@ -42,7 +57,7 @@ class Recorder:
         self._most_bytes = most_bytes
         self._hasher = _Hasher(-(-_SMALLEST_BLOCK // page) * page)
         self._began = monotonic()
-        self._queue: Queue[tuple[float, float, Namespace, array[int], int]] = Queue()
+        self._queue: Queue[tuple[float, float, Namespace, array[int], int, Extras]] = Queue()
         self._stopped = self._has_lagged = False
         # Each has one thread that writes to it.
         self._tokens_in = self._tokens_out = 0
@@ -54,7 +69,12 @@ class Recorder:
         return round((monotonic() - self._began) * 1000, 3)
 
     def add(
-        self, start: float, namespace: Namespace, prompt: Sequence[int], output: Sequence[int]
+        self,
+        start: float,
+        namespace: Namespace,
+        prompt: Sequence[int],
+        output: Sequence[int],
+        extras: Extras = _NO_EXTRAS,
     ) -> None:
         """A request that was admitted at `start` has just ended. This never waits."""
         if self._stopped:
@@ -66,7 +86,7 @@ class Recorder:
             return
         tokens = array("q", prompt) + array("q", output)
         self._tokens_in += len(tokens)
-        self._queue.put((start, self.now(), namespace, tokens, len(prompt)))
+        self._queue.put((start, self.now(), namespace, tokens, len(prompt), extras))
 
     def wait(self) -> None:
         """Return once everything added so far has been dealt with."""
@@ -75,7 +95,7 @@ class Recorder:
     def _write(self) -> None:
         written = 0
         while True:
-            start, end, namespace, tokens, prompt = self._queue.get()
+            start, end, namespace, tokens, prompt, extras = self._queue.get()
             if not self._stopped:
                 row = {
                     "recording_version": FORMAT_VERSION,
@@ -84,7 +104,12 @@ class Recorder:
                     "input_length": prompt,
                     "output_length": len(tokens) - prompt,
                     **self._hasher.describe(namespace, tokens, prompt),
+                    **{
+                        name: value for name, value in extras._asdict().items() if value is not None
+                    },
                 }
+                if extras.tenant is not None:
+                    row["tenant"] = self._hasher.id_of(extras.tenant)
                 line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
                 written += self._append(line, written)
             self._tokens_out += len(tokens)
@@ -118,6 +143,9 @@ class _Hasher:
         self._key = secrets.token_bytes(32)
         # A block's id -> the prompts and outputs that ended inside the next block: how far, and id.
         self._ends: OrderedDict[int, dict[int, int]] = OrderedDict()
+
+    def id_of(self, tenant: str) -> int:
+        return _id(blake2b(ascii(tenant).encode(), key=self._key, digest_size=8))
 
     def describe(
         self, namespace: Namespace, tokens: "array[int]", prompt: int

@@ -16,6 +16,7 @@ from unified_cache.launch.pool_sizes import server_pools
 from unified_cache.launch.serving import differences
 from unified_cache.names import BACKEND
 from unified_cache.plan import search
+from unified_cache.plan.capacity import Capacity, Demand, Run, Search
 from unified_cache.plan.result import Plan, Point, Row
 from unified_cache.plan.search import SIZE_FLAGS, Mix, Split, Splitter
 from unified_cache.plan.trials import (
@@ -57,13 +58,20 @@ class Question:
     deadline: float
     """By `time.monotonic`."""
     notes: Sequence[str] = ()
+    demand: Demand | None = None
+    """None if there are no step times, and so no answer about load."""
 
 
-def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
+def make_plan(
+    question: Question,
+    done: Callable[[Trial], object],
+    timed: Callable[[Candidate, Run], object] = lambda *_: None,
+) -> Plan:
     """Search for the best fixed split, and then compare it with the other ways to use the memory.
 
     Those are the line as given, and each cache with its default sizes and on shared memory.
-    `done` is called after each replay. Raises ValueError if the question has no answer.
+    `done` is called after each replay, and `timed` after each on a simulated clock. Raises
+    ValueError if the question has no answer.
     """
     facts, traffic = question.facts, question.traffic
     if facts.policy is None:
@@ -74,6 +82,7 @@ def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
     unplayed = differences(question.line.flags, question.longest)
     lines = _Lines(question)
     with open_replays(traffic, question.processes, done) as replays:
+        capacity = _capacity(question, lines, replays, timed)
         candidates, notes = _search(question, lines, replays)
         if (best := candidates[0]).failure:
             raise ValueError(f"no split of this memory serves the trace. {best.failure}")
@@ -104,6 +113,7 @@ def make_plan(question: Question, done: Callable[[Trial], object]) -> Plan:
         prompt_tokens=sum(limit.prompts),
         ceiling=limit.hit_rate,
         verdict=judge(given, [row.trial for row in rows], lines.kept),
+        capacity=capacity,
         given=given,
         rows=rows,
         candidates=candidates,
@@ -248,6 +258,28 @@ def _spelled_out(line: Line, facts: Facts) -> Line:
         is_overruled = flag == "--page-size" and line.value_of(flag) != value
         line = line if line.has(flag) and not is_overruled else line.plus(flag, value)
     return line
+
+
+def _capacity(
+    question: Question, lines: _Lines, replays: Replays, done: Callable[[Candidate, Run], object]
+) -> Capacity | None:
+    """Of the line as given, with each cache. It may take half of the time."""
+    if (demand := question.demand) is None:
+        return None
+    facts, given, memory = question.facts, question.facts.given, question.memory
+    costs = facts.needs.slot_bytes
+    loads = Search(
+        question.traffic.workload, demand, memory // (costs.tokens or costs.window_tokens)
+    )
+    both = [Candidate(with_cache(lines.given.line, ours), ours, memory) for ours in (True, False)]
+    deadline = (time.monotonic() + question.deadline) / 2
+    return Capacity(
+        demand=demand,
+        in_sessions=loads.in_sessions,
+        curves=loads.run(both, replays, deadline, question.curve, done),
+        replicas=facts.replicas,
+        gpus=given.tp_size * given.pp_size * facts.replicas // facts.attention_replicas,
+    )
 
 
 def _search(question: Question, lines: _Lines, replays: Replays) -> tuple[list[Trial], list[str]]:

@@ -1,7 +1,7 @@
 """A finished plan, and its forms: JSON, table cells for the terminal, and an HTML page."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from unified_cache.core.history.misses import DESCRIPTIONS
 from unified_cache.launch.facts import Facts
 from unified_cache.launch.line import Line
 from unified_cache.names import BACKEND
+from unified_cache.plan.capacity import PERCENTILE, Capacity, shown
 from unified_cache.plan.trials import Trial
 from unified_cache.plan.units import format_bytes, pool_cells, pool_headings, prices
 from unified_cache.plan.verdict import Verdict
+from unified_cache.replay.outcome import Timing
 from unified_cache.traces.trace import printable
 
 FORMAT_VERSION = 1
@@ -51,6 +53,7 @@ class Plan:
     warmup: int
     prompt_tokens: int
     ceiling: float
+    capacity: Capacity | None
     verdict: Verdict
     given: Trial
     rows: Sequence[Row]
@@ -70,6 +73,7 @@ class Plan:
         return {
             "format_version": FORMAT_VERSION,
             "versions": self.versions,
+            "capacity": self.capacity and self.capacity.as_json(),
             "verdict": {
                 "text": " ".join(self.verdict.sentences),
                 "launch_line": [*self.line.command, *self.line.flags],
@@ -182,7 +186,9 @@ def render(plan: Plan) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(bytes=format_bytes, percent="{:.1%}".format, printable=printable)
+    pages.filters.update(
+        bytes=format_bytes, percent="{:.1%}".format, printable=printable, load=shown
+    )
     return pages.get_template("report.html.jinja").render(
         plan=plan,
         summary=summary,
@@ -191,6 +197,8 @@ def render(plan: Plan) -> str:
         backend=BACKEND,
         reasons=DESCRIPTIONS,
         Axes=_Axes,
+        load_charts=_load_charts,
+        percentile=PERCENTILE,
     )
 
 
@@ -213,3 +221,62 @@ class _Axes:
     def points(self, cache: str) -> list[tuple[float, float]]:
         rates = [(point.memory, getattr(point, cache).hit_rate) for point in self._curve]
         return [(self.x(memory), self.y(rate)) for memory, rate in rates if rate is not None]
+
+
+class _LoadChart:
+    """A figure of each cache against the logarithm of the load."""
+
+    def __init__(
+        self, capacity: Capacity, title: str, figure: Callable[[Timing], float], limit: float = 0
+    ) -> None:
+        """With a `limit`, the figure's axis is logarithmic too, and a line marks that value."""
+        self.title, self.limit = title, limit
+        self._series = [
+            [(load * capacity.replicas, figure(timing)) for load, timing in curve.timings]
+            for curve in capacity.curves
+        ]
+        loads, values = zip(*(point for series in self._series for point in series), strict=True)
+        self._least, self._most = min(loads), max(loads)
+        self.loads = [self._least * (self._most / self._least) ** (n / 4) for n in range(5)]
+        if capacity.in_sessions:
+            self.loads = sorted(set(map(round, self.loads)))
+        if limit:
+            low = math.floor(math.log10(max(min(*values, limit), limit / 1000)))
+            high = math.floor(math.log10(max(*values, limit))) + 1
+            self.ticks = [10.0**power for power in range(low, high + 1)]
+        else:
+            highest = max(values) or 1
+            unit = 10 ** math.floor(math.log10(highest / 5))
+            step = next(unit * times for times in _GRID_STEPS if highest <= 5 * unit * times)
+            self.ticks = [step * number for number in range(math.ceil(highest / step) + 1)]
+
+    def x(self, load: float) -> float:
+        width = math.log(self._most / self._least)
+        share = math.log(load / self._least) / width if width else 0.5
+        return round(_LEFT + share * (_RIGHT - _LEFT), 1)
+
+    def y(self, value: float) -> float:
+        low, high = self.ticks[0], self.ticks[-1]
+        share = math.log(max(value, low) / low, high / low) if self.limit else value / high
+        return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
+
+    def points(self, cache: str) -> list[tuple[float, float]]:
+        return [(self.x(load), self.y(value)) for load, value in self._series[cache == "stock"]]
+
+
+def _load_charts(capacity: Capacity) -> list[_LoadChart]:
+    if not any(curve.timings for curve in capacity.curves):
+        return []
+    return [
+        _LoadChart(
+            capacity,
+            "Requests served a second",
+            lambda timing: timing.requests_per_second * capacity.replicas,
+        ),
+        _LoadChart(
+            capacity,
+            f"Seconds to the first token, {PERCENTILE}th percentile",
+            lambda timing: timing.ttft(PERCENTILE),
+            capacity.demand.ttft,
+        ),
+    ]

@@ -8,7 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from unified_cache.launch.line import Line
 from unified_cache.launch.serving import serving
@@ -19,6 +20,9 @@ from unified_cache.replay.playback import play
 from unified_cache.replay.settings import STATES_PER_REQUEST, Settings
 from unified_cache.sizing.rule import Sizes
 from unified_cache.traces.workload import Workload
+
+J = TypeVar("J")
+R = TypeVar("R")
 
 CACHE_FLAG = "--radix-cache-backend"
 LIMIT_FLAG = "--max-running-requests"
@@ -90,15 +94,26 @@ class Replays:
 
     def run(self, candidates: Sequence[Candidate]) -> list[Trial]:
         new = [each for each in dict.fromkeys(candidates) if each not in self._trials]
+        for trial in self._results(_play, new):
+            self._trials[trial.candidate] = trial
+            self._done(trial)
+        return [self._trials[each] for each in candidates]
+
+    def map(self, play: Callable[[J, Workload, int], R], jobs: Sequence[J]) -> Iterator[R]:
+        """Have the workers call `play` with each job, the workload and the warm-up."""
+        return self._results(partial(_with_traffic, play), jobs)
+
+    def _results(self, work: Callable[[J], R], jobs: Sequence[J]) -> Iterator[R]:
         try:
-            for trial in self._workers.map(_play, new):
-                self._trials[trial.candidate] = trial
-                self._done(trial)
+            yield from self._workers.map(work, jobs)
         except BrokenProcessPool:
             raise ValueError(
                 "a replay was killed, probably for want of memory. Lower --jobs or --requests."
             ) from None
-        return [self._trials[each] for each in candidates]
+
+
+def _with_traffic(play: Callable[[J, Workload, int], R], job: J) -> R:
+    return play(job, _inherited.workload, _inherited.warmup)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a replay yields, and what can be told without one. Importing this does not import SGLang."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +9,39 @@ from unified_cache.replay.settings import Settings
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
+PERCENTILES = {"median": 50, "p90": 90, "p99": 99, "longest": 100}
+
 
 class StoppedError(ValueError):
     """A server would have stopped here, as when it runs out of memory."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a replay on a simulated clock adds. It covers the `seconds` after the warm-up."""
+
+    seconds: float
+    replies: int
+    output_tokens: int
+    first_tokens: Sequence[float]
+    """Each request's time to first token. One that still waits at the end has its wait so far."""
+
+    @property
+    def requests_per_second(self) -> float:
+        return self.replies / self.seconds
+
+    def ttft(self, percentile: float) -> float:
+        times = sorted(self.first_tokens)
+        return times[max(math.ceil(len(times) * percentile / 100) - 1, 0)]
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "simulated_seconds": round(self.seconds, 3),
+            "requests": self.replies,
+            "requests_per_second": round(self.requests_per_second, 4),
+            "output_tokens_per_second": round(self.output_tokens / self.seconds, 1),
+            "ttft_seconds": {name: round(self.ttft(at), 3) for name, at in PERCENTILES.items()},
+        }
 
 
 @dataclass(frozen=True)
@@ -29,6 +60,9 @@ class Outcome:
     """The tokens that came from a modelled store, and the bytes moved, the warm-up included."""
     most_running: int | None = None
     """The most requests that ran at once. None where `mean_running` is."""
+    timing: Timing | None = None
+    ceiling_hits: int | None = None
+    """With `timing`: what a cache that never evicts would hit of the requests that were played."""
 
     @classmethod
     def of(

@@ -1,23 +1,28 @@
 """Plays a workload against one cache."""
 
 import statistics
+import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from operator import add
 from time import process_time_ns
+from types import SimpleNamespace
 
 import torch
+from sglang.srt.runtime_context import get_schedule
 
+from unified_cache.cache.hints import RELEASE, RETAIN
 from unified_cache.core.history.misses import REASONS
+from unified_cache.engine import patching
 from unified_cache.engine.request import notes_of
 from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
 from unified_cache.replay.scheduler import Request, Scheduler, StalledError
 from unified_cache.replay.settings import Settings
-from unified_cache.traces.trace import Record, Recorded, TraceError
+from unified_cache.traces.trace import Asked, Record, Recorded, TraceError
 from unified_cache.traces.workload import Workload
 
 Text = tuple[Iterable[int], Iterable[int]]
@@ -25,6 +30,13 @@ Text = tuple[Iterable[int], Iterable[int]]
 
 _ONE_BATCH_MILLISECONDS = 2
 """Recorded requests that started this close together count as one batch."""
+
+
+@dataclass
+class Clock:
+    """A replay's time. It is simulated, or else that of a recording's latest request."""
+
+    seconds: float = 0
 
 
 class Pacing:
@@ -39,7 +51,10 @@ class Pacing:
     is prefilled, and C once A has finished.
     """
 
-    def __init__(self, scheduler: Scheduler, records: Sequence[Record] = ()) -> None:
+    def __init__(
+        self, scheduler: Scheduler, records: Sequence[Record] = (), clock: Clock | None = None
+    ) -> None:
+        self._clock = clock or Clock()
         self._scheduler = scheduler
         self._records = records
         self._next = 0
@@ -65,10 +80,13 @@ class Pacing:
         same_batch = times.start - self._last_start < _ONE_BATCH_MILLISECONDS
         return same_batch or not (scheduler.waiting or scheduler.chunked)
 
+    def next_fields(self) -> dict[str, object]:
+        return fields_of(self._records[self._next]) if self._next < len(self._records) else {}
+
     def started(self, request: Request) -> None:
         if (times := self._next_times()) is not None:
             self._in_flight.append((times.end, request))
-            self._last_start = times.start
+            self._last_start, self._clock.seconds = times.start, times.start / 1000
         if (conversation := self._next_conversation()) is not None:
             self._latest_turns[conversation] = request
         self._next += 1
@@ -97,41 +115,87 @@ def play(
     would have stopped.
     """
     check_playable(workload, settings, warmup)
-    stopwatch = Stopwatch()
-    hits: list[int] = []
-    misses = [0] * len(REASONS)
-    environment = {"UNIFIED_CACHE_RECORD": "", **settings.environment}
+    with playing(workload, settings, timed) as (engine, clock, tally):
+        scheduler = Scheduler(engine, wrap=tally.wrap)
+        pacing = Pacing(scheduler, workload.records, clock)
+        texts = tally.stopwatch.after(warmup, workload) if tally.stopwatch else workload
+        try:
+            for request, _ in admit_all(scheduler, texts, pacing):
+                if request.number >= warmup:
+                    tally.add(request)
+                advance()
+        except StalledError as error:
+            raise does_not_fit(workload.records[error.request.number], settings) from None
+        return tally.outcome(scheduler, [each.input_length for each in workload.records[warmup:]])
+
+
+class Tally:
+    """The figures of the requests that count."""
+
+    def __init__(self, engine: Engine, timed: bool) -> None:
+        self.stopwatch = Stopwatch() if timed else None
+        self.wrap = self.stopwatch.wrap if self.stopwatch else None
+        self._hits: list[int] = []
+        self._misses = [0] * len(REASONS) if hasattr(engine.cache, "monitor") else None
+
+    def add(self, request: Request) -> None:
+        self._hits.append(request.hit or 0)
+        if self._misses is not None:
+            self._misses = list(map(add, self._misses, notes_of(request.req).misses or ()))
+
+    def outcome(self, scheduler: Scheduler, prompts: Sequence[int]) -> Outcome:
+        """If every request has finished, this also checks for leaks."""
+        engine = scheduler.engine
+        if not scheduler.unfinished:
+            engine.link.finish()
+            engine.check_idle()
+        return Outcome(
+            prompts,
+            self._hits,
+            cache_seconds=max(0, sum(self.stopwatch.calls)) / 1e9 if self.stopwatch else None,
+            misses=dict(zip(REASONS, self._misses, strict=True)) if self._misses else None,
+            mean_running=scheduler.decoded_tokens / max(scheduler.decode_steps, 1),
+            storage=engine.cache.attachment.store.metrics.totals if engine.has_storage else None,
+            most_running=scheduler.most_running,
+        )
+
+
+@contextmanager
+def playing(
+    workload: Workload, settings: Settings, timed: bool
+) -> Iterator[tuple[Engine, Clock, Tally]]:
+    """An engine whose hints last by the clock that comes with it."""
+    environment, clock = {"UNIFIED_CACHE_RECORD": "", **settings.environment}, Clock()
     with (
         one_thread(),
         # Inference mode is a tenth faster, but would understate the cache's own time in torch.
         nullcontext() if timed else torch.inference_mode(),
+        patching.replaced({"unified_cache.engine.ranks.monotonic": lambda: clock.seconds}),
         open_engine(replace(settings, context=workload.longest, environment=environment)) as engine,
     ):
-        scheduler = Scheduler(engine, wrap=stopwatch.wrap if timed else None)
-        explains = hasattr(engine.cache, "monitor")
         without_advice(engine)
-        pacing = Pacing(scheduler, workload.records)
         try:
-            for request, hit in admit_all(scheduler, stopwatch.after(warmup, workload), pacing):
-                if explains and len(hits) >= warmup:
-                    misses = list(map(add, misses, notes_of(request.req).misses or ()))
-                hits.append(hit)
-                advance()
-            engine.link.finish()
-            engine.check_idle()
-        except StalledError as error:
-            raise _does_not_fit(workload, settings, error.request) from None
+            yield engine, clock, Tally(engine, timed)
         except AssertionError as error:
             if settings.backend is not None:
                 raise
             raise StoppedError(f"stock's cache fails here, as would a server: {error}") from error
-        stored = engine.cache.attachment.store.metrics.totals if engine.has_storage else None
-    seconds = max(0, sum(stopwatch.calls)) / 1e9 if timed else None
-    reasons = dict(zip(REASONS, misses, strict=True)) if explains else None
-    running = scheduler.decoded_tokens / max(scheduler.decode_steps, 1)
-    outcome = Outcome.of(workload, hits, warmup, seconds)
-    most = scheduler.most_running
-    return replace(outcome, misses=reasons, mean_running=running, most_running=most, storage=stored)
+
+
+def fields_of(record: Record) -> dict[str, object]:
+    """What a request brings besides its tokens, as fields of SGLang's `Req`."""
+    asked = record.recorded.asked if record.recorded else Asked()
+    fields: dict[str, object] = {"priority": asked.priority, "cache_salt": asked.tenant}
+    if asked.priority is None and get_schedule().enable_priority_scheduling:
+        is_low_first = get_schedule().schedule_low_priority_values_first
+        fields["priority"] = sys.maxsize if is_low_first else -sys.maxsize  # last, as in a server
+    if asked.retain_seconds is not None:
+        kind, payload = RETAIN, {"ttl_seconds": asked.retain_seconds}
+        if not asked.retain_seconds:
+            kind, payload = RELEASE, {}
+        action = SimpleNamespace(action_type=kind, action_version="1", payload=payload)
+        fields["kv_hints"] = SimpleNamespace(actions=[action])
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def without_advice(engine: Engine) -> None:
@@ -149,7 +213,7 @@ def admit_all(
     while True:
         while pacing.allows_next() and (text := next(texts, None)) is not None:
             prompt, output = text
-            unreported.append(scheduler.submit(prompt, output, **fields))
+            unreported.append(scheduler.submit(prompt, output, **pacing.next_fields() | fields))
             pacing.started(unreported[-1])
         if not scheduler.unfinished:
             return
@@ -158,10 +222,10 @@ def admit_all(
             yield unreported.popleft(), hit
 
 
-def _does_not_fit(workload: Workload, settings: Settings, request: Request) -> TraceError:
+def does_not_fit(record: Record, settings: Settings) -> TraceError:
     return TraceError(
-        workload.records[request.number].place,
-        f"this request of {len(request.prompt):,} + {len(request.output):,} tokens does not fit in"
+        record.place,
+        f"this request of {record.input_length:,} + {record.output_length:,} tokens does not fit in"
         f" {settings.describe_pools()}. Make the pools larger, or the chunks smaller.",
     )
 

@@ -1,4 +1,4 @@
-"""A request whose output is known beforehand."""
+"""SGLang's scheduling loop without a model: its admission, its allocations and its calls."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -117,6 +117,8 @@ class Scheduler:
         """The request that is between two chunks of its prefill."""
         self.running: list[Request] = []
         self.decode_steps = self.decoded_tokens = self.most_running = 0
+        self.verdict: object = None
+        """SGLang's answer to the last request that it was offered in the latest round."""
         self._policy = release().new_policy(self.cache)
         self._processed_tokens = 0
         self._unfinished: dict[Req, Request] = {}
@@ -196,9 +198,8 @@ class Scheduler:
 
     def _admit(self) -> list[Request]:
         running = self._batch(self.running)
-        waiting = [request.req for request in self.waiting]
-        queue = release().order(self._policy, waiting, running, self._processed_tokens)
-        adder, chunked = self._adder(running), None
+        queue = self._order([request.req for request in self.waiting], running)
+        adder, chunked, self.verdict = self._adder(running), None, None
         if self.chunked:
             chunked = self._continue_chunk(adder, self.chunked.req, queue)
         with self._state_slots_set_aside(adder):
@@ -216,6 +217,9 @@ class Scheduler:
         self.waiting = [self._unfinished[req] for req in queue if req not in adder.can_run_list]
         return [self._unfinished[req] for req in adder.can_run_list]
 
+    def _order(self, waiting: list[Req], running: Batch) -> list[Req]:
+        return release().order(self._policy, waiting, running, self._processed_tokens)
+
     def _continue_chunk(self, adder: Adder, req: Req, queue: list[Req]) -> Req | None:
         """Add the next chunk. Return the request if more of it is left."""
         req.init_next_round_input()
@@ -232,12 +236,12 @@ class Scheduler:
             if loaded:
                 req.storage_hit_length, req.storage_hit_start = loaded, start
         release().match(self.cache, adder, req)
-        verdict = adder.add_one_req(req, chunked is not None, None)
+        self.verdict = adder.add_one_req(req, chunked is not None, None)
         if req not in adder.can_run_list[-1:]:
             self._drop_match(req)
         elif self._unfinished[req].hit is None:
             self._unfinished[req].hit = req.prefix_len
-        return verdict == release().verdicts.CONTINUE
+        return self.verdict == release().verdicts.CONTINUE
 
     def _drop_match(self, req: Req) -> None:
         """Give back the state slot that matching took for a request that was not admitted."""

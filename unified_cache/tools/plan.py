@@ -11,12 +11,14 @@ import click
 
 from unified_cache.engine import patching
 from unified_cache.launch.line import Line
+from unified_cache.replay.step_times import NoStepTimesError
 from unified_cache.replay.traffic import MOST_REQUESTS, excerpt, one_replica, usual_concurrency
 from unified_cache.tools.shared_options import (
     TraceOptions,
     WithLaunchLine,
     count_option,
     gpu_option,
+    is_given,
     launch_line,
     load_workload,
     memory_option,
@@ -30,15 +32,24 @@ from unified_cache.tools.terminal import (
     sglang_kept_quiet,
     waiting,
 )
+from unified_cache.tools.timing_options import (
+    TimingOptions,
+    amount_option,
+    check_timing,
+    step_times,
+    timing_options,
+)
 from unified_cache.traces.trace import printable
 from unified_cache.traces.workload import Workload
 
 if TYPE_CHECKING:
+    from unified_cache.plan.capacity import Run
     from unified_cache.plan.result import Plan
-    from unified_cache.plan.trials import Trial
+    from unified_cache.plan.trials import Candidate, Trial
 
 
-class _Options(TraceOptions):
+class _Options(TraceOptions, TimingOptions):
+    ttft: float
     memory: int
     concurrency: int | None
     jobs: int
@@ -68,6 +79,12 @@ def _check_report(
     "Your peak of requests in flight. Only with it may a plan run fewer at once than the line does."
     " Default: the peak of a recording, or else 8.",
 )
+@amount_option("--ttft", "SECONDS", "The time within which 90% of first tokens must come.", 10)
+@timing_options(
+    sessions="Count the GPUs for so many conversations at once.",
+    rate="Count the GPUs for so many requests a second.",
+    most_sessions=None,
+)
 @trace_options
 @count_option("--jobs", "Replays at once.", 2)
 @count_option("--minutes", "Try fewer splits rather than take longer than this.", 10)
@@ -76,12 +93,12 @@ def _check_report(
     type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
     metavar="FILE",
     callback=_check_report,
-    help="Also write an HTML page, with hit rate against memory.",
+    help="Also write an HTML page, with throughput against load and hit rate against memory.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
 def plan(**options: Unpack[_Options]) -> None:
-    """Replay TRACE on the launch line after --, and on other ways to divide --memory. Say what to
-    change, and what that saves.
+    """Say how much load the launch line after -- carries on TRACE, with this cache and stock's.
+    Then replay it on other ways to divide --memory. Say what to change, and what that saves.
 
     It needs no weights and no GPU. Of a long trace only the start is played, unless --requests
     asks for more.
@@ -91,6 +108,7 @@ def plan(**options: Unpack[_Options]) -> None:
     with reporting_errors():
         if (line := launch_line()) is None:
             raise ValueError("give a launch line after --, with at least --model-path.")
+        check_timing(options)
         _run(line, options)
 
 
@@ -119,6 +137,7 @@ def _search(line: Line, options: _Options) -> "Plan":
     with waiting("Loading SGLang"):
         from unified_cache.launch.dry_run import with_config_file
         from unified_cache.launch.facts import read_facts
+        from unified_cache.plan.capacity import PERCENTILE, Demand, shown
         from unified_cache.plan.planner import Question, make_plan
         from unified_cache.plan.trials import Traffic
     line = with_config_file(line)
@@ -128,6 +147,14 @@ def _search(line: Line, options: _Options) -> "Plan":
     seen, concurrency, notes = one_replica(read, asked, facts.replicas)
     played = seen if options["requests"] else excerpt(seen, facts.chunk or seen.longest)
     notes = _check_excerpt(seen, played, options["warmup"]) + notes
+    demand = None
+    try:
+        times = step_times(options, line.flags)
+        demand = Demand(options["ttft"], times, options["sessions"], options["rate"])
+    except NoStepTimesError as error:
+        if any(map(is_given, ("ttft", "sessions", "rate"))):
+            raise
+        notes.append(f"The load that this line carries is not known: {error}")
     question = Question(
         trace=options["trace"],
         traffic=Traffic(played, options["warmup"], concurrency),
@@ -140,6 +167,7 @@ def _search(line: Line, options: _Options) -> "Plan":
         processes=options["jobs"],
         deadline=deadline,
         notes=notes,
+        demand=demand,
     )
     numbers = count(1)
 
@@ -149,8 +177,14 @@ def _search(line: Line, options: _Options) -> "Plan":
             pools += f", at most {limit:,} running"
         print(f"Replay {next(numbers)}: {trial.candidate.cache} with {pools}: {trial.shown}")
 
+    def timed(candidate: "Candidate", run: "Run") -> None:
+        figure = (
+            f"{run.timing.ttft(PERCENTILE):,.2f} s to the first token" if run.timing else "fails"
+        )
+        print(f"Replay {next(numbers)}: {candidate.cache} at a load of {shown(run.load)}: {figure}")
+
     print(f"Replaying {len(played):,} requests for each launch line")
-    return make_plan(question, done)
+    return make_plan(question, done, timed)
 
 
 def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:
@@ -166,6 +200,8 @@ def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:
 def _print(plan: "Plan") -> None:
     from unified_cache.plan.result import cells, headings, summary
 
+    if plan.capacity is not None:
+        print(paragraph(" ".join(plan.capacity.sentences())), end="\n\n")
     print(paragraph(" ".join(plan.verdict.sentences)), end="\n\n")
     print(*map(printable, plan.line.for_shell(WIDTH - 2).splitlines()), "", sep="\n")
     for name, text in summary(plan):

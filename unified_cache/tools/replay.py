@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
-from typing import TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import click
 from rich.console import Console
@@ -16,8 +16,10 @@ from rich.console import Console
 from unified_cache.engine import patching
 from unified_cache.launch.line import Line, RefusedError
 from unified_cache.names import BACKEND
+from unified_cache.replay.load import Arrivals, Load, Sessions
 from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
+from unified_cache.replay.step_times import StepTimes
 from unified_cache.replay.traffic import one_replica, usual_concurrency
 from unified_cache.tools.shared_options import (
     TraceOptions,
@@ -32,11 +34,19 @@ from unified_cache.tools.shared_options import (
 )
 from unified_cache.tools.terminal import (
     paragraph,
+    print_table,
     progress,
     reporting_errors,
     sglang_kept_quiet,
     table,
     waiting,
+)
+from unified_cache.tools.timing_options import (
+    TimingOptions,
+    amount_option,
+    check_timing,
+    step_times,
+    timing_options,
 )
 from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
@@ -45,12 +55,13 @@ _STOCK = "stock"
 _WITH_STORAGE = f"{BACKEND}+storage"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
 _TOKENS_PER_STATE = 4096
+_MOST_SECONDS = 86400
 _SET_BY_A_LAUNCH_LINE = "shape", "tokens", "window_tokens", "states", "window", "page", "chunk"
 
 FORMAT_VERSION = 1
 
 
-class _Options(TraceOptions):
+class _Options(TraceOptions, TimingOptions):
     memory: int | None
     shape: str
     tokens: int
@@ -66,6 +77,15 @@ class _Options(TraceOptions):
     stock_policy_config: dict[str, object] | None
     stock_checkpoint_level: str | None
     storage: float | None
+    timed: bool
+    seconds: float
+
+
+class _Clock(NamedTuple):
+    """For a replay on a simulated clock."""
+
+    load: Load
+    times: StepTimes
 
 
 class _Pools(TypedDict):
@@ -94,6 +114,7 @@ class _Result(TypedDict):
     shared: bool
     mean_running: float
     storage: _Storage | None
+    timing: dict[str, Any] | None
 
 
 class _Played(TypedDict):
@@ -110,6 +131,7 @@ class _Report(TypedDict):
     versions: dict[str, str]
     trace: _Played
     settings: dict[str, object]
+    clock: dict[str, object] | None
     ceiling: dict[str, float]
     caches: dict[str, _Result]
     failures: dict[str, str]
@@ -169,6 +191,12 @@ def _parse_storage(
     callback=_parse_storage,
     help="Also replay this cache with a store of this size for each GPU, or 'unlimited'.",
 )
+@click.option("--timed", is_flag=True, help="Play on a simulated clock, at the trace's own times.")
+@timing_options(
+    sessions="Play on a simulated clock, with N conversations that each wait for their reply.",
+    rate="Play on a simulated clock, at so many requests a second.",
+)
+@amount_option("--seconds", "SECONDS", "For how much simulated time sessions are measured.", 1200)
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
 @trace_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
@@ -181,11 +209,14 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
     With --memory and a launch line's flags after --, each cache gets the pools that a server would
     give it. Without them, --shape and the sizes describe the pools.
 
+    With --timed, --rate or --sessions, it also gives throughput and time to first token.
+
     Exits with 2 if the trace or a setting is at fault.
     """
     with reporting_errors():
         names = [only] if only else [BACKEND, _STOCK]
         line = _launch_line(options)
+        _check_clock(options, line)
         pools = None if line else _settings_of_options(options)
         if options["storage"] is not None and only == _STOCK:
             raise ValueError("--storage is played for this cache only. Remove it, or --only.")
@@ -198,12 +229,13 @@ def replay(only: str | None, as_json: bool, **options: Unpack[_Options]) -> None
         with patching.environment(line.variables if line else {}):
             served = dict.fromkeys(names, pools) if pools else {}
             refusals: dict[str, str] = {}
+            clock = None
             if line:
-                workload, served, refusals = _settings_of_line(names, line, workload, options)
+                workload, clock, served, refusals = _of_line(names, line, workload, options)
             caches = {name: _with_policy(name, served[name], options) for name in served}
             if options["storage"] is not None and BACKEND in caches:
                 caches[_WITH_STORAGE] = replace(caches[BACKEND], storage_bytes=options["storage"])
-            report = _replay_each(workload, caches, options["warmup"])
+            report = _replay_each(workload, caches, options["warmup"], clock)
             report["failures"] |= refusals
     if as_json:
         print(json.dumps(report, indent=2))
@@ -221,13 +253,44 @@ def _launch_line(options: _Options) -> Line | None:
     return line
 
 
-def _settings_of_line(
+def _is_timed(options: _Options) -> bool:
+    return bool(options["timed"] or options["sessions"] or options["rate"])
+
+
+def _check_clock(options: _Options, line: Line | None) -> None:
+    check_timing(options)
+    if not _is_timed(options):
+        if options["prefill_rate"]:
+            raise ValueError(
+                "step times need a simulated clock. Add --timed, --rate or --sessions."
+            )
+    elif line is None:
+        raise ValueError("a simulated clock needs --memory and, after --, a launch line.")
+    elif is_given("concurrency"):
+        raise ValueError("on a simulated clock, the load decides what runs. Remove --concurrency.")
+    if options["sessions"] and options["warmup"]:
+        raise ValueError("sessions warm up by the clock. Remove --warmup.")
+    if is_given("seconds") and not options["sessions"]:
+        raise ValueError("--seconds needs --sessions.")
+    if options["seconds"] > _MOST_SECONDS:
+        raise ValueError(f"--seconds may be {_MOST_SECONDS:,} at most.")
+
+
+def _load_of(workload: Workload, options: _Options, replicas: int) -> Load:
+    """One replica's part of what the options give for the whole server."""
+    if sessions := options["sessions"]:
+        return Sessions(workload, -(-sessions // replicas), options["seconds"])
+    return Arrivals(workload, options["rate"] and options["rate"] / replicas, options["warmup"])
+
+
+def _of_line(
     names: list[str], line: Line, workload: Workload, options: _Options
-) -> tuple[Workload, dict[str, Settings], dict[str, str]]:
+) -> tuple[Workload, _Clock | None, dict[str, Settings], dict[str, str]]:
     """Work out the pools that a server with this launch line would give each cache.
 
-    Returns one replica's share of the workload, each cache's settings, and a sentence for each
-    cache with which the server would not start. If that is the first cache, raises RefusedError.
+    Returns one replica's share of the workload, its clock, each cache's settings, and a sentence
+    for each cache with which the server would not start. If that is the first cache, raises
+    RefusedError.
     """
     assert options["memory"] is not None
     with sglang_kept_quiet():
@@ -238,7 +301,11 @@ def _settings_of_line(
         flags, served, refusals = with_config_file(line).flags, dict[str, Settings](), {}
         notes = differences(flags, workload.longest)
         asked = options["concurrency"] if is_given("concurrency") else usual_concurrency(workload)
-        workload, concurrency, more = one_replica(workload, asked, read_facts(flags, []).replicas)
+        replicas, clock = read_facts(flags, []).replicas, None
+        workload, concurrency, more = one_replica(workload, asked, replicas)
+        if _is_timed(options):
+            clock = _Clock(_load_of(workload, options, replicas), step_times(options, flags))
+            concurrency = clock.load.concurrency
         for name in names:
             cache = BACKEND if name == BACKEND else None
             try:
@@ -253,7 +320,7 @@ def _settings_of_line(
         raise ValueError("--stock-checkpoint-level needs a model with mamba states.")
     for note in (*notes, *more):
         print(f"warning: {note}", file=sys.stderr)
-    return workload, served, refusals
+    return workload, clock, served, refusals
 
 
 def _settings_of_options(options: _Options) -> Settings:
@@ -292,7 +359,9 @@ def _with_policy(name: str, pools: Settings, options: _Options) -> Settings:
     return replace(pools, policy=policy or pools.policy, policy_config=config)
 
 
-def _replay_each(workload: Workload, caches: Mapping[str, Settings], warmup: int) -> _Report:
+def _replay_each(
+    workload: Workload, caches: Mapping[str, Settings], warmup: int, clock: _Clock | None
+) -> _Report:
     """Replay the workload once for each cache. They differ only in backend, policy and sizes.
 
     The first cache must serve the whole trace, and gives the report's `settings`. If another one
@@ -309,13 +378,11 @@ def _replay_each(workload: Workload, caches: Mapping[str, Settings], warmup: int
     with sglang_kept_quiet():
         with waiting("Loading SGLang"):
             from unified_cache.replay.engine import resolve_policy
-            from unified_cache.replay.playback import play
         gc.freeze()  # a garbage collection over SGLang's modules would be timed as the cache's work
         policies = {name: resolve_policy(settings) for name, settings in caches.items()}
         for name, settings in caches.items():
             try:
-                with progress(f"Replaying {name}", len(workload)) as advance:
-                    outcome = play(workload, settings, warmup=warmup, timed=True, advance=advance)
+                outcome = _play(f"Replaying {name}", workload, settings, warmup, clock)
             except ValueError as error:
                 if not results:
                     raise
@@ -344,13 +411,29 @@ def _replay_each(workload: Workload, caches: Mapping[str, Settings], warmup: int
             "concurrency": pools.max_running + pools.queued,
             "shared": pools.shared,
         },
+        "clock": clock
+        and {"simulated": True, "step_times": clock.times.source, **clock.load.as_json()},
         "ceiling": {"hit_rate": best.hit_rate, "hit_tokens": sum(best.hits)},
         "caches": results,
         "failures": failures,
     }
 
 
+def _play(
+    title: str, workload: Workload, settings: Settings, warmup: int, clock: _Clock | None
+) -> Outcome:
+    from unified_cache.replay.playback import play
+    from unified_cache.replay.timed import play_timed
+
+    if clock is None:
+        with progress(title, len(workload)) as advance:
+            return play(workload, settings, warmup=warmup, timed=True, advance=advance)
+    with progress(f"{title}, percent", 100) as advance:
+        return play_timed(clock.load, settings, clock.times, times_the_cache=True, advance=advance)
+
+
 def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) -> _Result:
+    possible = sum(best.hits) if outcome.ceiling_hits is None else outcome.ceiling_hits
     return {
         "policy": policy,
         "policy_config": settings.policy_config,
@@ -358,13 +441,14 @@ def _result(policy: str, settings: Settings, outcome: Outcome, best: Outcome) ->
         "hit_rate": outcome.hit_rate,
         "hit_tokens": sum(outcome.hits),
         "computed_tokens": outcome.computed,
-        "recomputed_tokens": outcome.computed - best.computed,
+        "recomputed_tokens": max(possible - sum(outcome.hits), 0),
         "miss_tokens": outcome.misses,
         "cache_cpu_us_per_request": round((outcome.cache_seconds or 0) * 1e6 / len(outcome.hits)),
         "pools": _pools(settings),
         "shared": settings.shared,
         "mean_running": round(outcome.mean_running or 0, 1),
         "storage": _storage(settings, outcome),
+        "timing": outcome.timing.as_json() if outcome.timing else None,
     }
 
 
@@ -399,12 +483,16 @@ def _print_report(report: _Report, caches: Mapping[str, Settings]) -> None:
         print("".join(f"{name}: {sizes}\n" for name, sizes in pools.items()))
     for name, result in report["caches"].items():
         if result["miss_tokens"] is not None:
-            _print_misses(name, result["miss_tokens"], trace["prompt_tokens"])
+            _print_misses(
+                name, result["miss_tokens"], result["hit_tokens"] + result["computed_tokens"]
+            )
     rows = [_row(name, result) for name, result in report["caches"].items()]
     rows += [[name, "", "failed"] for name in report["failures"]]
     rows.append(["ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0"])
     figures = "Hit rate", "Recomputed", "Running", "CPU per request"
     Console(markup=False, highlight=False).print(table(["Cache", "Policy"], figures, rows))
+    if report["clock"] is not None:
+        _print_timings(report["caches"], report["clock"])
     for failure in report["failures"].values():
         print(f"\n{paragraph(failure)}")
     for result in report["caches"].values():
@@ -413,6 +501,21 @@ def _print_report(report: _Report, caches: Mapping[str, Settings]) -> None:
             if stored["written_bytes"] is not None:
                 read, written = (stored["read_bytes"] or 0) / 2**30, stored["written_bytes"] / 2**30
                 print(f"Each GPU read {read:,.1f} GiB and wrote {written:,.1f} GiB.")
+
+
+def _print_timings(results: Mapping[str, _Result], clock: Mapping[str, object]) -> None:
+    rows = [
+        [
+            name,
+            f"{timing['requests_per_second']:,.3f}",
+            *(f"{seconds:,.2f} s" for seconds in timing["ttft_seconds"].values()),
+        ]
+        for name, result in results.items()
+        if (timing := result["timing"])
+    ]
+    print_table(["Cache"], ["Requests a second", "Median TTFT", "90th", "99th", "Longest"], rows)
+    print()
+    print(paragraph(f"Time is simulated, with step times from {clock['step_times']}."))
 
 
 def _row(cache: str, result: _Result) -> list[str]:

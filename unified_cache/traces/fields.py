@@ -109,7 +109,7 @@ def number(value: object) -> float | None:
 
 
 def time(place: Place, row: Row, name: str) -> float | datetime | None:
-    """A number or an ISO 8601 time. Only the order of times matters, so any unit will do."""
+    """A number, in any unit, or an ISO 8601 time."""
     if (value := row.get(name)) is None:
         return None
     if (result := number(value)) is not None:

@@ -19,6 +19,7 @@ from unified_cache.traces.trace import (
     MOONCAKE_BLOCK_SIZE,
     Notes,
     Place,
+    Record,
     Recorded,
     Trace,
     TraceError,
@@ -30,6 +31,7 @@ Position = tuple[int, float]
 
 _DEFAULT_BLOCK_SIZE = 64
 """Tokens in a block when we hash the prompts ourselves."""
+_PAST_ANY_DATE = 1e11
 _TOLERANCE = 0.1
 _FREE_TOKENS = 32  # chat templates differ by a few tokens, however short the prompt
 
@@ -96,10 +98,11 @@ class Timeline:
     def drop(self, number: int) -> None:
         self._dropped.add(number)
 
-    def trace(self, needs_times: bool) -> Trace:
+    def trace(self, needs_times: bool, unit: float | None = None) -> Trace:
         """Sort the requests by time, keeping the files' order where times are equal or absent.
 
         A mix of dates, numbers and no times is an error if `needs_times`, and otherwise a warning.
+        `unit` is the seconds that a number stands for, if the format says.
         """
         trace, times = self._trace, self.times
         numbers = [number for number in range(len(times)) if number not in self._dropped]
@@ -109,6 +112,8 @@ class Timeline:
         odd = next((at for at in numbers if type(times[at]) is not type(times[first])), None)
         if odd is None:
             numbers.sort(key=lambda at: times[at] or 0)
+            for at in numbers:
+                trace.records[at] = _with_time(trace.records[at], times[at], unit)
         else:
             place, other = trace.records[odd].place, trace.records[first].place
             doubt = f"this request has {_describe(times[odd])}, but {other} has"
@@ -118,6 +123,19 @@ class Timeline:
             trace.warn(place, f"{doubt}. All are played in the order of the file.")
         trace.records = [trace.records[number] for number in numbers]
         return trace
+
+
+def _with_time(record: Record, time: Time, unit: float | None) -> Record:
+    if time is None:
+        return record
+    if isinstance(time, datetime):
+        return record._replace(seconds=time.timestamp())
+    seconds = time * (unit or 1)
+    while unit is None and seconds >= _PAST_ANY_DATE:  # milli-, micro- or nanoseconds since 1970
+        seconds /= 1000
+    return record._replace(
+        seconds=seconds - (record.recorded.queued / 1000 if record.recorded else 0)
+    )
 
 
 def _describe(time: Time) -> str:
@@ -204,8 +222,10 @@ class HashedRequests:
         arrivals: Callable[[Place, Row, BlockSize], Iterator[Arrival]],
         block_size: int | None,
         place: Place,
+        unit: float,
     ) -> None:
-        self._arrivals, self._place = arrivals, place
+        """`unit` is the seconds that the format's times count in."""
+        self._arrivals, self._place, self._unit = arrivals, place, unit
         self._size = BlockSize(block_size)
         self._timeline = Timeline()
 
@@ -219,7 +239,7 @@ class HashedRequests:
     def finish(self) -> Trace | None:
         if not self._timeline:
             return None
-        trace = self._timeline.trace(needs_times=True)
+        trace = self._timeline.trace(needs_times=True, unit=self._unit)
         trace.block_size = self._size.settle(self._place, trace.warn)
         return trace
 

@@ -72,12 +72,21 @@ class Notes:
             warn(note.first, f"{kind} ({note.count:,} such in all). {note.effect}")
 
 
+class Asked(NamedTuple):
+    """What a recorded request's client has told the cache."""
+
+    priority: int | None = None
+    retain_seconds: float | None = None
+    """Of its hint. It is 0 for a release."""
+    tenant: str | None = None
+
+
 class Recorded(NamedTuple):
     """What UNIFIED_CACHE_RECORD adds to a request: its times, and exactly what it shares."""
 
     start: float
     end: float
-    """When the request arrived and when it finished, in milliseconds."""
+    """When the request was admitted and when it finished, in milliseconds."""
     prompt_end: Hashable
     output_end: Hashable
     """Ids for the whole prompt, and for the prompt with its output."""
@@ -85,6 +94,9 @@ class Recorded(NamedTuple):
     """The longest earlier `prompt_end` or `output_end` that this prompt starts with, or None."""
     last_block: int = NO_BLOCK
     """Like `Record.last_block`, but for the prompt with its output."""
+    queued: float = 0
+    """How many milliseconds it had waited before `start`."""
+    asked: Asked = Asked()
 
 
 class Record(NamedTuple):
@@ -98,6 +110,8 @@ class Record(NamedTuple):
     recorded: Recorded | None = None
     conversation: int | None = None
     """Equal for the turns of a whole conversation. Each waits for the one before it."""
+    seconds: float | None = None
+    """When it arrived, by the trace's own clock."""
 
 
 class Trace:

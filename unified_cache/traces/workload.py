@@ -61,11 +61,19 @@ class Workload:
         return len(self.records)
 
     def __iter__(self) -> Iterator[tuple["array[int]", "array[int]"]]:
-        for number, record in zip(self.numbers, self.records, strict=True):
-            prompt = array("q")
-            for piece, start, end in reversed(self._runs(number, record)):
-                prompt += array("q", [piece]) * (end - start)
-            yield prompt, array("q", [2 * number + 1]) * record.output_length
+        return map(self.text, range(len(self)))
+
+    def text(self, place: int) -> tuple["array[int]", "array[int]"]:
+        """The prompt and the output of the request at that index."""
+        number, record, prompt = self.numbers[place], self.records[place], array("q")
+        for piece, start, end in reversed(self._runs(number, record)):
+            prompt += array("q", [piece]) * (end - start)
+        return prompt, array("q", [2 * number + 1]) * record.output_length
+
+    @property
+    def pieces(self) -> int:
+        """Every token is below this number."""
+        return len(self._starts)
 
     @property
     def longest(self) -> int:
@@ -95,17 +103,37 @@ class Workload:
         return part
 
     def parents(self) -> list[int | None]:
-        """For each request, the earlier turn of its conversation, or None. Not valid after `only`.
+        """For each request, the index of the earlier turn of its conversation, or None.
 
         The earlier turn is the request that wrote the last piece that this one reuses, provided
         that they share over half of that request's prompt.
         """
+        places = {number: place for place, number in enumerate(self.numbers)}
         parents: list[int | None] = []
-        for number in range(len(self)):
-            earlier, shared = self._continues[2 * number] // 2, self._starts[2 * number]
-            goes_on = shared and 2 * shared > self.records[earlier].input_length
+        for number in self.numbers:
+            earlier, shared = places.get(self._continues[2 * number] // 2), self._starts[2 * number]
+            goes_on = earlier is not None and 2 * shared > self.records[earlier].input_length
             parents.append(earlier if goes_on else None)
         return parents
+
+    def conversations(self) -> list[list[int]]:
+        """The indexes of each conversation's requests.
+
+        A first turn with several children is a shared system prompt, and only one goes on from it.
+        A later turn with several has been retried or edited, within the same conversation.
+        """
+        homes: list[list[int]] = []
+        named: dict[int, list[int]] = {}
+        for place, parent in enumerate(self.parents()):
+            if (name := self.records[place].conversation) is not None:
+                home = named.setdefault(name, [])
+            elif parent is None or (homes[parent][0] == parent and homes[parent][1:]):
+                home = []
+            else:
+                home = homes[parent]
+            home.append(place)
+            homes.append(home)
+        return [home for place, home in enumerate(homes) if home[0] == place]
 
     def _runs(self, number: int, record: Record) -> list[_Run]:
         """A prompt, from its end back to its start."""

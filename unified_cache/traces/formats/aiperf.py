@@ -54,7 +54,9 @@ class Inputs:
                 self._sessions.add(here.inside(f"payload {turn + 1}"), record, self._count, turn)
 
     def finish(self) -> Trace | None:
-        return self._sessions.finish()
+        if (trace := self._sessions.finish()) is not None:  # a turn's number only gave the order
+            trace.records = [record._replace(seconds=None) for record in trace.records]
+        return trace
 
 
 class RawExport:

@@ -23,7 +23,7 @@ class DynamoLog:
 
     def __init__(self, reading: Reading) -> None:
         self._notes, self._has_tokenizer = reading.notes, reading.prompts.has_tokenizer
-        self._hashed = HashedRequests(self._arrivals, reading.block_size, reading.place)
+        self._hashed = HashedRequests(self._arrivals, reading.block_size, reading.place, unit=0.001)
         self._payloads = RequestLog(reading)
         self._first_payload: Place | None = None
         self._payload_count = 0

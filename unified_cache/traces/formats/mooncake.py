@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from unified_cache.traces import fields
 from unified_cache.traces.formats import Reading
 from unified_cache.traces.timeline import Arrival, BlockSize, HashedRequests
-from unified_cache.traces.trace import Place, Recorded, TraceError
+from unified_cache.traces.trace import Asked, Place, Recorded, TraceError
 
 RECORDING_VERSION = 1
 NO_PREFIXES = (
@@ -30,7 +30,7 @@ def check_version(place: Place, row: fields.Row) -> None:
 
 
 def reader(reading: Reading) -> HashedRequests:
-    return HashedRequests(_arrivals, reading.block_size, reading.place)
+    return HashedRequests(_arrivals, reading.block_size, reading.place, unit=0.001)
 
 
 def _arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
@@ -60,5 +60,23 @@ def _with_recording(arrival: Arrival, row: fields.Row) -> Arrival:
     continues = row.get("continues")
     if continues is not None:
         continues = fields.block_id(place, "continues", continues)
+    queued = _amount(place, row, "queued_ms") or 0
     recorded = Recorded(start, end, ids[-1], with_output[-1], continues)
+    recorded = recorded._replace(queued=queued, asked=_asked(place, row))
     return arrival._replace(recorded=recorded, ids_with_output=with_output)
+
+
+def _asked(place: Place, row: fields.Row) -> Asked:
+    priority, tenant = row.get("priority"), row.get("tenant")
+    if priority is not None and (priority := fields.integer(priority)) is None:
+        raise TraceError(place, f"priority must be whole, not {fields.quote(row['priority'])}.")
+    name = None if tenant is None else str(fields.block_id(place, "tenant", tenant))
+    return Asked(priority, _amount(place, row, "retain_seconds"), name)
+
+
+def _amount(place: Place, row: fields.Row, name: str) -> float | None:
+    if row.get(name) is None:
+        return None
+    if (amount := fields.number(row[name])) is None or amount < 0:
+        raise TraceError(place, f"{name} must be 0 or more, not {fields.quote(row[name])}.")
+    return amount

@@ -18,7 +18,7 @@ DEEPEST_AGENT = 32
 
 
 def reader(reading: Reading) -> HashedRequests:
-    return HashedRequests(_arrivals, reading.block_size, reading.place)
+    return HashedRequests(_arrivals, reading.block_size, reading.place, unit=1)
 
 
 def _arrivals(place: Place, row: fields.Row, size: BlockSize) -> Iterator[Arrival]:
