@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -21,6 +22,7 @@ from cpu_cases import (
     longest_pause,
     time_among_leaves,
     time_in_turns,
+    time_queue,
     trace_case,
     weigh_passes,
 )
@@ -75,6 +77,14 @@ class Benchmark:
             sides = self._ours(settings), replace(settings, backend=None)
             ours, stock = (in_fork(longest_pause, prompts, side) for side in sides)
             yield shape, f"{ours / 1e6:.1f}", f"{stock / 1e6:.1f}", f"{ours / stock:.2f}"
+
+    def queue(self) -> Iterable[Row]:
+        yield "Waiting", "Arrivals", f"{BACKEND}, µs per round", "stock with lpm, µs", "Ratio"
+        sides = self._ours(Settings()), Settings(backend=None, schedule="lpm")
+        for waiting, is_busy in product((128, 1000), (False, True)):
+            ours, stock = (in_fork(time_queue, waiting, is_busy, side) for side in sides)
+            figures = _micros(ours), _micros(stock), f"{ours / stock:.2f}"
+            yield f"{waiting:,}", "one a round" if is_busy else "none", *figures
 
     def growth(self) -> Iterable[Row]:
         counts, settings = self.options["leaves"], self._ours(Settings(shape=HYBRID))
@@ -139,7 +149,8 @@ _POSITIVE = click.IntRange(min=1)
 
 @click.command(context_settings={"max_content_width": 100, "show_default": True})
 @click.argument(
-    "experiment", type=click.Choice(["ratios", "busy", "stalls", "pauses", "growth", "memory"])
+    "experiment",
+    type=click.Choice(["ratios", "busy", "queue", "stalls", "pauses", "growth", "memory"]),
 )
 @trace_option(required=False)
 @click.option("--requests", type=_POSITIVE, help="Play only this many of each trace.")
@@ -168,6 +179,7 @@ def main(experiment: str, traces: Sequence[tuple[Path, str, int]], **options: An
     ratios  CPU time per request, against stock's: short prompts, each trace, a 128k prompt,
             and a conversation's thousandth turn.
     busy    The same for short prompts and each trace, with 256 requests running and 256 waiting.
+    queue   Ordering and holding a long queue, against stock's ordering under lpm.
     stalls  The slowest single calls on each trace, against stock's.
     pauses  The longest garbage collection, with 60,000 short prompts (or --requests) cached.
     growth  One match, and one eviction for each pool, in a small tree and a large one.

@@ -20,6 +20,7 @@ import click
 
 from habit_cases import CASES
 from habits import Text
+from hit_cells import SAME_IN_FLIGHT
 from mixes import as_stock, draw_mix, play
 from unified_cache.replay.settings import Settings
 
@@ -59,6 +60,7 @@ def play_habit(name: str, seed: int, host: str | None = None) -> Result:
 def play_mix(seed: int, host: str | None = None, lines: Sequence[str] = ()) -> Result:
     mix = draw_mix(seed, lines)
     sides = (_with_host(side, host) for side in (mix.settings, mix.stock))
+    sides = (replace(side, environment=SAME_IN_FLIGHT) if lines else side for side in sides)
     result = compare(f"{seed}: {mix}", mix.texts(), sides)
     return result._replace(wanted=result.stock - MIX_SLACK)
 

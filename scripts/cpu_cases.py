@@ -31,6 +31,7 @@ HYBRID = "swa+mamba"
 _OUTPUT = 64
 _GROWTH_SAMPLES = 200
 _TURNS = 64
+_ROUNDS, _COLD = 64, 32_768
 _BUSY, _BUSY_POOLS = 256, 4
 _FORK = multiprocessing.get_context("fork")
 
@@ -166,6 +167,42 @@ def time_among_leaves(count: int, settings: Settings) -> dict[str, float]:
                 times.setdefault(f"evict {pool}", []).append(stopwatch.calls[-1])
                 leaves.refill()
     return {name: median(samples) for name, samples in times.items()}
+
+
+def time_queue(waiting: int, is_busy: bool, settings: Settings) -> float:
+    """The mean nanoseconds that one round spends on a queue of cold prompts, while the cache is
+    thrashing and its memory pinned. If `is_busy`, a short request arrives and passes in each.
+    """
+    from unified_cache.replay.engine import open_engine
+    from unified_cache.replay.playback import Stopwatch, one_thread, without_advice
+    from unified_cache.replay.release import release
+    from unified_cache.replay.scheduler import Scheduler
+
+    stopwatch = Stopwatch()
+
+    def wrap(name: str, method: Callable[..., object]) -> Callable[..., object]:
+        return stopwatch.wrap(name, method) if name == "judge" else method
+
+    settings = replace(settings, tokens=1 << 17, context=1 << 17, max_running=64)
+    with one_thread(), open_engine(settings) as engine:
+        without_advice(engine)
+        scheduler = Scheduler(engine, wrap=wrap)
+        for _ in range(4):
+            scheduler.run()
+            release().evict(engine.cache, settings.tokens, 0, 0)
+            scheduler.submit([-1] * 100_000, [-2] * 64)
+        while not scheduler.running:
+            scheduler.prefill()
+        for prompt, output in _unrelated(_COLD, waiting):
+            scheduler.submit(prompt, output)
+        scheduler.prefill()
+        scheduler._order = stopwatch.wrap("", scheduler._order)  # type: ignore[method-assign,assignment]
+        del stopwatch.calls[:]
+        for number in range(_ROUNDS):
+            if is_busy:
+                scheduler.submit([-3 - number], [-2])
+            scheduler.prefill()
+    return sum(stopwatch.calls) / _ROUNDS
 
 
 def longest_pause(prompts: int, settings: Settings) -> int:

@@ -17,6 +17,8 @@ from unified_cache.traces.trace import Trace
 from unified_cache.traces.workload import STITCHES, Workload
 
 STOCK = "stock"
+SAME_IN_FLIGHT = {"UNIFIED_CACHE_ADMISSION": "0"}
+"""Holding requests back raises hits by itself, which only a replay with a clock can judge."""
 SWA_TOKEN_COST, STATE_COST = 5, 3072
 """In FULL tokens, the unit of a budget."""
 SPLITS = {"default": (0.8, 3413), "lean": (0.2, 8192), "leanest": (0.05, 32768)}
@@ -98,6 +100,7 @@ class Cell(NamedTuple):
             tokens=tokens,
             window_tokens=int(tokens * ratio),
             states=tokens // per_state,
+            environment=SAME_IN_FLIGHT,
         )
 
 

@@ -2,10 +2,10 @@
 
 A cache thrashes when much of the prefill only repeats what was evicted. Running requests must then
 leave room for the conversations that are between two turns. If a share `r` of the prompts' tokens
-comes back, each running token leaves `r` tokens to keep, so 1 / (1 + r) of the memory may run.
+comes back, each running token needs room for `2 * r` paused ones beside it.
 
-For example, agents repeat 95% of their prompts, so half of the memory may be pinned. Chat that
-repeats 40% may pin 71%, and requests that never return could pin all.
+For example, agents repeat 95% of their prompts, so a third of the memory may be pinned. Chat that
+repeats 40% may pin 56%, and requests that never return could pin all.
 """
 
 from unified_cache.core.history.attempt import Attempt
@@ -15,6 +15,9 @@ from unified_cache.core.history.attempt import Attempt
 _LEAST_LOST = 1 / 2
 # Evidence fades by a factor of e while prompts of this many times the memory pass.
 _MEMORIES = 2
+# A pause is taken to last this many times as long as a turn. More would raise the throughput a
+# little further, and the longest wait by much.
+_PAUSE = 2
 
 
 class Thrashing:
@@ -41,4 +44,4 @@ class Thrashing:
 
     def most_pinned(self) -> float:
         """In tokens."""
-        return self._room / (2 - self._new / self._prompts)
+        return self._room / (1 + _PAUSE * (1 - self._new / self._prompts))

@@ -11,6 +11,8 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import FIXTURES
+from support.in_process.engine import GRANTED, NOT_GRANTED
+from support.in_process.hints import flood, release, retain
 from support.in_process.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
 from unified_cache.metrics.recorder import Recorder, open_recorder
 from unified_cache.replay.playback import play
@@ -71,6 +73,46 @@ def test_a_replay_has_the_hits_of_the_recorded_run(path, settings):
     assert outcome.hits == [request.hit for request in requests]
     assert sum(outcome.misses.values()) == outcome.computed
     assert outcome.hit_rate > 0.3
+
+
+@pytest.mark.parametrize(
+    ("fields", "written"),
+    [
+        ({"priority": 3}, {"priority": 3}),
+        (retain(90), {"retain_seconds": 90}),
+        ({**retain(90), "cache_salt": "secret"}, {"retain_seconds": 90}),
+    ],
+)
+def test_a_replay_honours_the_recorded_priorities_and_hints(path, fields, written):
+    pools = {"shape": "full", "tokens": 2048}
+    environment = {RECORD_VARIABLE: str(path)}
+    with serving(policy="adaptive", environment=environment, **pools) as server:
+        requests = [server.serve(text(300), **fields), server.serve(text(300), **release())]
+        requests += [server.serve(text(260)) for _ in range(10)]
+        requests.append(server.serve(follow_up(requests[0]), **fields))
+    server.engine.cache.monitor.recorder.wait()
+    kept, released, plain, *_ = rows(path)
+    assert written.items() <= kept.items() and ("tenant" in kept) == ("cache_salt" in fields)
+    assert released["retain_seconds"] == 0
+    assert not {"priority", "retain_seconds", "tenant"} & plain.keys()
+    assert requests[-1].hit >= 300 and "secret" not in path.read_text()
+    for granted, hit in (GRANTED, requests[-1].hit), (NOT_GRANTED, 0):
+        settings = Settings(environment=granted, **SMALL | pools)
+        assert play(Workload(read_trace(path)), settings).hits[-1] == hit
+
+
+@pytest.mark.parametrize(("seconds", "is_kept"), [(1, False), (90, True)])
+def test_a_replayed_hint_lasts_by_the_recordings_clock(path, seconds, is_kept):
+    with recording(path, shape="full") as server:
+        first = server.serve(text(300), **retain(seconds))
+        flood(server, 10)
+        server.serve(follow_up(first))
+    lines = [
+        row | {"timestamp": 1000 * at, "end_timestamp": 1000 * at + 1}
+        for at, row in enumerate(rows(path))
+    ]
+    path.write_text("\n".join(map(json.dumps, lines)))
+    assert bool(replay(path, shape="full", tokens=2048, environment=GRANTED).hits[-1]) == is_kept
 
 
 def test_a_retracted_request_is_written_once(path):

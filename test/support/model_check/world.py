@@ -26,6 +26,8 @@ from support.model_check.inventory import Text
 from support.model_check.reference import Reference
 from unified_cache.cache import reclaim
 from unified_cache.core.policies import POLICIES
+from unified_cache.engine.request import notes_of
+from unified_cache.metrics.holds import CAUSES, PREFIX
 from unified_cache.replay.engine import Slots
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 from unified_cache.replay.scheduler import StalledError
@@ -51,6 +53,8 @@ CHOICES = {
     # With a host tier: the prefetch policy of a store behind it.
     "storage": (None, None, None, "wait_complete", "timeout", "timeout", "best_effort"),
     "tenant_share": ("", "", "0.3", "0.6"),
+    # Without it, requests that arrive together compute duplicates more often.
+    "admission": ("", "", "0"),
 }
 HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
@@ -76,6 +80,7 @@ def settings_for(
     shared,
     storage,
     tenant_share,
+    admission,
     device="cpu",
     **lengths,
 ):
@@ -116,7 +121,10 @@ def settings_for(
         states=states,
         max_running=min(3, states // 4),  # each holds up to three states, and locks one
         head_dim=HEAD_DIM,
-        environment={"UNIFIED_CACHE_TENANT_SHARE": tenant_share},
+        environment={
+            "UNIFIED_CACHE_TENANT_SHARE": tenant_share,
+            "UNIFIED_CACHE_ADMISSION": admission,
+        },
         server_args=server_args,
         **{name: length * grid // 8 for name, length in lengths.items()},
     )
@@ -235,6 +243,20 @@ class World:
         self.seen["loads"] += sum(bool(request.req.host_loaded_length) for request in fresh)
         self.seen["fetches"] += sum(bool(request.req.storage_hit_length) for request in fresh)
         self.seen["chunks"] += self.server.chunked is not None
+        self._check_held(fresh)
+
+    def _check_held(self, requests):
+        """One that the cache holds back has no slot and no lock, and the gauge counts it."""
+        for request in requests:
+            if (cause := notes_of(request.req).held_for) is None:
+                continue
+            if request.hit is None:
+                assert request.req.lock is None and not request.req.kv.holds_mamba
+                self.seen[f"held for {CAUSES[cause]}"] += 1
+            elif cause == PREFIX:
+                self.seen["followers' hits"] += bool(request.hit)
+        in_line = sum(notes_of(request.req).is_in_line for request in self.requests)
+        assert self.engine.cache.monitor.holds.in_line == in_line
 
     @_rule(14, lambda world: not world.computes and world.server.waiting)
     def receive(self):

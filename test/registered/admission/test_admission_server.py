@@ -1,0 +1,97 @@
+"""More agents than fit, and a burst, on a real server. Every reply is held to the oracle."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.servers.crowding import PAGED
+from support.servers.kl import OUR_CACHE
+from support.servers.operations import call, text
+from unified_cache.cpu.exact import ExactModel
+from unified_cache.cpu.server import CpuServer
+from unified_cache.tools.client import Client, Generation
+from unified_cache.tools.conversations import PlayedTurn
+from unified_cache.tools.exactness import matches_oracle
+
+register_cpu_ci(est_time=420, suite="nightly")
+
+MODEL = ExactModel("MSFMSF")
+AGENTS, TURNS, CONTEXT = 20, 200, 480
+FLAGS = [
+    *OUR_CACHE,
+    *PAGED,
+    *("--max-total-tokens", 4096, "--max-mamba-cache-size", 128, "--chunked-prefill-size", 256),
+    *("--swa-full-tokens-ratio", 1, "--enable-metrics"),
+]
+EXPLAIN = {"UNIFIED_CACHE_EXPLAIN": "1"}
+
+
+def generate(url, prompt, length):
+    """Return the checked reply."""
+    sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
+    reply = call(f"{url}/generate", {"input_ids": prompt, "sampling_params": sampling}).json()
+    assert len(reply["output_ids"]) == length
+    assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
+    return reply
+
+
+def play_agents(url):
+    """Return each turn's `meta_info`. Every agent sends its next turn at once."""
+    turns = count()
+
+    def agent(number):
+        prompt, told = [16 + number, *text(CONTEXT, number)], []
+        while next(turns) < TURNS:
+            reply = generate(url, prompt, 4)
+            prompt = prompt + reply["output_ids"] + text(2, number)
+            told.append(reply["meta_info"])
+        return told
+
+    with ThreadPoolExecutor(AGENTS) as pool:
+        return [turn for told in pool.map(agent, range(AGENTS)) for turn in told]
+
+
+def computed(turns):
+    assert len(turns) == TURNS
+    return sum(turn["prompt_tokens"] - turn["cached_tokens"] for turn in turns)
+
+
+def held_on_metrics(url, cause):
+    samples = (s for f in text_string_to_metric_families(Client(url).metrics()) for s in f.samples)
+    name = "sglang:unified_cache_hold_seconds_count"
+    return sum(s.value for s in samples if s.name == name and s.labels["cause"] == cause)
+
+
+@pytest.fixture(scope="module")
+def without_admission():
+    with CpuServer(MODEL, FLAGS, env={"UNIFIED_CACHE_ADMISSION": "0"}) as server:
+        return computed(play_agents(server.url))
+
+
+@pytest.mark.parametrize("ranks", ["", "--tp-size 2", "--pp-size 2"])
+def test_agents_that_do_not_fit_get_twice_the_turns_for_their_prefill(without_admission, ranks):
+    with CpuServer(MODEL, [*FLAGS, *ranks.split()], env=EXPLAIN) as server:
+        turns = play_agents(server.url)
+        held = [turn for turn in turns if turn["unified_cache"]["held_for"] == "room"]
+        assert all(turn["unified_cache"]["held_seconds"] > 0 for turn in held)
+        generate(server.url, text(8, 0), 1)  # its end publishes the counts
+        assert held_on_metrics(server.url, "room") == len(held) > 0
+
+        # One call with several prompts queues them together.
+        prompts = [[99, *text(160, 1), 100 + number, *text(20, 2)] for number in range(6)]
+        sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
+        body = {"input_ids": prompts, "sampling_params": sampling}
+        replies = call(f"{server.url}/generate", body).json()
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
+    assert sum(reply["meta_info"]["cached_tokens"] >= 128 for reply in replies) >= 4
+    print(f"prefill tokens: {computed(turns)}, and {without_admission} without admission")
+    assert 2 * computed(turns) <= without_admission
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))

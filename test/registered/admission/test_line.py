@@ -1,0 +1,223 @@
+"""Cold requests wait while the cache is thrashing, and only then, and never for ever."""
+
+import logging
+import sys
+from contextlib import contextmanager
+
+import pytest
+from sglang.test.ci.ci_register import register_cpu_ci
+
+from support.in_process.scheduler import follow_up, serving, text
+from unified_cache.admission.line import MOST_PASSES
+from unified_cache.engine import flags
+from unified_cache.engine.request import notes_of
+from unified_cache.metrics import explanation, holds
+from unified_cache.replay.host import host_tier
+from unified_cache.replay.scheduler import Model
+
+register_cpu_ci(est_time=12, suite="unit")
+
+LENGTH = 250
+POOLS = {"shape": "full", "tokens": 2048, "max_running": 16, "chunk": 512}
+OFF = {"UNIFIED_CACHE_ADMISSION": "0"}
+
+
+def server_with(**settings):
+    return serving(policy="adaptive", model=lambda _: Model(), **POOLS | settings)
+
+
+def thrash(server):
+    """Send a prompt again and again after it has been evicted, and return it."""
+    prompt = text(4 * LENGTH)
+    for _ in range(4):
+        server.serve(prompt, priority=1)
+        server.engine.drain()
+        if server.engine.cache.contents.host:
+            server.engine.cache.evict_host(1 << 20)
+    return prompt
+
+
+@contextmanager
+def crowded(is_thrashing=True, **settings):
+    """Yield a server that has half of its memory pinned, and a finished turn that it still has."""
+    with server_with(**settings) as server:
+        prompt = thrash(server) if is_thrashing else text(4 * LENGTH)
+        earlier = server.serve(text(LENGTH), priority=1)
+        server.submit(prompt, 100, priority=1)
+        while not server.running:
+            server.prefill()
+        yield server, earlier
+
+
+def agents(server, count, turns):
+    """Each sends its next turn once two others have been answered. Return the tokens computed."""
+    paused, requests, live = [text(LENGTH) for _ in range(count)], [], []
+    while len(requests) < turns:
+        while len(paused) > 2:
+            live.append(server.submit(paused.pop(0), 8))
+            requests.append(live[-1])
+        server.step()
+        paused += [follow_up(each, 2) for each in live if not each.remaining]
+        live = [each for each in live if each.remaining]
+    server.run()
+    return sum(len(request.prompt) - request.hit for request in requests)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"shape": "swa"}, {"shape": "mamba", "states": 96}, {"schedule": "lpm"}],
+    ids=str,
+)
+def test_agents_that_do_not_fit_compute_less(settings):
+    with server_with(**settings) as on:
+        computed = agents(on, 12, 100)
+    with server_with(**settings, environment=OFF) as off:
+        assert computed < (1 if "schedule" in settings else 0.7) * agents(off, 12, 100)
+
+
+def test_a_server_that_is_not_thrashing_admits_as_before():
+    with crowded(is_thrashing=False) as (server, earlier):
+        cold, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
+        assert server.prefill() == [cold, warm]
+        assert notes_of(cold.req).held_for is None
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"shape": "mamba"}, {"shape": "swa", "shared": True, "window_tokens": 256}]
+)
+def test_a_warm_request_passes_a_cold_one_which_waits_for_room(settings):
+    with crowded(**settings) as (server, earlier):
+        cold, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
+        assert server.prefill() == [warm]
+        assert server.prefill() == []
+        assert server.engine.cache.monitor.holds.in_line == 1
+        server.decode()
+        assert server.prefill() == [cold]
+        assert server.engine.cache.monitor.holds.in_line == 0
+
+
+def test_the_variable_turns_it_off():
+    with crowded(environment=OFF) as (server, earlier):
+        cold, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
+        assert server.prefill() == [cold, warm]
+
+
+def test_a_short_request_such_as_a_health_check_is_not_held():
+    with crowded() as (server, _):
+        _, short = server.submit(text(LENGTH)), server.submit(text(1))
+        assert server.prefill() == [short]
+
+
+def test_nothing_is_held_on_an_idle_server():
+    with server_with() as server:
+        thrash(server)
+        request = server.submit(text(7 * LENGTH))
+        assert server.prefill() == [request]
+
+
+@pytest.mark.parametrize(("is_short", "most"), [(True, MOST_PASSES), (False, 8)])
+def test_the_first_in_line_is_passed_only_so_often(is_short, most):
+    with crowded() as (server, earlier):
+        first, second, passes = server.submit(text(LENGTH)), server.submit(text(LENGTH)), 0
+        while first.hit is None:
+            passing = server.submit(text(1) if is_short else follow_up(earlier))
+            server.prefill()
+            passes += first.hit is None and passing.hit is not None
+        assert passes == most
+        assert second.hit is None
+
+
+def test_a_request_that_loses_its_hit_joins_the_end_of_the_line():
+    with crowded() as (server, earlier):
+        cold = server.submit(text(LENGTH))
+        server.prefill()
+        late = server.submit(follow_up(earlier))
+        server._order([each.req for each in server.waiting], server._batch(server.running))
+        server.evict(full=POOLS["tokens"])
+        assert server.prefill() == []
+        server.decode()
+        assert server.prefill()[0] is cold
+        server.run()
+        assert late.hit == 0
+
+
+def test_an_aborted_request_leaves_the_line():
+    with crowded() as (server, _):
+        first, _ = server.submit(text(LENGTH)), server.submit(text(LENGTH))
+        server.prefill()
+        server.abort(first)
+        server.prefill()
+        assert server.engine.cache.monitor.holds.in_line == 1
+
+
+def test_a_retracted_request_is_not_held():
+    with crowded() as (server, earlier):
+        request = server.submit(follow_up(earlier), 50)
+        server.prefill()
+        server.retract(request)
+        server.evict(full=POOLS["tokens"])
+        assert server.prefill() == [request]
+
+
+def test_a_hit_on_the_host_counts_as_a_hit():
+    with crowded(server_args=host_tier("write_through", 1.1)) as (server, earlier):
+        server.engine.link.finish()
+        server.evict(full=POOLS["tokens"])
+        _, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
+        assert server.prefill() == [warm]
+        assert warm.req.host_loaded_length
+
+
+def test_a_typed_fcfs_keeps_its_order(monkeypatch):
+    args = type("Args", (), {"launch_command": "serve --schedule-policy fcfs"})
+    monkeypatch.setattr(flags, "get_server_args", args)
+    with crowded() as (server, earlier):
+        cold, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
+        assert server.prefill() == [cold, warm]
+
+
+def test_a_typed_order_that_ignores_hits_is_left_alone():
+    with crowded(schedule="lof") as (server, earlier):
+        warm, cold = server.submit(follow_up(earlier), 2), server.submit(text(LENGTH), 9)
+        assert server.prefill() == [cold, warm]
+
+
+def test_under_lpm_nobody_passes_a_held_request():
+    with crowded(schedule="lpm") as (server, earlier):
+        server.submit(text(LENGTH))
+        server.submit(text(1))
+        warm = server.submit(follow_up(earlier))
+        assert server.prefill() == [warm]
+
+
+@pytest.mark.parametrize(
+    ("cold", "warm", "admitted"),
+    [(1, 1, ["warm"]), (1, 0, []), (2, 2, ["warm", "cold"]), (2, 1, ["cold", "warm"])],
+)
+def test_nobody_waits_for_a_lower_priority_or_is_passed_by_one(cold, warm, admitted):
+    """The running request has priority 1."""
+    with crowded(server_args={"enable_priority_scheduling": True}, max_running=8) as pair:
+        server, earlier = pair
+        names = {
+            server.submit(text(LENGTH), priority=cold): "cold",
+            server.submit(follow_up(earlier), priority=warm): "warm",
+        }
+        assert [names[request] for request in server.prefill()] == admitted
+
+
+def test_a_long_hold_is_explained_and_logged(monkeypatch, caplog):
+    with crowded(environment={"UNIFIED_CACHE_EXPLAIN": "1"}) as (server, _):
+        monkeypatch.setattr(holds, "monotonic", lambda: 1000)
+        first, second = server.submit(text(LENGTH)), server.submit(text(LENGTH))
+        server.prefill()
+        monkeypatch.setattr(holds, "monotonic", lambda: 1045)
+        with caplog.at_level(logging.WARNING, "unified_cache"):
+            server.run()
+    for request in first, second:
+        told = explanation.explain(request.req)
+        assert (told["held_for"], told["held_seconds"]) == ("room", 45)
+    assert caplog.text.count("over capacity. A request was held back for 45 seconds") == 1
+
+
+if __name__ == "__main__":
+    sys.exit(pytest.main([__file__]))
