@@ -1,8 +1,9 @@
 """Answers the scheduler in each of its rounds: first about the queue, and then about each request.
 
 The operator's --schedule-policy decides how far the cache may go. With the default, it may change
-the order. With one that puts hits first by itself, it only makes requests wait in their place. With
-any other, a wait would hold up the hits behind it, so the cache stays out.
+the order. With one that puts hits first by itself, it only makes requests wait in their place,
+unless the queue is so long that SGLang has stopped ranking it. With any other, a wait would hold up
+the hits behind it, so the cache stays out.
 """
 
 from collections.abc import Callable
@@ -45,10 +46,12 @@ class Gate:
         self._has_priorities = has_priorities
         self._may_hold = self._may_reorder = self._has_skipped = False
 
-    def order(self, queue: list[Req], policy: str) -> None:
-        """`queue` is in the order of that --schedule-policy, and is changed in place."""
-        self._may_reorder = policy == "fcfs" and not self._is_fcfs_typed
-        self._may_hold = self._may_reorder or policy in _HITS_FIRST
+    def order(self, queue: list[Req], policy: str, is_ranked: bool) -> None:
+        """`queue` is as that --schedule-policy has left it, ranked by hits or not, and is changed
+        in place.
+        """
+        self._may_hold = not self._is_fcfs_typed if policy == "fcfs" else policy in _HITS_FIRST
+        self._may_reorder = self._may_hold and (policy == "fcfs" or not is_ranked)
         self._has_skipped = False
         if self._may_hold:
             self._line.order(queue, self._may_reorder)
@@ -57,7 +60,8 @@ class Gate:
 
     def judge(self, req: Req, adder: Adder) -> Verdict:
         """The request has just been matched."""
-        if not (self._may_hold and may_wait(req)):
+        # To hold a request that has just preempted others would waste their work.
+        if not (self._may_hold and may_wait(req)) or adder.preempt_list:
             return Verdict.ADMIT
         bursts, attempt, hit = self._bursts, attempt_of(req), req.prefix_len + req.host_hit_length
         # A request that is skipped must not be passed by a lower priority.
@@ -68,18 +72,27 @@ class Gate:
             return aside
         if self._has_skipped and req.seqlen - hit > (adder.rem_chunk_tokens or req.seqlen):
             return Verdict.STOP  # the followers would have to wait for all of its chunks
-        if (line := self._line).thrashing.is_on:
-            is_in_place = req in line
-            line.note_hit(req, hit)
-            if req in line:
-                if self._may_reorder and not is_in_place and len(line) > 1:
-                    return aside
-                if not line.has_room_for(req, adder.running_batch.reqs, adder.can_run_list):
-                    line.held()
-                    return Verdict.STOP if is_in_place else aside
+        if self._line.thrashing.is_on:
+            verdict = self._judge_by_room(req, hit, adder, aside)
+            if verdict is not Verdict.ADMIT:
+                return verdict
         if bursts is not None:
             self._fork_at(req, attempt, bursts.lead(req, attempt, hit))
         return Verdict.ADMIT
+
+    def _judge_by_room(self, req: Req, hit: int, adder: Adder, aside: Verdict) -> Verdict:
+        line, running, batch = self._line, adder.running_batch.reqs, adder.can_run_list
+        is_in_place = req in line
+        line.note_hit(req, hit)
+        if req not in line:
+            is_barred = self._may_reorder and line.falls_due(req, batch)
+            return Verdict.STOP if is_barred else Verdict.ADMIT
+        if self._may_reorder and not is_in_place and len(line) > 1 and (running or batch):
+            return aside
+        if line.has_room_for(req, running, batch):
+            return Verdict.ADMIT
+        line.held()
+        return Verdict.STOP if is_in_place else aside
 
     def admitted(self, req: Req, attempt: Attempt) -> None:
         """Call at a request's first admission."""

@@ -16,7 +16,7 @@ from operator import attrgetter
 
 from unified_cache.admission.thrashing import Thrashing
 from unified_cache.core.tree.tier import Tier
-from unified_cache.engine.request import Req
+from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import ROOM, Holds
 
 MOST_PASSES = 64
@@ -50,8 +50,8 @@ class Line:
         self._queue: list[Req] = []
         """As `order` last left it."""
         self._has_changed = False
-        self._passed = 0
-        """The tokens of those who have passed the first in line."""
+        self._passed: dict[int | None, int] = {}
+        """For each priority in the line: the tokens of those who have passed its first."""
 
     def __contains__(self, req: Req) -> bool:
         return req in self._members
@@ -87,16 +87,35 @@ class Line:
             self._leave(req)
 
     def _in_turn(self, reqs: list[Req]) -> list[Req]:
+        """They all have one priority."""
         members = self._members
         line = list(members)
         if self._priority_sign:
             line = [req for req in line if req.priority == reqs[0].priority]
-        due = int(self._is_due)
+        due = int(self._is_due(reqs[0]))
         return line[:due] + [req for req in reqs if req not in members] + line[due:]
 
-    @property
-    def _is_due(self) -> bool:
-        return self._passed >= self._room
+    def _class_of(self, req: Req) -> int | None:
+        return req.priority if self._priority_sign else None
+
+    def _is_due(self, req: Req) -> bool:
+        """Whether the first in line of the request's priority must go next."""
+        return self._passed.get(self._class_of(req), 0) >= self._room
+
+    def _weight(self, req: Req) -> int:
+        return max(req.seqlen, -(-self._room // MOST_PASSES))
+
+    def falls_due(self, req: Req, batch: Sequence[Req]) -> bool:
+        """Whether the first in line has become due in this round, so that `req` must not pass."""
+        own = self._class_of(req)
+        if (passed := self._passed.get(own)) is None:
+            return False
+        has_grown = False
+        for other in batch:
+            if self._class_of(other) == own and notes_of(other).misses is None:
+                has_grown = other not in self._members
+                passed = passed + self._weight(other) if has_grown else 0
+        return has_grown and passed >= self._room
 
     def note_hit(self, req: Req, hit: int) -> None:
         """A request joins the line or leaves it, as its latest match has found it."""
@@ -104,6 +123,7 @@ class Line:
             self._leave(req)
         elif req not in self._members:
             self._members[req], self._has_changed = None, True
+            self._passed.setdefault(self._class_of(req), 0)
             self._unreported.append(req)
 
     def _leave(self, req: Req) -> None:
@@ -111,13 +131,14 @@ class Line:
             del self._members[req]
             self._has_changed = True
             self._holds.left(req)
+            if (own := self._class_of(req)) not in map(self._class_of, self._members):
+                del self._passed[own]
             if not self._members:
-                self._passed = 0
                 self._unreported.clear()
 
     def has_room_for(self, req: Req, running: Sequence[Req], batch: Sequence[Req]) -> bool:
         """`batch` has those that this round has admitted so far."""
-        if self._is_due and not any(map(self.__contains__, batch)):
+        if self._is_due(req) and not any(map(self.__contains__, batch)):
             return True
         sign, pinned, rivals = self._priority_sign, self._tree.locked, 0
         for other in (*running, *batch):
@@ -137,12 +158,14 @@ class Line:
         self._unreported.clear()
 
     def admitted(self, req: Req) -> None:
+        if (own := self._class_of(req)) not in self._passed:
+            return
         if req in self._members:
+            self._passed[own] = 0
             self._leave(req)
-            self._passed = 0
-        elif self._members:
-            self._passed += max(req.seqlen, -(-self._room // MOST_PASSES))
-            self._has_changed |= self._is_due
+        else:
+            self._passed[own] += self._weight(req)
+            self._has_changed |= self._is_due(req)
             self.held()
 
 

@@ -20,7 +20,8 @@ def order_in_place(
     """Around `calc_priority` of SGLang 0.5."""
     sort(policy, queue, *more, **options)
     if getattr(policy.tree_cache, "has_gate", False):
-        policy.tree_cache.order_queue(queue, policy.policy.value)
+        is_ranked = policy.waiting_queue_prefix_matched(queue)
+        policy.tree_cache.order_queue(queue, policy.policy.value, is_ranked)
 
 
 def order(
@@ -29,7 +30,8 @@ def order(
     """Around `calc_priority` of SGLang 1.0."""
     queue = sort(planner, *more, **options)
     if getattr(planner.tree_cache, "has_gate", False):
-        planner.tree_cache.order_queue(queue, get_schedule().schedule_policy)
+        is_ranked = planner.waiting_queue_prefix_matched(queue)
+        planner.tree_cache.order_queue(queue, get_schedule().schedule_policy, is_ranked)
     return queue
 
 

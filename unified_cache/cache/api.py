@@ -278,10 +278,10 @@ class Cache(BasePrefixCache):
 
     # Admit. The first two are called by the hooks in `admission/scheduler.py`.
 
-    def order_queue(self, queue: list[Req], policy: str) -> None:
+    def order_queue(self, queue: list[Req], policy: str, is_ranked: bool) -> None:
         self._follow_role()
         if self.contents.gate is not None:
-            self.contents.gate.order(queue, policy)
+            self.contents.gate.order(queue, policy, is_ranked)
 
     def judge(self, req: Req, adder: Adder) -> Verdict:
         contents = self.contents

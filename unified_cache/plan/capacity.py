@@ -56,17 +56,23 @@ class Curve:
 
     candidate: Candidate
     ttft: float
+    step: int
+    """The least difference between two loads."""
     runs: dict[float, Run] = field(default_factory=dict)
+    carried: float = 0
+    too_much: float = math.inf
+    """The answer lies between these two loads."""
+
+    def narrow(self, run: Run) -> None:
+        if run.is_within(self.ttft):
+            self.carried = run.load
+        else:
+            self.too_much = run.load
 
     @property
-    def too_much(self) -> float:
-        """The least load that is known to be late."""
-        late = (run.load for run in self.runs.values() if not run.is_within(self.ttft))
-        return min(late, default=math.inf)
-
-    @property
-    def carried(self) -> float:
-        return max((load for load in self.runs if load < self.too_much), default=0)
+    def is_lower_bound(self) -> bool:
+        """Whether the trace or the time was too short to find the answer."""
+        return self.too_much > max(_FINEST * self.carried, self.carried + self.step)
 
     @property
     def timings(self) -> list[tuple[float, Timing]]:
@@ -98,20 +104,25 @@ class Capacity:
 
     def sentences(self) -> list[str]:
         ours, stock = (self._carried(curve) for curve in self.curves)
-        needs = [self.gpus_for(curve) for curve in self.curves]
         sentences = [
             f"With {PERCENTILE}% of first tokens within {self.demand.ttft:g} s, this line carries"
             f" {ours} {self.unit} with this cache, and {stock} with stock's."
         ]
-        if None not in needs:
+        if all(timings := [c.carried and c.runs[c.carried].timing for c in self.curves]):
+            ours, stock = (shown(t.ttft(100)) for t in timings if isinstance(t, Timing))
+            sentences.append(f"The longest waits are then {ours} s and {stock} s.")
+            ours, stock = (
+                f"{'at most ' * curve.is_lower_bound}{self.gpus_for(curve):,}"
+                for curve in self.curves
+            )
             sentences.append(
-                f"For {shown(self.target)} {self.unit}, this cache needs {needs[0]:,} GPUs,"
-                f" and stock's {needs[1]:,}."
+                f"For {shown(self.target)} {self.unit}, this cache needs {ours} GPUs, and stock's"
+                f" {stock}."
             )
         return [*sentences, f"Time is simulated, with step times from {self.demand.times.source}."]
 
     def _carried(self, curve: Curve) -> str:
-        more = "at least " if curve.too_much == math.inf else ""
+        more = "at least " if curve.is_lower_bound else ""
         return more + shown(curve.carried * self.replicas) if curve.carried else "no"
 
     def as_json(self) -> dict[str, object]:
@@ -126,7 +137,7 @@ class Capacity:
             "caches": {
                 curve.candidate.cache: {
                     "carries": curve.carried * self.replicas,
-                    "is_lower_bound": curve.too_much == math.inf,
+                    "is_lower_bound": curve.is_lower_bound,
                     "gpus": self.gpus_for(curve),
                     "curve": [
                         {"load": load * self.replicas, **timing.as_json()}
@@ -168,7 +179,7 @@ class Search:
     def __init__(self, workload: Workload, demand: Demand, memory_tokens: int) -> None:
         """`memory_tokens` is about how many tokens the pools hold."""
         self._demand = demand
-        follow_ups = sum(parent is not None for parent in workload.parents())
+        follow_ups = len(workload) - len(workload.conversations())
         self.in_sessions = bool(demand.sessions) or (
             not demand.rate and 2 * follow_ups >= len(workload)
         )
@@ -195,7 +206,9 @@ class Search:
         done: Callable[[Candidate, Run], object],
     ) -> list[Curve]:
         """Past the deadline, the answer is narrowed down no further."""
-        curves = [Curve(candidate, self._demand.ttft) for candidate in candidates]
+        curves = [
+            Curve(candidate, self._demand.ttft, int(self.in_sessions)) for candidate in candidates
+        ]
 
         def play(wanted: Sequence[tuple[Curve, float]]) -> None:
             jobs = [_Job(c.candidate, self._demand.times, n, self._seconds) for c, n in wanted]
@@ -205,6 +218,8 @@ class Search:
 
         while wanted := [(c, load) for c in curves if (load := self._next(c, deadline))]:
             play(wanted)
+            for curve, load in wanted:
+                curve.narrow(curve.runs[load])
         if with_curve:  # both caches from well below the lower answer to well past the higher
             carried = [curve.carried or self._least for curve in curves]
             ends = dict.fromkeys(map(self._rounded, (min(carried) / 2, 2 * max(carried))))

@@ -56,7 +56,7 @@ USES: Uses = {
         enable_kv_cache_events enable_mamba_extra_buffer enable_metrics enable_session_radix_cache
         eviction_policy eviction_policy_config is_eagle kv_event_lora_names page_size pp_cache_group
         pp_rank pp_size req_to_token_pool sliding_window_size swa_gates_prefix_match
-        token_to_kv_pool_allocator tp_cache_group
+        token_to_kv_pool_allocator tp_cache_group chunked_prefill_size
     """,
     "mem_cache.common": "RetractionBackup(host_indices=, pool_transfers=)",
     "mem_cache.events": "KVCacheEventRecorder(enabled=, page_size=, dynamo_format=, lora_names=)",
@@ -178,6 +178,7 @@ USES: Uses = {
         enable_memory_saver enable_weights_cpu_backup file_storage_path model_loader_extra_config
         hicache_storage_prefetch_retry_poll_interval nnodes trust_remote_code weight_cache_mode
         enable_dynamic_chunking use_ray disable_priority_preemption enable_page_major_kv_layout
+        schedule_policy
         pp_size random_seed swa_prefix_tails check_server_args() resolve_once() resolved_dict()
     """,
     "session.streaming_session": "StreamingSession(cache)",

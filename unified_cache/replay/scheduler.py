@@ -152,8 +152,11 @@ class Scheduler:
 
     def step(self, decode_steps: int = DECODE_STEPS) -> None:
         """Prefill if anything can be admitted, and decode otherwise."""
-        if self.prefill() or self.decode(decode_steps):
-            return
+        if not (self.prefill() or self.decode(decode_steps)):
+            self.wait()
+
+    def wait(self) -> None:
+        """Nothing can run. Let the copies end, or raise StalledError if there are none."""
         if self.engine.link.busy:
             self.engine.link.finish()
         elif self._unfinished:

@@ -106,8 +106,7 @@ class _Player:
             elif scheduler.running:
                 self._decode()
             elif self.in_flight:
-                scheduler.step()  # it waits for a copy, or raises
-                self._note_replies(list(self.in_flight))
+                scheduler.wait()
             else:
                 clock.seconds = min(self._due[0].seconds, load.end)
             done = max(clock.seconds / load.end, self._ended / len(load.workload) * is_open)
@@ -153,7 +152,10 @@ class _Player:
         now = self._clock.seconds
         for request in prefilled:
             sent = self.in_flight[request]
-            if len(request.req.output_ids) == 1 and self._load.counts(sent.turn, now):
+            is_first = len(request.req.output_ids) == 1 and not request.req.retracted_stain
+            if is_first and self._load.counts(sent.turn, now):
+                if not self.prompts and self._tally.stopwatch:
+                    del self._tally.stopwatch.calls[:]  # the warm-up's
                 self._first_tokens.append(now - sent.seconds)
                 self.prompts.append(len(request.prompt))
                 self.ceilings.append(0 if sent.turn.joins else self._best[sent.turn.place])

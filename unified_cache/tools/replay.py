@@ -488,7 +488,8 @@ def _print_report(report: _Report, caches: Mapping[str, Settings]) -> None:
             )
     rows = [_row(name, result) for name, result in report["caches"].items()]
     rows += [[name, "", "failed"] for name in report["failures"]]
-    rows.append(["ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0"])
+    if not (report["clock"] or {}).get("sessions"):  # they play other turns than the trace's own
+        rows.append(["ceiling", "", f"{report['ceiling']['hit_rate']:.1%}", "0"])
     figures = "Hit rate", "Recomputed", "Running", "CPU per request"
     Console(markup=False, highlight=False).print(table(["Cache", "Policy"], figures, rows))
     if report["clock"] is not None:

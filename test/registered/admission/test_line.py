@@ -127,6 +127,31 @@ def test_the_first_in_line_is_passed_only_so_often(is_short, most):
         assert second.hit is None
 
 
+def test_the_bound_holds_within_one_batch():
+    with crowded(max_running=128) as (server, _):
+        cold, short = server.submit(text(LENGTH)), [server.submit(text(1)) for _ in range(100)]
+        assert server.prefill() == short[:MOST_PASSES]
+        assert server.prefill()[0] is cold
+
+
+def test_a_higher_priority_does_not_renew_the_wait_of_a_lower_one():
+    with crowded(server_args={"enable_priority_scheduling": True}) as (server, _):
+        cold = server.submit(text(LENGTH), priority=1)
+        for number in range(MOST_PASSES):
+            if number == MOST_PASSES // 2:
+                server.submit(text(LENGTH), priority=2)
+            server.submit(text(1), priority=1)
+            assert cold not in server.prefill()
+        assert server.prefill() == [cold]
+
+
+def test_where_lpm_stops_ranking_a_long_queue_hits_still_pass():
+    with crowded(schedule="lpm") as (server, earlier):
+        server.submit(text(LENGTH))
+        warm = [server.submit(follow_up(earlier)) for _ in range(130)]
+        assert server.prefill()[0] is warm[0]
+
+
 def test_a_request_that_loses_its_hit_joins_the_end_of_the_line():
     with crowded() as (server, earlier):
         cold = server.submit(text(LENGTH))

@@ -10,6 +10,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.inputs import configs
 from support.inputs.traces import conversations, row, write_trace
+from unified_cache.plan.capacity import Demand, Search
 from unified_cache.replay import step_times
 from unified_cache.replay.load import Arrivals, Sessions, conversations_of
 from unified_cache.replay.settings import Settings
@@ -84,6 +85,13 @@ def test_every_cache_gets_the_same_turns(tmp_path):
     first, second = (list(load.clients()) for _ in range(2))
     places = [[turn.place for turn in islice(client, 20)] for client in (*first, *second[::-1])]
     assert places[:2] == places[:1:-1] and places[0] != places[1]
+
+
+def test_requests_that_share_only_a_system_prompt_are_no_sessions(tmp_path):
+    rows = [row(2000, 10, [0, 1, 2, 3 + number]) for number in range(20)]
+    assert not Search(workload_of(tmp_path, rows), Demand(1, RATES), 1 << 20).in_sessions
+    turns = list(conversations(3, 3))
+    assert Search(workload_of(tmp_path, turns), Demand(1, RATES), 1 << 20).in_sessions
 
 
 def test_rates_are_interpolated_and_extrapolated():

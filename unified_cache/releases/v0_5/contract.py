@@ -8,6 +8,7 @@ _OWN: Uses = {
         input_token_logprobs finalize_input_logprobs()
     """,
     "managers.schedule_batch:Req": """
+        host_hit_length
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen cache_salt extra_key
@@ -26,7 +27,13 @@ _OWN: Uses = {
         swa_dead_lo(page_size)
     """,
     "managers.schedule_policy": "AddReqResult CLIP_MAX_NEW_TOKENS PrefillAdder",
-    "managers.schedule_policy:PrefillAdder": "_mamba_slot_cost _request_slot_reserve_for_req(req)",
+    "managers.schedule_policy:PrefillAdder": """
+        can_run_list preempt_list rem_chunk_tokens running_batch tree_cache
+        _mamba_slot_cost _request_slot_reserve_for_req(req)
+    """,
+    "managers.schedule_policy:SchedulePolicy": """
+        policy tree_cache waiting_queue_prefix_matched(waiting_queue)
+    """,
     "managers.scheduler:Scheduler": "result_queue",
     "managers.scheduler_components.batch_result_processor:SchedulerBatchResultProcessor": """
         is_generation logprob_result_processor process_batch_result_prefill(batch, result)

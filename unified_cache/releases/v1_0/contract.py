@@ -8,7 +8,15 @@ _OWN: Uses = {
     "environ:envs": "SGLANG_OPT_MAMBA_HOST_ONLY_CHECKPOINT",
     "layers.cp.base": "is_cp_sharded_padded()",
     "managers.load_snapshot": "PrefetchLoadStats()",
+    "managers.schedule_policies.planner:SchedulePlanner": """
+        tree_cache waiting_queue_prefix_matched(waiting_queue)
+    """,
+    "managers.scheduler_components.prefill_admission": "AddReqResult",
+    "managers.scheduler_components.prefill_admission:PrefillAdder": """
+        can_run_list preempt_list rem_chunk_tokens running_batch tree_cache
+    """,
     "managers.req:Req": """
+        host_hit_length
         extend_end finished_len finished_reason full_untruncated_fill_ids kv last_node lock
         mamba_branching_seqlen origin_input_ids output_ids prefix_len priority rid seqlen session
         session_generation session_id swa_branching_seqlen bidir_prefix_len cache_request_handle
