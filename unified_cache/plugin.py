@@ -69,5 +69,6 @@ def _build(context: object) -> object:
 
     if publish_role() == "scheduler":
         process.confirm_scheduler(releases.installed())
-    process.prepare_for_cache(releases.installed())
+    else:
+        process.prepare_replay(releases.installed())
     return build(cache_class, context)

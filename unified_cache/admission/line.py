@@ -153,7 +153,7 @@ class Line:
     def held(self) -> None:
         """All who are in line now have been held back."""
         for req in self._unreported:
-            if req in self._members:
+            if req in self._members and req.lock is None:  # or it is in this round's batch
                 self._holds.began(req, ROOM)
         self._unreported.clear()
 

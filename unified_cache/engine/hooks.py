@@ -23,8 +23,7 @@ from unified_cache.settings import StartupError, read_variables
 
 logger = logging.getLogger(__name__)
 
-Process = Literal["tokenizer", "scheduler", "any with a cache"]
-"""The last is a scheduler or a replay, and installs them as it builds the cache."""
+Process = Literal["tokenizer", "scheduler"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,6 +38,8 @@ class Hooks:
     is_required: bool = True
     is_needed: Callable[[], object] = lambda: True
     """Asked once the process knows its flags."""
+    in_replays: bool = False
+    """Whether any process that builds a cache needs them, though it is no server's."""
     only_with: str | None = None
     """A module under `sglang.srt`. An SGLang that lacks it has nothing to hook."""
     since: tuple[int, int] = (0, 0)
@@ -154,7 +155,6 @@ TABLE: Mapping[str, Hooks] = {
     ),
     # Admission
     "admission, 0.5": Hooks(
-        process="any with a cache",
         wrappers={
             "managers.schedule_policy.SchedulePolicy.calc_priority": (
                 "admission.scheduler:order_in_place"
@@ -164,10 +164,10 @@ TABLE: Mapping[str, Hooks] = {
         if_missing=_NO_ADMISSION,
         is_required=False,
         is_needed=_admits,
+        in_replays=True,
         until=(0, 5),
     ),
     "admission": Hooks(
-        process="any with a cache",
         wrappers={
             "managers.schedule_policies.planner.SchedulePlanner.calc_priority": (
                 "admission.scheduler:order"
@@ -177,6 +177,7 @@ TABLE: Mapping[str, Hooks] = {
         if_missing=_NO_ADMISSION,
         is_required=False,
         is_needed=_admits,
+        in_replays=True,
         since=(1, 0),
     ),
     # Retraction and speculation

@@ -118,19 +118,21 @@ def deployment_of(flags: Sequence[str]) -> Deployment:
     Raises NoStepTimesError for a server whose replicas or stages wait for each other.
     """
     with launched(flags, BACKEND, reasons=[]) as configurator:
-        parallel, given = get_parallel(), configurator.server_args
-        if parallel.attn_dp_size > 1 or parallel.pp_size > 1:
-            raise NoStepTimesError(
-                "kernel times do not cover DP attention or pipeline stages."
-                f" Measure one replica, and {GIVE_RATES}."
-            )
-        return Deployment(
-            model_path=given.model_path,
+        parallel = get_parallel()
+        is_coupled = parallel.attn_dp_size > 1 or parallel.pp_size > 1
+        deployment = Deployment(
+            model_path=configurator.server_args.model_path,
             gpu=assumed_gpu.get().name,
             tensor_ranks=parallel.tp_size,
             expert_ranks=parallel.ep_size,
             has_fp8_kv="float8" in str(configurator.kv_cache_dtype),
         )
+    if is_coupled:
+        raise NoStepTimesError(
+            "kernel times do not cover DP attention or pipeline stages."
+            f" Measure one replica, and {GIVE_RATES}."
+        )
+    return deployment
 
 
 def _policy(configurator: KVCacheConfigurator, cache: str | None) -> str | None:

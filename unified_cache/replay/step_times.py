@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
+from textwrap import shorten
 from typing import Protocol
 
 import numpy as np
@@ -144,7 +145,8 @@ def kernel_times(deployment: Deployment) -> KernelTimes:
             causes.append(" ".join(str(error).split()).rstrip(".") or type(error).__name__)
         else:
             return times
+    cause = shorten(causes[0].partition(". ")[0], 120, placeholder=" ...")
     raise NoStepTimesError(
-        f'aiconfigurator-core has no times for this model and GPU ("{causes[0][:120]}").'
+        f'aiconfigurator-core has no times for this model and GPU ("{cause}").'
         f" Measure your server, and {GIVE_RATES}."
     )

@@ -45,9 +45,9 @@ def confirm_scheduler(release: str) -> None:
     hooks.install(job for job in jobs if job.process == "scheduler" and job.is_required)
 
 
-def prepare_for_cache(release: str) -> None:
+def prepare_replay(release: str) -> None:
     jobs = hooks.of_release(release).values()
-    hooks.install(job for job in jobs if job.process == "any with a cache")
+    hooks.install(job for job in jobs if job.in_replays)
 
 
 def reasons_in_the_launcher() -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -147,14 +148,14 @@ def _search(line: Line, options: _Options) -> "Plan":
     seen, concurrency, notes = one_replica(read, asked, facts.replicas)
     played = seen if options["requests"] else excerpt(seen, facts.chunk or seen.longest)
     notes = _check_excerpt(seen, played, options["warmup"]) + notes
-    demand = None
+    demand, untimed = None, []
     try:
         times = step_times(options, line.flags)
         demand = Demand(options["ttft"], times, options["sessions"], options["rate"])
     except NoStepTimesError as error:
         if any(map(is_given, ("ttft", "sessions", "rate"))):
             raise
-        notes.append(f"The load that this line carries is not known: {error}")
+        untimed.append(f"The load that this line carries is not known: {error}")
     question = Question(
         trace=options["trace"],
         traffic=Traffic(played, options["warmup"], concurrency),
@@ -184,7 +185,8 @@ def _search(line: Line, options: _Options) -> "Plan":
         print(f"Replay {next(numbers)}: {candidate.cache} at a load of {shown(run.load)}: {figure}")
 
     print(f"Replaying {len(played):,} requests for each launch line")
-    return make_plan(question, done, timed)
+    plan = make_plan(question, done, timed)
+    return replace(plan, notes=[*plan.notes, *untimed])
 
 
 def _check_excerpt(read: Workload, played: Workload, warmup: int) -> list[str]:

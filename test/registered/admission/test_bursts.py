@@ -5,6 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.in_process.engine import WITHOUT_ADMISSION
 from support.in_process.scheduler import serving, text
 from unified_cache.admission.bursts import MOST_LEADERS
 from unified_cache.cache.checkpoint import Planner
@@ -46,7 +47,7 @@ def test_samples_of_one_prompt_compute_it_once(shape, shared):
 
 
 def test_the_variable_turns_it_off():
-    with server_with(environment={"UNIFIED_CACHE_ADMISSION": "0"}) as server:
+    with server_with(environment=WITHOUT_ADMISSION) as server:
         assert hits(server, burst(server, text(SHARED), [20] * 4)) == [0] * 4
 
 

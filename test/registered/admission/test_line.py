@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.in_process.engine import WITHOUT_ADMISSION
 from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.admission.line import MOST_PASSES
 from unified_cache.engine import flags
@@ -19,7 +20,6 @@ register_cpu_ci(est_time=12, suite="unit")
 
 LENGTH = 250
 POOLS = {"shape": "full", "tokens": 2048, "max_running": 16, "chunk": 512}
-OFF = {"UNIFIED_CACHE_ADMISSION": "0"}
 
 
 def server_with(**settings):
@@ -71,7 +71,7 @@ def agents(server, count, turns):
 def test_agents_that_do_not_fit_compute_less(settings):
     with server_with(**settings) as on:
         computed = agents(on, 12, 100)
-    with server_with(**settings, environment=OFF) as off:
+    with server_with(**settings, environment=WITHOUT_ADMISSION) as off:
         assert computed < (1 if "schedule" in settings else 0.7) * agents(off, 12, 100)
 
 
@@ -97,7 +97,7 @@ def test_a_warm_request_passes_a_cold_one_which_waits_for_room(settings):
 
 
 def test_the_variable_turns_it_off():
-    with crowded(environment=OFF) as (server, earlier):
+    with crowded(environment=WITHOUT_ADMISSION) as (server, earlier):
         cold, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
         assert server.prefill() == [cold, warm]
 

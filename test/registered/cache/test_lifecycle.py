@@ -5,6 +5,7 @@ import sys
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.in_process.engine import WITHOUT_ADMISSION
 from support.in_process.points import prompt_point, resumable
 from support.in_process.scheduler import follow_up, serving, text
 
@@ -68,16 +69,17 @@ def test_the_second_request_through_a_fork_leaves_a_checkpoint_there(server):
     assert hits[2] == (256 if no_buffer else resumable(server, 330))
 
 
-def test_identical_requests_in_one_batch_are_stored_once(server):
-    prompt, output = text(100), text(80)
-    server.serve(prompt, output)
-    alone = server.engine.used()
-    server.flush()
-    twins = [server.submit(prompt, output) for _ in range(2)]
-    assert server.prefill() == twins
-    server.run()
-    used = server.engine.used()
-    assert (used.full, used.state) == (alone.full, alone.state)
+def test_identical_requests_in_one_batch_are_stored_once(model):
+    with serving(policy=None, environment=WITHOUT_ADMISSION, **model) as server:
+        prompt, output = text(100), text(80)
+        server.serve(prompt, output)
+        alone = server.engine.used()
+        server.flush()
+        twins = [server.submit(prompt, output) for _ in range(2)]
+        assert server.prefill() == twins
+        server.run()
+        used = server.engine.used()
+        assert (used.full, used.state) == (alone.full, alone.state)
 
 
 def test_a_retracted_request_resumes_from_its_prompt(server):

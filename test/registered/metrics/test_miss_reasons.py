@@ -11,6 +11,7 @@ from sglang.srt.environ import envs
 from sglang.srt.server_args import ServerArgs
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.in_process.engine import WITHOUT_ADMISSION
 from support.in_process.host import serving_with_host
 from support.in_process.points import prompt_point, resumable
 from support.in_process.scheduler import follow_up, serving, text
@@ -101,7 +102,7 @@ def test_a_fork_between_checkpoints(policy):
 
 
 def test_a_prefix_that_is_still_being_computed_was_not_evicted(policy):
-    with serving(policy=policy) as server:
+    with serving(policy=policy, environment=WITHOUT_ADMISSION) as server:
         shared = text(96)
         twins = [server.submit(shared + text(11)) for _ in range(2)]
         server.run()

@@ -89,6 +89,9 @@ EVIDENCE = {
     "Every `--schedule-policy` that SGLang implements": [
         "test_schedules.py::test_random_conversations_under_each_schedule"
     ],
+    "[Admission]": [
+        "test_admission_server.py::test_agents_that_do_not_fit_get_twice_the_turns_for_their_prefill"
+    ],
     "`--enable-priority-scheduling`": [
         "test_preemption_server.py::test_a_streaming_turn_is_preempted_and_goes_on"
     ],

@@ -34,7 +34,8 @@ def test_the_dependencies_are_what_the_source_imports():
     packages.remove("triton")
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(name, [name])[0]) for name in packages}
-    assert imported == set(REQUIRED)
+    extra = {Requirement(line).name for line in PROJECT["optional-dependencies"]["timing"]}
+    assert imported == {*REQUIRED, *extra}
 
 
 def test_installing_would_move_nothing_in_the_tested_environment():

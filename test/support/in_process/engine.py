@@ -16,6 +16,8 @@ GRANTED = {"UNIFIED_CACHE_PRIORITY": "1", "UNIFIED_CACHE_RETAIN_SHARE": "0.5"}
 """Priorities and hints count in every test, the model check too, unless it says otherwise."""
 NOT_GRANTED = dict.fromkeys(GRANTED, "")
 """As on a server with default settings."""
+WITHOUT_ADMISSION = {"UNIFIED_CACHE_ADMISSION": "0"}
+"""Requests that arrive together then compute their common prefix side by side."""
 
 
 class Engine(engine.Engine):
