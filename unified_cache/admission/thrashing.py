@@ -1,11 +1,10 @@
 """Tells from recent prompts whether the cache is thrashing, and how much of it may be pinned.
 
 A cache thrashes when much of the prefill only repeats what was evicted. Running requests must then
-leave room for the conversations that are between two turns. If a share `r` of the prompts' tokens
-comes back, each running token needs room for `2 * r` paused ones beside it.
+leave room for the conversations that are between two turns. The more of the prefill is repeated,
+the more room they must leave: for a share `r`, they may pin 1 / (1 + 2.5 * r) of the memory.
 
-For example, agents repeat 95% of their prompts, so a third of the memory may be pinned. Chat that
-repeats 40% may pin 56%, and requests that never return could pin all.
+For example, 55% may be pinned when a third of the prefill is repeated, and 31% when nine tenths is.
 """
 
 from unified_cache.core.history.attempt import Attempt
@@ -15,9 +14,9 @@ from unified_cache.core.history.attempt import Attempt
 _LEAST_LOST = 1 / 2
 # Evidence fades by a factor of e while prompts of this many times the memory pass.
 _MEMORIES = 2
-# A pause is taken to last this many times as long as a turn. More would raise the throughput a
-# little further, and the longest wait by much.
-_PAUSE = 2
+# Paused tokens to keep for each running one, if all prefill is repeated. More would raise the
+# throughput a little further, and the longest wait by much.
+_PAUSED = 2.5
 
 
 class Thrashing:
@@ -25,14 +24,13 @@ class Thrashing:
         """`room` is how many tokens the tiers can hold together."""
         self.is_on = False
         self._room = room
-        self._requests = self._prompts = self._new = self._lost = 0.0
+        self._requests = self._new = self._lost = 0.0
 
     def admitted(self, attempt: Attempt) -> None:
         """Call at a request's first admission."""
         length = attempt.length
         kept = 1 / (1 + length / (_MEMORIES * self._room))
         self._requests = self._requests * kept + 1
-        self._prompts = self._prompts * kept + length
         self._new = self._new * kept + length - attempt.seen
         self._lost = self._lost * kept + attempt.lost_to_eviction
         self.is_on = self._lost > _LEAST_LOST * self._new
@@ -44,4 +42,4 @@ class Thrashing:
 
     def most_pinned(self) -> float:
         """In tokens."""
-        return self._room / (1 + _PAUSE * (1 - self._new / self._prompts))
+        return self._room / (1 + _PAUSED * self._lost / (self._lost + self._new))

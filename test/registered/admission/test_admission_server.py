@@ -17,10 +17,10 @@ from unified_cache.tools.client import Client, Generation
 from unified_cache.tools.conversations import PlayedTurn
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=420, suite="nightly")
+register_cpu_ci(est_time=120, suite="nightly")
 
 MODEL = ExactModel("MSFMSF")
-AGENTS, TURNS, CONTEXT = 20, 200, 480
+AGENTS, TURNS, CONTEXT, OUTPUT = 20, 200, 480, 8
 FLAGS = [
     *OUR_CACHE,
     *PAGED,
@@ -30,29 +30,32 @@ FLAGS = [
 EXPLAIN = {"UNIFIED_CACHE_EXPLAIN": "1"}
 
 
-def generate(url, prompt, length):
-    """Return the checked reply."""
-    sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
-    reply = call(f"{url}/generate", {"input_ids": prompt, "sampling_params": sampling}).json()
-    assert len(reply["output_ids"]) == length
-    assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
-    return reply
+def generate(url, prompt):
+    """One prompt, or a list of them."""
+    sampling = {"temperature": 0, "max_new_tokens": OUTPUT, "ignore_eos": True}
+    return call(f"{url}/generate", {"input_ids": prompt, "sampling_params": sampling}).json()
+
+
+def assert_exact(played):
+    for prompt, reply in played:
+        assert len(reply["output_ids"]) == OUTPUT
+        assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
 
 
 def play_agents(url):
     """Return each turn's `meta_info`. Every agent sends its next turn at once."""
-    turns = count()
+    turns, played = count(), []
 
     def agent(number):
-        prompt, told = [16 + number, *text(CONTEXT, number)], []
+        prompt = [16 + number, *text(CONTEXT, number)]
         while next(turns) < TURNS:
-            reply = generate(url, prompt, 4)
+            played.append((prompt, reply := generate(url, prompt)))
             prompt = prompt + reply["output_ids"] + text(2, number)
-            told.append(reply["meta_info"])
-        return told
 
     with ThreadPoolExecutor(AGENTS) as pool:
-        return [turn for told in pool.map(agent, range(AGENTS)) for turn in told]
+        list(pool.map(agent, range(AGENTS)))
+    assert_exact(played)  # only now, or the oracle would be slower than the server
+    return [reply["meta_info"] for _, reply in played]
 
 
 def computed(turns):
@@ -78,16 +81,13 @@ def test_agents_that_do_not_fit_get_twice_the_turns_for_their_prefill(without_ad
         turns = play_agents(server.url)
         held = [turn for turn in turns if turn["unified_cache"]["held_for"] == "room"]
         assert all(turn["unified_cache"]["held_seconds"] > 0 for turn in held)
-        generate(server.url, text(8, 0), 1)  # its end publishes the counts
+        generate(server.url, text(8, 0))  # its end publishes the counts
         assert held_on_metrics(server.url, "room") == len(held) > 0
 
         # One call with several prompts queues them together.
         prompts = [[99, *text(160, 1), 100 + number, *text(20, 2)] for number in range(6)]
-        sampling = {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True}
-        body = {"input_ids": prompts, "sampling_params": sampling}
-        replies = call(f"{server.url}/generate", body).json()
-    for prompt, reply in zip(prompts, replies, strict=True):
-        assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
+        replies = generate(server.url, prompts)
+    assert_exact(zip(prompts, replies, strict=True))
     assert sum(reply["meta_info"]["cached_tokens"] >= 128 for reply in replies) >= 4
     print(f"prefill tokens: {computed(turns)}, and {without_admission} without admission")
     assert 2 * computed(turns) <= without_admission
