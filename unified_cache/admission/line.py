@@ -5,7 +5,8 @@ turn is then evicted before its client returns, and nothing hits. So warm reques
 first in line is admitted only when it leaves room for those who will return.
 
 It never waits while nothing runs. And it goes first of all, room or not, once 64 requests have
-passed it, or fewer whose prompts add up to the size of the memory.
+passed it, or fewer whose prompts add up to the size of the memory or to four times the line's own.
+So a short line, on a server that nearly keeps up, waits only briefly.
 
 Only token counts and the order of the queue decide, and every rank has the same.
 """
@@ -20,6 +21,7 @@ from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import ROOM, Holds
 
 MOST_PASSES = 64
+_PASSES_PER_TOKEN = 4
 _PRIORITY = attrgetter("priority")
 
 
@@ -46,6 +48,7 @@ class Line:
         self._look_ahead = look_ahead
         self._holds = holds
         self._members: dict[Req, None] = {}
+        self._tokens = 0
         self._unreported: list[Req] = []
         self._queue: list[Req] = []
         """As `order` last left it."""
@@ -100,7 +103,11 @@ class Line:
 
     def _is_due(self, req: Req) -> bool:
         """Whether the first in line of the request's priority must go next."""
-        return self._passed.get(self._class_of(req), 0) >= self._room
+        return self._passed.get(self._class_of(req), 0) >= self._most_passed
+
+    @property
+    def _most_passed(self) -> int:
+        return min(self._room, _PASSES_PER_TOKEN * self._tokens) or 1
 
     def _weight(self, req: Req) -> int:
         return max(req.seqlen, -(-self._room // MOST_PASSES))
@@ -115,7 +122,7 @@ class Line:
             if self._class_of(other) == own and notes_of(other).misses is None:
                 has_grown = other not in self._members
                 passed = passed + self._weight(other) if has_grown else 0
-        return has_grown and passed >= self._room
+        return has_grown and passed >= self._most_passed
 
     def note_hit(self, req: Req, hit: int) -> None:
         """A request joins the line or leaves it, as its latest match has found it."""
@@ -124,11 +131,13 @@ class Line:
         elif req not in self._members:
             self._members[req], self._has_changed = None, True
             self._passed.setdefault(self._class_of(req), 0)
+            self._tokens += len(req.origin_input_ids)
             self._unreported.append(req)
 
     def _leave(self, req: Req) -> None:
         if req in self._members:
             del self._members[req]
+            self._tokens -= len(req.origin_input_ids)
             self._has_changed = True
             self._holds.left(req)
             if (own := self._class_of(req)) not in map(self._class_of, self._members):

@@ -1,5 +1,6 @@
 """More agents than fit, and a burst, on a real server. Every reply is held to the oracle."""
 
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -20,7 +21,7 @@ from unified_cache.tools.exactness import matches_oracle
 register_cpu_ci(est_time=120, suite="nightly")
 
 MODEL = ExactModel("MSFMSF")
-AGENTS, TURNS, CONTEXT, OUTPUT = 20, 200, 480, 8
+AGENTS, TURNS, CONTEXT = 24, 300, 400
 FLAGS = [
     *OUR_CACHE,
     *PAGED,
@@ -30,15 +31,15 @@ FLAGS = [
 EXPLAIN = {"UNIFIED_CACHE_EXPLAIN": "1"}
 
 
-def generate(url, prompt):
+def generate(url, prompt, length=4):
     """One prompt, or a list of them."""
-    sampling = {"temperature": 0, "max_new_tokens": OUTPUT, "ignore_eos": True}
+    sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
     return call(f"{url}/generate", {"input_ids": prompt, "sampling_params": sampling}).json()
 
 
 def assert_exact(played):
     for prompt, reply in played:
-        assert len(reply["output_ids"]) == OUTPUT
+        assert reply["meta_info"]["finish_reason"]["type"] == "length"
         assert matches_oracle(MODEL, PlayedTurn(prompt, Generation(reply["output_ids"], [], 0, 0)))
 
 
@@ -47,9 +48,9 @@ def play_agents(url):
     turns, played = count(), []
 
     def agent(number):
-        prompt = [16 + number, *text(CONTEXT, number)]
+        prompt, rng = [16 + number, *text(CONTEXT, number)], random.Random(number)
         while next(turns) < TURNS:
-            played.append((prompt, reply := generate(url, prompt)))
+            played.append((prompt, reply := generate(url, prompt, rng.randrange(2, 20))))
             prompt = prompt + reply["output_ids"] + text(2, number)
 
     with ThreadPoolExecutor(AGENTS) as pool:

@@ -115,28 +115,34 @@ def test_nothing_is_held_on_an_idle_server():
         assert server.prefill() == [request]
 
 
-@pytest.mark.parametrize(("is_short", "most"), [(True, MOST_PASSES), (False, 8)])
-def test_the_first_in_line_is_passed_only_so_often(is_short, most):
+def line_of(server, count, **fields):
+    return [server.submit(text(LENGTH), **fields) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("waiting", "is_short", "most"), [(9, True, MOST_PASSES), (9, False, 8), (1, False, 4)]
+)
+def test_the_first_in_line_is_passed_only_so_often(waiting, is_short, most):
     with crowded() as (server, earlier):
-        first, second, passes = server.submit(text(LENGTH)), server.submit(text(LENGTH)), 0
+        (first, *others), passes = line_of(server, waiting), 0
         while first.hit is None:
             passing = server.submit(text(1) if is_short else follow_up(earlier))
             server.prefill()
             passes += first.hit is None and passing.hit is not None
         assert passes == most
-        assert second.hit is None
+        assert all(each.hit is None for each in others)
 
 
 def test_the_bound_holds_within_one_batch():
     with crowded(max_running=128) as (server, _):
-        cold, short = server.submit(text(LENGTH)), [server.submit(text(1)) for _ in range(100)]
+        (cold, *_), short = line_of(server, 3), [server.submit(text(1)) for _ in range(100)]
         assert server.prefill() == short[:MOST_PASSES]
         assert server.prefill()[0] is cold
 
 
 def test_a_higher_priority_does_not_renew_the_wait_of_a_lower_one():
     with crowded(server_args={"enable_priority_scheduling": True}) as (server, _):
-        cold = server.submit(text(LENGTH), priority=1)
+        cold, *_ = line_of(server, 3, priority=1)
         for number in range(MOST_PASSES):
             if number == MOST_PASSES // 2:
                 server.submit(text(LENGTH), priority=2)
