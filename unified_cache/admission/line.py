@@ -5,8 +5,10 @@ turn is then evicted before its client returns, and nothing hits. So warm reques
 first in line is admitted only when it leaves room for those who will return.
 
 It never waits while nothing runs. And it goes first of all, room or not, once 64 requests have
-passed it, or fewer whose prompts add up to the size of the memory or to four times the line's own.
-So a short line, on a server that nearly keeps up, waits only briefly.
+passed it, or fewer whose prompts add up to the size of the memory.
+
+Nor may long replies keep it waiting. Each cold prefill earns the others about as much decoding as
+it takes itself. Once they have spent that, the first in line no longer waits for room.
 
 Only token counts and the order of the queue decide, and every rank has the same.
 """
@@ -21,7 +23,8 @@ from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import ROOM, Holds
 
 MOST_PASSES = 64
-_PASSES_PER_TOKEN = 4
+# A chunk of prefill takes about as long as this many decode steps, within a factor of four.
+_STEPS_PER_CHUNK = 32
 _PRIORITY = attrgetter("priority")
 
 
@@ -31,6 +34,7 @@ class Line:
         *,
         device: Tier,
         room: int,
+        chunk: int,
         request_tokens: int,
         priority_sign: int,
         look_ahead: Callable[[Req], int | None],
@@ -48,7 +52,11 @@ class Line:
         self._look_ahead = look_ahead
         self._holds = holds
         self._members: dict[Req, None] = {}
-        self._tokens = 0
+        self._step_tokens = chunk / _STEPS_PER_CHUNK
+        self._credit = 0.0
+        """For how much longer the line may be held, in tokens of prefill."""
+        self._timer: tuple[Req, int] | None = None
+        """A request that was running when the line was last held, and its length then."""
         self._unreported: list[Req] = []
         self._queue: list[Req] = []
         """As `order` last left it."""
@@ -103,11 +111,7 @@ class Line:
 
     def _is_due(self, req: Req) -> bool:
         """Whether the first in line of the request's priority must go next."""
-        return self._passed.get(self._class_of(req), 0) >= self._most_passed
-
-    @property
-    def _most_passed(self) -> int:
-        return min(self._room, _PASSES_PER_TOKEN * self._tokens) or 1
+        return self._passed.get(self._class_of(req), 0) >= self._room
 
     def _weight(self, req: Req) -> int:
         return max(req.seqlen, -(-self._room // MOST_PASSES))
@@ -122,7 +126,7 @@ class Line:
             if self._class_of(other) == own and notes_of(other).misses is None:
                 has_grown = other not in self._members
                 passed = passed + self._weight(other) if has_grown else 0
-        return has_grown and passed >= self._most_passed
+        return has_grown and passed >= self._room
 
     def note_hit(self, req: Req, hit: int) -> None:
         """A request joins the line or leaves it, as its latest match has found it."""
@@ -131,23 +135,27 @@ class Line:
         elif req not in self._members:
             self._members[req], self._has_changed = None, True
             self._passed.setdefault(self._class_of(req), 0)
-            self._tokens += len(req.origin_input_ids)
             self._unreported.append(req)
 
     def _leave(self, req: Req) -> None:
         if req in self._members:
             del self._members[req]
-            self._tokens -= len(req.origin_input_ids)
             self._has_changed = True
             self._holds.left(req)
             if (own := self._class_of(req)) not in map(self._class_of, self._members):
                 del self._passed[own]
             if not self._members:
+                self._credit, self._timer = 0, None
                 self._unreported.clear()
 
     def has_room_for(self, req: Req, running: Sequence[Req], batch: Sequence[Req]) -> bool:
         """`batch` has those that this round has admitted so far."""
-        if self._is_due(req) and not any(map(self.__contains__, batch)):
+        if self._timer is not None:
+            timer, length = self._timer
+            self._credit -= (timer.seqlen - length) * self._step_tokens
+        self._timer = (running[0], running[0].seqlen) if running else None
+        is_spent = self._credit + req.seqlen - req.prefix_len <= 0
+        if (is_spent or self._is_due(req)) and not any(map(self.__contains__, batch)):
             return True
         sign, pinned, rivals = self._priority_sign, self._tree.locked, 0
         for other in (*running, *batch):
@@ -171,6 +179,7 @@ class Line:
             return
         if req in self._members:
             self._passed[own] = 0
+            self._credit = min(max(self._credit + req.seqlen - req.prefix_len, 0), self._room)
             self._leave(req)
         else:
             self._passed[own] += self._weight(req)

@@ -2,9 +2,9 @@
 
 A cache thrashes when much of the prefill only repeats what was evicted. Running requests must then
 leave room for the conversations that are between two turns. The more of the prefill is repeated,
-the more room they must leave: for a share `r`, they may pin 1 / (1 + 2.5 * r) of the memory.
+the more room they must leave: for a share `r`, they may pin 1 / (1 + 2 * r) of the memory.
 
-For example, 55% may be pinned when a third of the prefill is repeated, and 31% when nine tenths is.
+For example, 60% may be pinned when a third of the prefill is repeated, and 36% when nine tenths is.
 """
 
 from unified_cache.core.history.attempt import Attempt
@@ -16,7 +16,7 @@ _LEAST_LOST = 1 / 2
 _MEMORIES = 2
 # Paused tokens to keep for each running one, if all prefill is repeated. More would raise the
 # throughput a little further, and the longest wait by much.
-_PAUSED = 2.5
+_PAUSED = 2
 
 
 class Thrashing:

@@ -171,6 +171,7 @@ class Contents:
         line = Line(
             device=self.device,
             room=room,
+            chunk=setup.chunk,
             request_tokens=request_tokens,
             priority_sign=sign * schedule.enable_priority_scheduling,
             look_ahead=self.admission.look_ahead,

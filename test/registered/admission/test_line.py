@@ -115,34 +115,37 @@ def test_nothing_is_held_on_an_idle_server():
         assert server.prefill() == [request]
 
 
-def line_of(server, count, **fields):
-    return [server.submit(text(LENGTH), **fields) for _ in range(count)]
-
-
-@pytest.mark.parametrize(
-    ("waiting", "is_short", "most"), [(9, True, MOST_PASSES), (9, False, 8), (1, False, 4)]
-)
-def test_the_first_in_line_is_passed_only_so_often(waiting, is_short, most):
+@pytest.mark.parametrize(("is_short", "most"), [(True, MOST_PASSES), (False, 8)])
+def test_the_first_in_line_is_passed_only_so_often(is_short, most):
     with crowded() as (server, earlier):
-        (first, *others), passes = line_of(server, waiting), 0
+        first, second, passes = server.submit(text(LENGTH)), server.submit(text(LENGTH)), 0
         while first.hit is None:
             passing = server.submit(text(1) if is_short else follow_up(earlier))
             server.prefill()
             passes += first.hit is None and passing.hit is not None
         assert passes == most
-        assert all(each.hit is None for each in others)
+        assert second.hit is None
+
+
+def test_a_long_reply_holds_a_request_only_for_as_long_as_its_prefill_takes():
+    with crowded() as (server, _):
+        cold = server.submit(text(LENGTH))
+        while not server.prefill():
+            server.decode(1)
+        assert cold.hit is not None and server.running
+        assert server.decode_steps == -(-32 * LENGTH // POOLS["chunk"])
 
 
 def test_the_bound_holds_within_one_batch():
     with crowded(max_running=128) as (server, _):
-        (cold, *_), short = line_of(server, 3), [server.submit(text(1)) for _ in range(100)]
+        cold, short = server.submit(text(LENGTH)), [server.submit(text(1)) for _ in range(100)]
         assert server.prefill() == short[:MOST_PASSES]
         assert server.prefill()[0] is cold
 
 
 def test_a_higher_priority_does_not_renew_the_wait_of_a_lower_one():
     with crowded(server_args={"enable_priority_scheduling": True}) as (server, _):
-        cold, *_ = line_of(server, 3, priority=1)
+        cold = server.submit(text(LENGTH), priority=1)
         for number in range(MOST_PASSES):
             if number == MOST_PASSES // 2:
                 server.submit(text(LENGTH), priority=2)
