@@ -52,6 +52,7 @@ class Line:
         self._look_ahead = look_ahead
         self._holds = holds
         self._members: dict[Req, None] = {}
+        self._tokens = 0
         self._step_tokens = chunk / _STEPS_PER_CHUNK
         self._credit = 0.0
         """For how much longer the line may be held, in tokens of prefill."""
@@ -135,11 +136,13 @@ class Line:
         elif req not in self._members:
             self._members[req], self._has_changed = None, True
             self._passed.setdefault(self._class_of(req), 0)
+            self._tokens += len(req.origin_input_ids)
             self._unreported.append(req)
 
     def _leave(self, req: Req) -> None:
         if req in self._members:
             del self._members[req]
+            self._tokens -= len(req.origin_input_ids)
             self._has_changed = True
             self._holds.left(req)
             if (own := self._class_of(req)) not in map(self._class_of, self._members):
@@ -165,7 +168,7 @@ class Line:
                 pinned += other.seqlen - other.kv.cache_protected_len + self._request_tokens
                 rivals += 1
         needed = req.seqlen - req.prefix_len + self._request_tokens
-        return not rivals or pinned + needed <= self.thrashing.most_pinned()
+        return not rivals or pinned + needed <= self.thrashing.most_pinned(self._tokens)
 
     def held(self) -> None:
         """All who are in line now have been held back."""

@@ -17,6 +17,9 @@ _MEMORIES = 2
 # Paused tokens to keep for each running one, if all prefill is repeated. More would raise the
 # throughput a little further, and the longest wait by much.
 _PAUSED = 2
+# While fewer cold tokens wait than this share of the memory, the server nearly keeps up. Less room
+# is then kept, in proportion.
+_LONG_LINE = 1 / 3
 
 
 class Thrashing:
@@ -40,6 +43,7 @@ class Thrashing:
         missing = prompt - hit
         return missing > hit and missing * self._requests > self._new
 
-    def most_pinned(self) -> float:
-        """In tokens."""
-        return self._room / (1 + _PAUSED * self._lost / (self._lost + self._new))
+    def most_pinned(self, waiting: int) -> float:
+        """In tokens, while cold prompts of so many are waiting."""
+        overload = min(waiting / (_LONG_LINE * self._room), 1)
+        return self._room / (1 + _PAUSED * overload * self._lost / (self._lost + self._new))

@@ -28,7 +28,7 @@ def server_with(**settings):
 
 def thrash(server):
     """Send a prompt again and again after it has been evicted, and return it."""
-    prompt = text(4 * LENGTH)
+    prompt = text(5 * LENGTH)
     for _ in range(4):
         server.serve(prompt, priority=1)
         server.engine.drain()
@@ -39,9 +39,9 @@ def thrash(server):
 
 @contextmanager
 def crowded(is_thrashing=True, **settings):
-    """Yield a server that has half of its memory pinned, and a finished turn that it still has."""
+    """Yield a server that has most of its memory pinned, and a finished turn that it still has."""
     with server_with(**settings) as server:
-        prompt = thrash(server) if is_thrashing else text(4 * LENGTH)
+        prompt = thrash(server) if is_thrashing else text(5 * LENGTH)
         earlier = server.serve(text(LENGTH), priority=1)
         server.submit(prompt, 100, priority=1)
         while not server.running:
