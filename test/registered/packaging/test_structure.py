@@ -24,6 +24,7 @@ SERVER = [
     "metrics",
     "host",
     "storage",
+    "admission",
     "cache",
     "startup",
     "releases",
