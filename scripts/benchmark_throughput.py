@@ -26,6 +26,7 @@ from unified_cache.traces.workload import STITCHES, Workload
 LEAST_OF_STOCK, LEAST_OF_PEAK = 0.97, 0.85
 STOCK_FLAGS = (
     "",
+    "--schedule-policy shortest-prefill-first",
     "--enable-unified-memory",
     "--enable-unified-memory --schedule-policy lpm",
     "--enable-unified-memory --schedule-policy shortest-prefill-first",
