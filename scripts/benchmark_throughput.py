@@ -19,7 +19,7 @@ import click
 
 from unified_cache.launch.line import GPUS, assumed_gpu
 from unified_cache.names import BACKEND
-from unified_cache.replay.load import Arrivals, Load, Sessions
+from unified_cache.replay.load import Arrivals, Load, Sessions, usual_seconds
 from unified_cache.traces.reader import read_trace
 from unified_cache.traces.workload import STITCHES, Workload
 
@@ -63,8 +63,8 @@ class Result(NamedTuple):
 
 
 _workload: Workload
-_seconds: float | None
-"""For how long sessions are measured, or None if the loads are rates. Workers inherit both."""
+_options: dict[str, Any]
+"""Workers inherit both."""
 
 
 def play(job: Job) -> Result:
@@ -75,15 +75,18 @@ def play(job: Job) -> Result:
 
     assumed_gpu.set(GPUS[job.gpu])
     flags, is_ours = shlex.split(job.flags), job.cache == BACKEND
+    times, sessions = kernel_times(deployment_of(flags)), int(job.load)
     load: Load = (
-        Sessions(_workload, int(job.load), _seconds)
-        if _seconds
-        else Arrivals(_workload, job.load, len(_workload) // 4)
+        Arrivals(_workload, job.load, len(_workload) // 4)
+        if _options["rates"]
+        else Sessions(
+            _workload, sessions, _options["seconds"] or usual_seconds(_workload, sessions, times)
+        )
     )
     line = flags if is_ours else [*flags, *job.cache.split()]
     served = serving(line, int(job.gib * 2**30), load.concurrency, BACKEND if is_ours else None)
     try:
-        timing = play_timed(load, served.settings, kernel_times(deployment_of(flags))).timing
+        timing = play_timed(load, served.settings, times).timing
     except StoppedError:
         return Result(*job.key, 0)
     assert timing is not None
@@ -188,15 +191,15 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--rates", is_flag=True, help="The loads are requests a second, and not sessions.")
 @click.option("--stitch", type=click.Choice(STITCHES), default="prompt")
 @click.option("--requests", type=click.IntRange(min=1), help="Read only this many.")
-@click.option("--seconds", type=click.IntRange(min=1), default=1200, help="Measured, of sessions.")
+@click.option("--seconds", type=click.IntRange(min=1), help="As for `replay --sessions`.")
 @click.option("--results", type=_FILE, default="throughput.csv", help="One for each trace.")
 @click.option("--plot", type=_FILE, help="An image to write.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="Replays to run at once.")
 def main(trace: Path, lines: Sequence[tuple[str, float, str, str]], **options: Any) -> None:
-    global _workload, _seconds
+    global _workload, _options
+    _options = options
     try:
         _workload = Workload(read_trace(trace, limit=options["requests"]), options["stitch"])
-        _seconds = None if options["rates"] else options["seconds"]
         jobs = [
             Job(gpu, gib, flags, load, cache)
             for gpu, gib, flags, loads in lines
@@ -209,7 +212,8 @@ def main(trace: Path, lines: Sequence[tuple[str, float, str, str]], **options: A
         sys.exit(2)
     print_table(curves := curves_of(results))
     if options["plot"]:
-        draw(curves, results, "Sessions" if _seconds else "Requests sent a second", options["plot"])
+        unit = "Requests sent a second" if options["rates"] else "Sessions"
+        draw(curves, results, unit, options["plot"])
     sys.exit("\n".join(faults(curves)) or 0)
 
 

@@ -9,8 +9,10 @@ from itertools import count, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from unified_cache.replay.step_times import StepTimes
 from unified_cache.traces.workload import Workload
 
+_LEAST_SECONDS, MOST_SECONDS = 1200, 86400
 MOST_SESSIONS = 4096
 MOST_RUNNING = 512
 """Each request that can run takes a row as long as the longest, so a replay allows no more."""
@@ -124,6 +126,12 @@ class Sessions(Load):
             lap = next(laps[chosen])
             yield from (turn._replace(lap=lap) for turn in turns)
             turns = conversations[chosen := rng.randrange(len(conversations))]
+
+
+def usual_seconds(workload: Workload, sessions: int, times: StepTimes) -> float:
+    """Long enough that the sessions join no faster than their first prompts can be computed."""
+    prompt = round(fmean(record.input_length for record in workload.records))
+    return min(max(4 * sessions * times.prefill([(0, prompt)]), _LEAST_SECONDS), MOST_SECONDS)
 
 
 def conversations_of(workload: Workload) -> list[list[Turn]]:

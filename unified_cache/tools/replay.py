@@ -16,7 +16,7 @@ from rich.console import Console
 from unified_cache.engine import patching
 from unified_cache.launch.line import Line, RefusedError
 from unified_cache.names import BACKEND
-from unified_cache.replay.load import Arrivals, Load, Sessions
+from unified_cache.replay.load import MOST_SECONDS, Arrivals, Load, Sessions, usual_seconds
 from unified_cache.replay.outcome import Outcome, StoppedError, ceiling, check_playable
 from unified_cache.replay.settings import CHECKPOINT_LEVEL, SHAPES, STATES_PER_REQUEST, Settings
 from unified_cache.replay.step_times import StepTimes
@@ -55,7 +55,6 @@ _STOCK = "stock"
 _WITH_STORAGE = f"{BACKEND}+storage"
 _WINDOW_SHARE = 0.8  # SGLang's --swa-full-tokens-ratio
 _TOKENS_PER_STATE = 4096
-_MOST_SECONDS = 86400
 _SET_BY_A_LAUNCH_LINE = "shape", "tokens", "window_tokens", "states", "window", "page", "chunk"
 
 FORMAT_VERSION = 1
@@ -78,7 +77,7 @@ class _Options(TraceOptions, TimingOptions):
     stock_checkpoint_level: str | None
     storage: float | None
     timed: bool
-    seconds: float
+    seconds: float | None
 
 
 class _Clock(NamedTuple):
@@ -196,7 +195,11 @@ def _parse_storage(
     sessions="Play on a simulated clock, with N conversations that each wait for their reply.",
     rate="Play on a simulated clock, at so many requests a second.",
 )
-@amount_option("--seconds", "SECONDS", "For how much simulated time sessions are measured.", 1200)
+@amount_option(
+    "--seconds",
+    "SECONDS",
+    "How long sessions are measured. Default: 1200, or more if they take long to join.",
+)
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
 @trace_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
@@ -272,14 +275,15 @@ def _check_clock(options: _Options, line: Line | None) -> None:
         raise ValueError("sessions warm up by the clock. Remove --warmup.")
     if is_given("seconds") and not options["sessions"]:
         raise ValueError("--seconds needs --sessions.")
-    if options["seconds"] > _MOST_SECONDS:
-        raise ValueError(f"--seconds may be {_MOST_SECONDS:,} at most.")
+    if (options["seconds"] or 0) > MOST_SECONDS:
+        raise ValueError(f"--seconds may be {MOST_SECONDS:,} at most.")
 
 
-def _load_of(workload: Workload, options: _Options, replicas: int) -> Load:
+def _load_of(workload: Workload, options: _Options, replicas: int, times: StepTimes) -> Load:
     """One replica's part of what the options give for the whole server."""
     if sessions := options["sessions"]:
-        return Sessions(workload, -(-sessions // replicas), options["seconds"])
+        own = -(-sessions // replicas)
+        return Sessions(workload, own, options["seconds"] or usual_seconds(workload, own, times))
     return Arrivals(workload, options["rate"] and options["rate"] / replicas, options["warmup"])
 
 
@@ -304,7 +308,8 @@ def _of_line(
         replicas, clock = read_facts(flags, []).replicas, None
         workload, concurrency, more = one_replica(workload, asked, replicas)
         if _is_timed(options):
-            clock = _Clock(_load_of(workload, options, replicas), step_times(options, flags))
+            times = step_times(options, flags)
+            clock = _Clock(_load_of(workload, options, replicas, times), times)
             concurrency = clock.load.concurrency
         for name in names:
             cache = BACKEND if name == BACKEND else None

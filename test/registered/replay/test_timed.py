@@ -12,7 +12,7 @@ from support.inputs import configs
 from support.inputs.traces import conversations, row, write_trace
 from unified_cache.plan.capacity import Demand, Search
 from unified_cache.replay import step_times
-from unified_cache.replay.load import Arrivals, Sessions, conversations_of
+from unified_cache.replay.load import Arrivals, Sessions, conversations_of, usual_seconds
 from unified_cache.replay.settings import Settings
 from unified_cache.replay.step_times import Deployment, NoStepTimesError, Rates, kernel_times
 from unified_cache.replay.timed import play_timed
@@ -92,6 +92,11 @@ def test_requests_that_share_only_a_system_prompt_are_no_sessions(tmp_path):
     assert not Search(workload_of(tmp_path, rows), Demand(1, RATES), 1 << 20).in_sessions
     turns = list(conversations(3, 3))
     assert Search(workload_of(tmp_path, turns), Demand(1, RATES), 1 << 20).in_sessions
+
+
+def test_sessions_that_take_long_to_join_are_measured_for_longer(tmp_path):
+    workload = workload_of(tmp_path, unrelated(2))
+    assert [usual_seconds(workload, count, RATES) for count in (10, 1000)] == [1200, 2000]
 
 
 def test_rates_are_interpolated_and_extrapolated():
