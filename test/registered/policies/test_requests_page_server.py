@@ -247,6 +247,10 @@ def watched(tmp_path_factory):
             tokens = series(server, "miss_tokens_total", "").total()
             eventually(lambda: prometheus.query(f"sum({MISSES}) == {tokens}"))
 
+        for seed in 500, 501:  # requests that arrive together wait for the first of them
+            burst = [text(192, seed) + text(8, 600 + number) for number in range(6)]
+            call(f"{server.url}/generate", body(burst, cache_salt="another"))
+            scraped()
         with explaining(server) as client:
             for turn in range(2):  # a rate needs two samples of each series
                 hints = envelope(action("unified-cache.retain", ttl_seconds=0.1))
@@ -297,7 +301,8 @@ def test_every_query_of_the_dashboard_draws_something(watched, title):
         for labels, _ in found:
             assert labels.keys() == set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
         drawn += [value for _, value in found]
-    assert max(drawn) > 0 or title in ("Held by running requests", "Skipped checkpoints")
+    is_a_gauge_at_rest = title in ("Held by running requests", "Waiting for room")
+    assert max(drawn) > 0 or is_a_gauge_at_rest or title == "Skipped checkpoints"
 
 
 def test_the_dashboard_finds_its_servers_and_every_tier(watched):
