@@ -97,6 +97,8 @@ class Recorder:
         while True:
             start, end, namespace, tokens, prompt, extras = self._queue.get()
             if not self._stopped:
+                tenant = None if extras.tenant is None else self._hasher.id_of(extras.tenant)
+                more = extras._asdict() | {"tenant": tenant}
                 row = {
                     "recording_version": FORMAT_VERSION,
                     "timestamp": start,
@@ -104,12 +106,8 @@ class Recorder:
                     "input_length": prompt,
                     "output_length": len(tokens) - prompt,
                     **self._hasher.describe(namespace, tokens, prompt),
-                    **{
-                        name: value for name, value in extras._asdict().items() if value is not None
-                    },
+                    **{name: value for name, value in more.items() if value is not None},
                 }
-                if extras.tenant is not None:
-                    row["tenant"] = self._hasher.id_of(extras.tenant)
                 line = json.dumps(row, separators=(",", ":")).encode() + b"\n"
                 written += self._append(line, written)
             self._tokens_out += len(tokens)

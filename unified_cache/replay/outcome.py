@@ -64,13 +64,6 @@ class Outcome:
     ceiling_hits: int | None = None
     """With `timing`: what a cache that never evicts would hit of the requests that were played."""
 
-    @classmethod
-    def of(
-        cls, workload: Workload, hits: Sequence[int], warmup: int, seconds: float | None = None
-    ) -> "Outcome":
-        prompts = [record.input_length for record in workload.records[warmup:]]
-        return cls(prompts, hits[warmup:], seconds)
-
     @property
     def hit_rate(self) -> float:
         return sum(self.hits) / sum(self.prompts)
@@ -86,7 +79,8 @@ class Outcome:
 
 def ceiling(workload: Workload, page: int, warmup: int = 0) -> Outcome:
     """The hits of a cache that never evicts, which no cache can beat."""
-    return Outcome.of(workload, workload.ceilings(page), warmup)
+    prompts = [record.input_length for record in workload.records[warmup:]]
+    return Outcome(prompts, workload.ceilings(page)[warmup:])
 
 
 def check_playable(workload: Workload, settings: Settings, warmup: int) -> None:

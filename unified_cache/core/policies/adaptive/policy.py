@@ -77,8 +77,7 @@ class Adaptive(Policy):
         aged = watches.tick()
         self._groups.learn(watches.now, attempt)
         aged += watches.move_frontier(self._referee.admitted(watches.now, attempt, record))
-        for valuation in self.valuations.values():
-            valuation.refresh(aged)
+        self._refresh(aged)
 
         # A point is used too if it stands in for a position that was passed over in its favour.
         stands_in = origin is None or watch_of(origin) is None or origin.kind == Kind.CHUNK_END
@@ -98,8 +97,7 @@ class Adaptive(Policy):
         watch = self._node_watches.get(point)
         if watch is not None and watch.is_recent and watch.born and point.kind == Kind.PROMPT_END:
             watch.is_recent = bool(point.record and point.record.reuses)
-            for valuation in self.valuations.values():
-                valuation.refresh([watch])
+            self._refresh([watch])
 
     def checkpointed(self, attempt: Attempt, node: Node) -> None:
         record = node.record
@@ -144,8 +142,7 @@ class Adaptive(Policy):
             role = groups.FOLLOWED_PROMPT_END if attempt.output > 0 else groups.LONE_PROMPT_END
             watch.group = self._groups.turn_end_group(attempt, role)
             self._watches.start(watch)
-            for valuation in self.valuations.values():
-                valuation.refresh([watch])
+            self._refresh([watch])
 
     def dropping(self, tier: Tier, point: Node, short: int | None) -> None:
         if short is not None:
@@ -162,6 +159,10 @@ class Adaptive(Policy):
 
     def retiring(self, node: Node) -> None:
         self._node_watches.pop(node, None)
+
+    def _refresh(self, watches: list[Watch]) -> None:
+        for valuation in self.valuations.values():
+            valuation.refresh(watches)
 
     def _assign(self, point: Node, record: Record) -> None:
         watch = watch_of(record)
