@@ -76,13 +76,11 @@ def play(job: Job) -> Result:
     assumed_gpu.set(GPUS[job.gpu])
     flags, is_ours = shlex.split(job.flags), job.cache == BACKEND
     times, sessions = kernel_times(deployment_of(flags)), int(job.load)
-    load: Load = (
-        Arrivals(_workload, job.load, len(_workload) // 4)
-        if _options["rates"]
-        else Sessions(
-            _workload, sessions, _options["seconds"] or usual_seconds(_workload, sessions, times)
-        )
-    )
+    if _options["rates"]:
+        load: Load = Arrivals(_workload, job.load, len(_workload) // 4)
+    else:
+        seconds = _options["seconds"] or usual_seconds(_workload, sessions, times)
+        load = Sessions(_workload, sessions, seconds, _options["seed"])
     line = flags if is_ours else [*flags, *job.cache.split()]
     served = serving(line, int(job.gib * 2**30), load.concurrency, BACKEND if is_ours else None)
     try:
@@ -192,7 +190,8 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--stitch", type=click.Choice(STITCHES), default="prompt")
 @click.option("--requests", type=click.IntRange(min=1), help="Read only this many.")
 @click.option("--seconds", type=click.IntRange(min=1), help="As for `replay --sessions`.")
-@click.option("--results", type=_FILE, default="throughput.csv", help="One for each trace.")
+@click.option("--seed", default=0, help="Chooses the sessions.")
+@click.option("--results", type=_FILE, default="throughput.csv", help="One for each experiment.")
 @click.option("--plot", type=_FILE, help="An image to write.")
 @click.option("--jobs", type=click.IntRange(min=1), default=1, help="Replays to run at once.")
 def main(trace: Path, lines: Sequence[tuple[str, float, str, str]], **options: Any) -> None:

@@ -9,13 +9,19 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import NamedTuple
 
 from unified_cache.launch.serving import serving
 from unified_cache.names import BACKEND
 from unified_cache.plan.trials import Candidate, Replays
-from unified_cache.replay.load import MOST_SESSIONS, Arrivals, Load, Sessions, mean_pause
+from unified_cache.replay.load import (
+    MOST_SESSIONS,
+    Arrivals,
+    Load,
+    Sessions,
+    mean_lengths,
+    usual_seconds,
+)
 from unified_cache.replay.outcome import Timing
 from unified_cache.replay.step_times import StepTimes
 from unified_cache.replay.timed import play_timed
@@ -24,8 +30,6 @@ from unified_cache.traces.workload import Workload
 PERCENTILE = 90
 _FINEST = 2 ** (1 / 8) * 1.001
 """The search ends when the two loads differ by less than this factor."""
-_TURNS_EACH = 12
-"""About how many turns of each session are measured, on a server that keeps up."""
 _RANGE = 64
 """A rate is looked for within this factor of the first guess."""
 _DEFAULT_TARGET = 100
@@ -157,15 +161,14 @@ class _Job(NamedTuple):
     candidate: Candidate
     times: StepTimes
     load: float
-    seconds: float | None
-    """How long sessions are measured. None if the load is a rate."""
+    in_sessions: bool
 
 
 def _play(job: _Job, workload: Workload, warmup: int) -> Run:
     load: Load = (
-        Arrivals(workload, job.load, warmup)
-        if job.seconds is None
-        else Sessions(workload, int(job.load), job.seconds)
+        Sessions(workload, int(job.load), usual_seconds(workload, int(job.load), job.times))
+        if job.in_sessions
+        else Arrivals(workload, job.load, warmup)
     )
     line, is_ours, memory, _ = job.candidate
     try:
@@ -183,17 +186,13 @@ class Search:
         self.in_sessions = bool(demand.sessions) or (
             not demand.rate and 2 * follow_ups >= len(workload)
         )
-        prompt = round(fmean(record.input_length for record in workload.records))
-        output = fmean(record.output_length for record in workload.records)
-        prefill = demand.times.prefill([(0, prompt)])
-        reply = output * demand.times.decode([prompt])
-        self._seconds = None
+        prompt, output = mean_lengths(workload)
         if self.in_sessions:
-            self._seconds = _TURNS_EACH * (mean_pause(workload) + reply + prefill)
             # More sessions than that would only repeat each other.
             self._least, self._most = 1.0, float(min(max(len(workload) // 4, 1), MOST_SESSIONS))
             self._first = self._rounded(memory_tokens / (prompt + output))
         else:
+            prefill = demand.times.prefill([(0, prompt)])
             self._least, self._most = 1 / prefill / _RANGE, _RANGE / prefill
             self._first = self._rounded(1 / prefill / 2)
 
@@ -211,7 +210,7 @@ class Search:
         ]
 
         def play(wanted: Sequence[tuple[Curve, float]]) -> None:
-            jobs = [_Job(c.candidate, self._demand.times, n, self._seconds) for c, n in wanted]
+            jobs = [_Job(c.candidate, self._demand.times, n, self.in_sessions) for c, n in wanted]
             for (curve, load), run in zip(wanted, replays.map(_play, jobs), strict=True):
                 curve.runs[load] = run
                 done(curve.candidate, run)

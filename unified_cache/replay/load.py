@@ -12,7 +12,8 @@ from typing import NamedTuple
 from unified_cache.replay.step_times import StepTimes
 from unified_cache.traces.workload import Workload
 
-_LEAST_SECONDS, MOST_SECONDS = 1200, 86400
+_TURNS_EACH = 24
+MOST_SECONDS = 86400
 MOST_SESSIONS = 4096
 MOST_RUNNING = 512
 """Each request that can run takes a row as long as the longest, so a replay allows no more."""
@@ -129,9 +130,20 @@ class Sessions(Load):
 
 
 def usual_seconds(workload: Workload, sessions: int, times: StepTimes) -> float:
-    """Long enough that the sessions join no faster than their first prompts can be computed."""
+    """Long enough for many turns of each session, and for the sessions to join no faster than their
+    first prompts can be computed.
+    """
+    prompt, output = mean_lengths(workload)
+    prefill = times.prefill([(0, prompt)])
+    pause = fmean(turn.delay for turns in conversations_of(workload) for turn in turns)
+    turn = pause + prefill + output * times.decode([prompt])
+    return min(max(_TURNS_EACH * turn, 4 * sessions * prefill), MOST_SECONDS)
+
+
+def mean_lengths(workload: Workload) -> tuple[int, float]:
+    """Of the prompts, and of the replies."""
     prompt = round(fmean(record.input_length for record in workload.records))
-    return min(max(4 * sessions * times.prefill([(0, prompt)]), _LEAST_SECONDS), MOST_SECONDS)
+    return prompt, fmean(record.output_length for record in workload.records)
 
 
 def conversations_of(workload: Workload) -> list[list[Turn]]:
@@ -147,7 +159,3 @@ def conversations_of(workload: Workload) -> list[list[Turn]]:
             turns.append(Turn(place, 0 if sent is None or since is None else max(sent - since, 0)))
         conversations.append(turns)
     return conversations
-
-
-def mean_pause(workload: Workload) -> float:
-    return fmean(turn.delay for turns in conversations_of(workload) for turn in turns)

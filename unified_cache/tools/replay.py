@@ -198,7 +198,7 @@ def _parse_storage(
 @amount_option(
     "--seconds",
     "SECONDS",
-    "How long sessions are measured. Default: 1200, or more if they take long to join.",
+    "How long sessions are measured. Default: 24 turns, or more if they take long to join.",
 )
 @click.option("--only", type=click.Choice([BACKEND, _STOCK]), help="Replay one of the caches.")
 @trace_options

@@ -96,7 +96,8 @@ def test_requests_that_share_only_a_system_prompt_are_no_sessions(tmp_path):
 
 def test_sessions_that_take_long_to_join_are_measured_for_longer(tmp_path):
     workload = workload_of(tmp_path, unrelated(2))
-    assert [usual_seconds(workload, count, RATES) for count in (10, 1000)] == [1200, 2000]
+    seconds = [usual_seconds(workload, count, RATES) for count in (5, 1000)]
+    assert seconds == pytest.approx([24 * (0.5 + 0.11), 4 * 1000 * 0.5])
 
 
 def test_rates_are_interpolated_and_extrapolated():
