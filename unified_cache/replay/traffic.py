@@ -47,15 +47,12 @@ def _first_share(workload: Workload, replicas: int) -> list[int]:
     A conversation begins on the replica with the fewest requests so far, and stays there. With
     two replicas, the turns A1 B1 A2 C1 B2 go to 0 1 0 1 1, and the result is [0, 2].
     """
+    firsts = {place: places[0] for places in workload.conversations() for place in places}
     homes: list[int] = []
-    loads, followed = [0] * replicas, set[int | None]()
-    for parent in workload.parents():
-        # A parent with several children is a shared system prompt. Only the first child follows it.
-        homes.append(
-            loads.index(min(loads)) if parent is None or parent in followed else homes[parent]
-        )
+    loads = [0] * replicas
+    for place, first in sorted(firsts.items()):
+        homes.append(loads.index(min(loads)) if place == first else homes[first])
         loads[homes[-1]] += 1
-        followed.add(parent)
     return [number for number, home in enumerate(homes) if not home]
 
 
