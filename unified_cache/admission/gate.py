@@ -13,7 +13,7 @@ from unified_cache.admission.bursts import Bursts
 from unified_cache.admission.line import Line, may_wait
 from unified_cache.core.history.attempt import Attempt
 from unified_cache.engine.objects import Adder
-from unified_cache.engine.request import Req, attempt_of
+from unified_cache.engine.request import Req, attempt_of, notes_of
 from unified_cache.metrics.holds import PREFIX, Holds
 
 _HITS_FIRST = "lpm", "dfs-weight", "hrrn", "shortest-prefill-first", "uniboost"
@@ -98,7 +98,7 @@ class Gate:
         """Call at a request's first admission."""
         self._line.admitted(req)
         if attempt.length:
-            self._line.thrashing.admitted(attempt)
+            self._line.thrashing.count(notes_of(req), attempt)
 
     def close(self) -> None:
         self._line.clear()

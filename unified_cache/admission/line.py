@@ -18,6 +18,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from unified_cache.admission.thrashing import Thrashing
+from unified_cache.core.history.attempt import Attempt
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import ROOM, Holds
@@ -38,11 +39,13 @@ class Line:
         request_tokens: int,
         priority_sign: int,
         look_ahead: Callable[[Req], int | None],
+        preview: Callable[[Req], Attempt | None],
         holds: Holds,
     ) -> None:
         """`request_tokens` is what a running request's windows and states take of the FULL tokens'
         memory. `priority_sign` is 1 if high priorities go first, -1 if low ones do, and 0 if they
         do not count. `look_ahead` tells how much of a prompt would hit, if that is known yet.
+        `preview` also tells what it has lost, and changes nothing.
         """
         self.thrashing = Thrashing(room)
         self._tree = device.tree
@@ -50,6 +53,7 @@ class Line:
         self._request_tokens = request_tokens
         self._priority_sign = priority_sign
         self._look_ahead = look_ahead
+        self._preview = preview
         self._holds = holds
         self._members: dict[Req, None] = {}
         self._tokens = 0
@@ -73,6 +77,8 @@ class Line:
 
     def order(self, queue: list[Req], may_reorder: bool) -> None:
         """Put cold arrivals in the line, and the line behind the others of the same priority."""
+        if queue and not self.thrashing.is_on:
+            self._count_early(queue[-1], len(queue))
         if not self.thrashing.is_on:
             if self._queue or self._members:
                 self.clear()
@@ -88,6 +94,13 @@ class Line:
             classes = groupby(queue, _PRIORITY) if self._priority_sign else [(None, queue)]
             queue[:] = [req for _, each in classes for req in self._in_turn(list(each))]
         self._queue, self._has_changed = queue.copy(), False
+
+    def _count_early(self, last: Req, waiting: int) -> None:
+        """Behind prompts for half the memory, a request's miss would show only minutes later."""
+        if waiting > 1 and 2 * waiting * len(last.origin_input_ids) >= self._room:
+            notes = notes_of(last)
+            if notes.counted_loss is None and may_wait(last) and (found := self._preview(last)):
+                self.thrashing.count(notes, found)
 
     def clear(self) -> None:
         self._queue = []

@@ -8,6 +8,7 @@ For example, 60% may be pinned when a third of the prefill is repeated, and 36% 
 """
 
 from unified_cache.core.history.attempt import Attempt
+from unified_cache.engine.request import RequestNotes
 
 # Admission can save no more than the repeated work. Below this much for each new token, it would
 # hardly pay for the smaller batch.
@@ -19,7 +20,7 @@ _MEMORIES = 2
 _PAUSED = 2
 # While fewer cold tokens wait than this share of the memory, the server nearly keeps up. Less room
 # is then kept, in proportion.
-_LONG_LINE = 1 / 3
+_LONG_LINE = 1 / 16
 
 
 class Thrashing:
@@ -29,13 +30,15 @@ class Thrashing:
         self._room = room
         self._requests = self._new = self._lost = 0.0
 
-    def admitted(self, attempt: Attempt) -> None:
-        """Call at a request's first admission."""
-        length = attempt.length
-        kept = 1 / (1 + length / (_MEMORIES * self._room))
-        self._requests = self._requests * kept + 1
-        self._new = self._new * kept + length - attempt.seen
-        self._lost = self._lost * kept + attempt.lost_to_eviction
+    def count(self, notes: RequestNotes, attempt: Attempt) -> None:
+        """A request that was counted in the queue adds only what it has lost since."""
+        if notes.counted_loss is None:
+            kept = 1 / (1 + attempt.length / (_MEMORIES * self._room))
+            self._requests = self._requests * kept + 1
+            self._new = self._new * kept + attempt.length - attempt.seen
+            self._lost *= kept
+        self._lost += max(attempt.lost_to_eviction - (notes.counted_loss or 0), 0)
+        notes.counted_loss = attempt.lost_to_eviction
         self.is_on = self._lost > _LEAST_LOST * self._new
 
     def is_cold(self, prompt: int, hit: int) -> bool:

@@ -196,9 +196,24 @@ class Admission:
             attempt.awaited = point
         return point
 
+    def _is_fetching(self, req: Req) -> bool:
+        storage = self.storage
+        return storage is not None and req.cache_request_handle in storage.fetches.by_request
+
+    def preview(self, req: Req) -> Attempt | None:
+        """What a waiting request would find now. None while a store is being asked."""
+        if self._is_fetching(req):
+            return None
+        key, attempt = self._pools.prompt_key(req), Attempt()
+        tiers = [self._matcher.on_device(key), *filter(None, [self._matcher.on_host(key)])]
+        attempt.kv_depth = max(match.kv_depth for match in tiers)
+        hit = max(match.depth for match in tiers)
+        self._usage.look_up(attempt, key, self._device.tree.root, hit)
+        return attempt
+
     def look_ahead(self, req: Req) -> int | None:
         """How much of a new arrival would hit in any tier. None while a store is being asked."""
-        if self.storage is not None and req.cache_request_handle in self.storage.fetches.by_request:
+        if self._is_fetching(req):
             return None
         key = self._pools.prompt_key(req)
         match, on_host = self._matcher.on_device(key), self._matcher.on_host(key)

@@ -175,6 +175,7 @@ class Contents:
             request_tokens=request_tokens,
             priority_sign=sign * schedule.enable_priority_scheduling,
             look_ahead=self.admission.look_ahead,
+            preview=self.admission.preview,
             holds=holds,
         )
         bursts = Bursts(

@@ -162,6 +162,8 @@ class RequestNotes(Untracked):
     held_since: float = 0
     held_seconds: float = 0
     is_in_line: bool = False
+    counted_loss: int | None = None
+    """How many of its tokens have been taken as evidence of thrashing, once it has been counted."""
 
 
 def notes_of(req: Req) -> RequestNotes:

@@ -10,8 +10,10 @@ from sglang.test.ci.ci_register import register_cpu_ci
 from support.in_process.engine import WITHOUT_ADMISSION
 from support.in_process.scheduler import follow_up, serving, text
 from unified_cache.admission.line import MOST_PASSES
+from unified_cache.admission.thrashing import Thrashing
+from unified_cache.core.history.attempt import Attempt
 from unified_cache.engine import flags
-from unified_cache.engine.request import notes_of
+from unified_cache.engine.request import RequestNotes, notes_of
 from unified_cache.metrics import explanation, holds
 from unified_cache.replay.host import host_tier
 from unified_cache.replay.scheduler import Model
@@ -94,6 +96,35 @@ def test_a_warm_request_passes_a_cold_one_which_waits_for_room(settings):
         server.decode()
         assert server.prefill() == [cold]
         assert server.engine.cache.monitor.holds.in_line == 0
+
+
+@pytest.mark.parametrize("ahead", [1, 3])
+def test_misses_count_on_arrival_if_the_queue_is_long(ahead):
+    with server_with() as server:
+        earlier = [server.serve(text(LENGTH)) for _ in range(12)]
+        server.engine.drain()
+        server.submit(text(7 * LENGTH), 100)
+        while not server.running:
+            server.prefill()
+        for _ in range(ahead):
+            server.submit(text(LENGTH))
+        for request in earlier:
+            server.submit(follow_up(request))
+            assert server.prefill() == []
+            if ahead == 1:
+                server.abort(server.waiting[-1])
+        assert bool(server.engine.cache.monitor.holds.in_line) == (ahead > 1)
+
+
+def test_a_request_that_counted_on_arrival_does_not_count_again():
+    thrashing, notes, attempt = Thrashing(1 << 20), RequestNotes(), Attempt()
+    attempt.length, attempt.seen, attempt.once_cached = 1000, 300, 300
+    for _ in range(3):
+        thrashing.count(notes, attempt)
+    assert not thrashing.is_on  # 300 were lost for 700 new ones
+    attempt.once_cached = 400
+    thrashing.count(notes, attempt)
+    assert thrashing.is_on
 
 
 def test_the_variable_turns_it_off():
