@@ -11,6 +11,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -101,8 +102,8 @@ def play_missing(jobs: Sequence[Job], path: Path, processes: int) -> list[Result
         from unified_cache.replay import timed  # noqa: F401
 
         gc.freeze()
-        with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as workers:
-            for result in workers.imap(play, [job for job in jobs if job.key not in known]):
+        with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as workers:
+            for result in workers.map(play, [job for job in jobs if job.key not in known]):
                 known[result[:3]] = result
                 csv.writer(file).writerow(result)
                 file.flush()
@@ -206,7 +207,7 @@ def main(trace: Path, lines: Sequence[tuple[str, float, str, str]], **options: A
             for cache in (BACKEND, *STOCK_FLAGS)
         ]
         results = play_missing(jobs, options["results"], options["jobs"])
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, BrokenExecutor) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
     print_table(curves := curves_of(results))
