@@ -4,6 +4,7 @@ The clock moves by each batch's step time. As in SGLang, a prefill goes before d
 one stalls every reply. Copies to and from the host take no time.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -112,6 +113,8 @@ class _Player:
             done = max(clock.seconds / load.end, self._ended / len(load.workload) * is_open)
             while percent < min(int(100 * done), 100):
                 percent += 1
+                # Ranking a long queue in every round leaves gigabytes of holes in glibc's heap.
+                ctypes.CDLL(None).malloc_trim(0)
                 advance()
         now = clock.seconds
         unanswered = [sent for each, sent in self.in_flight.items() if not each.req.output_ids]
