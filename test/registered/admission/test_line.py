@@ -3,12 +3,16 @@
 import logging
 import sys
 from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.in_process.engine import WITHOUT_ADMISSION
+from support.in_process.exporting import exporting, read
 from support.in_process.scheduler import follow_up, serving, text
+from support.in_process.storage import serving_with_storage
 from unified_cache.admission.line import MOST_PASSES
 from unified_cache.admission.thrashing import Thrashing
 from unified_cache.core.history.attempt import Attempt
@@ -24,8 +28,8 @@ LENGTH = 250
 POOLS = {"shape": "full", "tokens": 2048, "max_running": 16, "chunk": 512}
 
 
-def server_with(**settings):
-    return serving(policy="adaptive", model=lambda _: Model(), **POOLS | settings)
+def server_with(start=serving, **settings):
+    return start(policy="adaptive", model=lambda _: Model(), **POOLS | settings)
 
 
 def thrash(server):
@@ -231,6 +235,35 @@ def test_a_hit_on_the_host_counts_as_a_hit():
         _, warm = server.submit(text(LENGTH)), server.submit(follow_up(earlier))
         assert server.prefill() == [warm]
         assert warm.req.host_loaded_length
+
+
+def test_a_hit_in_a_store_counts_as_a_hit(tmp_path):
+    start = partial(serving_with_storage, tmp_path)
+    with server_with(start) as other:
+        elsewhere = other.serve(text(2 * LENGTH))
+    with server_with(start) as server:
+        with patch.object(server, "_prefetch"):  # or the store would end the thrashing
+            server.submit(thrash(server), 100)
+        while not server.running:
+            server.prefill()
+        cold, warm = server.submit(text(LENGTH + 50)), server.submit(follow_up(elsewhere))
+        server.link.finish()
+        assert server.prefill() == [warm]
+        assert warm.req.storage_hit_length and notes_of(cold.req).is_in_line
+
+
+def test_metrics_show_how_many_are_held_and_for_how_long(monkeypatch):
+    with crowded(start=exporting) as (server, _):
+        monkeypatch.setattr(holds, "monotonic", lambda: 1000)
+        for _ in range(2):
+            server.submit(text(LENGTH))
+        server.prefill()
+        server.publish()
+        assert read("unified_cache_held_requests") == 2
+        monkeypatch.setattr(holds, "monotonic", lambda: 1007)
+        server.run()
+        assert read("unified_cache_held_requests") == 0
+        assert read("unified_cache_hold_seconds_sum", cause="room") == 2 * 7
 
 
 def test_a_typed_fcfs_keeps_its_order(monkeypatch):
