@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from unified_cache.launch.line import GPUS, assumed_gpu
+from unified_cache.launch.line import GPUS, RefusedError, assumed_gpu
 from unified_cache.names import BACKEND
 from unified_cache.replay.load import Arrivals, Load, Sessions, usual_seconds
 from unified_cache.traces.reader import read_trace
@@ -57,7 +57,7 @@ class Result(NamedTuple):
     load: float
     cache: str
     served: float
-    """Requests a second. It is 0 if the server would have stopped."""
+    """Requests a second. It is 0 if stock would refuse the flags, or stop."""
     median: float = 0
     p90: float = 0
     longest: float = 0
@@ -83,10 +83,12 @@ def play(job: Job) -> Result:
         seconds = _options["seconds"] or usual_seconds(_workload, sessions, times)
         load = Sessions(_workload, sessions, seconds, _options["seed"])
     line = flags if is_ours else [*flags, *job.cache.split()]
-    served = serving(line, int(job.gib * 2**30), load.concurrency, BACKEND if is_ours else None)
     try:
+        served = serving(line, int(job.gib * 2**30), load.concurrency, BACKEND if is_ours else None)
         timing = play_timed(load, served.settings, times).timing
-    except StoppedError:
+    except (RefusedError, StoppedError):
+        if is_ours:
+            raise
         return Result(*job.key, 0)
     assert timing is not None
     return Result(*job.key, timing.requests_per_second, *map(timing.ttft, (50, 90, 100)))
@@ -95,7 +97,10 @@ def play(job: Job) -> Result:
 def play_missing(jobs: Sequence[Job], path: Path, processes: int) -> list[Result]:
     with path.open("a+", newline="") as file:
         file.seek(0)
-        rows = (Result(r[0], float(r[1]), r[2], *map(float, r[3:])) for r in csv.reader(file))
+        rows = (
+            Result(model, float(load), cache, *map(float, (served, median, p90, longest)))
+            for model, load, cache, served, median, p90, longest in filter(None, csv.reader(file))
+        )
         known = {result[:3]: result for result in rows}
         warnings.simplefilter("ignore")  # about the missing GPU
         from unified_cache.launch import serving  # noqa: F401 (once, for all workers)
@@ -206,14 +211,16 @@ def main(trace: Path, lines: Sequence[tuple[str, float, str, str]], **options: A
             for load in sorted(map(float, loads.split(",")))
             for cache in (BACKEND, *STOCK_FLAGS)
         ]
+        if len({job.key for job in jobs}) < len(jobs) or not all(job.load > 0 for job in jobs):
+            raise ValueError("give each model once, and each of its loads once and above 0.")
         results = play_missing(jobs, options["results"], options["jobs"])
+        print_table(curves := curves_of(results))
+        if options["plot"]:
+            unit = "Requests sent a second" if options["rates"] else "Sessions"
+            draw(curves, results, unit, options["plot"])
     except (ValueError, OSError, BrokenExecutor) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    print_table(curves := curves_of(results))
-    if options["plot"]:
-        unit = "Requests sent a second" if options["rates"] else "Sessions"
-        draw(curves, results, unit, options["plot"])
     sys.exit("\n".join(faults(curves)) or 0)
 
 

@@ -13,12 +13,14 @@ it takes itself. Once they have spent that, the first in line no longer waits fo
 Only token counts and the order of the queue decide, and every rank has the same.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
 
 from unified_cache.admission.thrashing import Thrashing
 from unified_cache.core.history.attempt import Attempt
+from unified_cache.core.tree.node import Record
 from unified_cache.core.tree.tier import Tier
 from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import ROOM, Holds
@@ -62,7 +64,10 @@ class Line:
         """For how much longer the line may be held, in tokens of prefill."""
         self._timer: tuple[Req, int] | None = None
         """A request that was running when the line was last held, and its length then."""
-        self._unreported: list[Req] = []
+        self._unreported: dict[Req, None] = {}
+        self._previewed: Req | None = None
+        self._missed: deque[Record] = deque(maxlen=MOST_PASSES)
+        """The last resume points whose loss was counted in the queue."""
         self._queue: list[Req] = []
         """As `order` last left it."""
         self._has_changed = False
@@ -80,8 +85,10 @@ class Line:
         if queue and not self.thrashing.is_on:
             self._count_early(queue[-1], len(queue))
         if not self.thrashing.is_on:
-            if self._queue or self._members:
-                self.clear()
+            self._queue = []
+            if self._members:  # they keep their turns, in case the thrashing has only paused
+                self._keep_only(set(queue))
+                self._reorder(queue, may_reorder)
             return
         if queue == self._queue and not self._has_changed:
             return
@@ -90,20 +97,29 @@ class Line:
         for req in queue:
             if req not in known and may_wait(req) and (hit := self._look_ahead(req)) is not None:
                 self.note_hit(req, hit)
+        self._reorder(queue, may_reorder)
+        self._queue, self._has_changed = queue.copy(), False
+
+    def _reorder(self, queue: list[Req], may_reorder: bool) -> None:
         if self._members and may_reorder:
             classes = groupby(queue, _PRIORITY) if self._priority_sign else [(None, queue)]
             queue[:] = [req for _, each in classes for req in self._in_turn(list(each))]
-        self._queue, self._has_changed = queue.copy(), False
 
     def _count_early(self, last: Req, waiting: int) -> None:
         """Behind prompts for half the memory, a request's miss would show only minutes later."""
-        if waiting > 1 and 2 * waiting * len(last.origin_input_ids) >= self._room:
-            notes = notes_of(last)
-            if notes.counted_loss is None and may_wait(last) and (found := self._preview(last)):
-                self.thrashing.count(notes, found)
+        is_long = waiting > 1 and 2 * waiting * len(last.origin_input_ids) >= self._room
+        if not is_long or last is self._previewed or not may_wait(last):
+            return
+        if (notes := notes_of(last)).counted_loss is None and (found := self._preview(last)):
+            self._previewed = last
+            if found.lost_to_eviction and found.origin is not None:
+                if found.origin in self._missed:  # only the first will compute a shared prefix
+                    return
+                self._missed.append(found.origin)
+            self.thrashing.count(notes, found)
 
     def clear(self) -> None:
-        self._queue = []
+        self._queue, self._previewed = [], None
         self._keep_only(set())
 
     def _keep_only(self, queued: set[Req]) -> None:
@@ -118,6 +134,9 @@ class Line:
         if self._priority_sign:
             line = [req for req in line if req.priority == reqs[0].priority]
         due = int(self._is_due(reqs[0]))
+        if not self.thrashing.is_on:
+            first = line[:due]
+            return first + [req for req in reqs if req not in first]
         return line[:due] + [req for req in reqs if req not in members] + line[due:]
 
     def _class_of(self, req: Req) -> int | None:
@@ -150,11 +169,12 @@ class Line:
             self._members[req], self._has_changed = None, True
             self._passed.setdefault(self._class_of(req), 0)
             self._tokens += len(req.origin_input_ids)
-            self._unreported.append(req)
+            self._unreported[req] = None
 
     def _leave(self, req: Req) -> None:
         if req in self._members:
             del self._members[req]
+            self._unreported.pop(req, None)
             self._tokens -= len(req.origin_input_ids)
             self._has_changed = True
             self._holds.left(req)
@@ -162,14 +182,10 @@ class Line:
                 del self._passed[own]
             if not self._members:
                 self._credit, self._timer = 0, None
-                self._unreported.clear()
 
     def has_room_for(self, req: Req, running: Sequence[Req], batch: Sequence[Req]) -> bool:
         """`batch` has those that this round has admitted so far."""
-        if self._timer is not None:
-            timer, length = self._timer
-            self._credit -= (timer.seqlen - length) * self._step_tokens
-        self._timer = (running[0], running[0].seqlen) if running else None
+        self._spend_credit(running)
         is_spent = self._credit + req.seqlen - req.prefix_len <= 0
         if (is_spent or self._is_due(req)) and not any(map(self.__contains__, batch)):
             return True
@@ -183,10 +199,20 @@ class Line:
         needed = req.seqlen - req.prefix_len + self._request_tokens
         return not rivals or pinned + needed <= self.thrashing.most_pinned(self._tokens)
 
+    def _spend_credit(self, running: Sequence[Req]) -> None:
+        """One request is timed to its end, since a pipeline shows another microbatch each round."""
+        timer = running[0] if running else None
+        if self._timer is not None:
+            last, length = self._timer
+            self._credit -= (last.seqlen - length) * self._step_tokens
+            if last.lock is not None and not last.finished():
+                timer = last
+        self._timer = None if timer is None else (timer, timer.seqlen)
+
     def held(self) -> None:
         """All who are in line now have been held back."""
         for req in self._unreported:
-            if req in self._members and req.lock is None:  # or it is in this round's batch
+            if req.lock is None:  # or it is in this round's batch
                 self._holds.began(req, ROOM)
         self._unreported.clear()
 

@@ -31,13 +31,13 @@ class Thrashing:
         self._requests = self._new = self._lost = 0.0
 
     def count(self, notes: RequestNotes, attempt: Attempt) -> None:
-        """A request that was counted in the queue adds only what it has lost since."""
+        """A request that was counted in the queue only corrects its loss."""
         if notes.counted_loss is None:
             kept = 1 / (1 + attempt.length / (_MEMORIES * self._room))
             self._requests = self._requests * kept + 1
             self._new = self._new * kept + attempt.length - attempt.seen
             self._lost *= kept
-        self._lost += max(attempt.lost_to_eviction - (notes.counted_loss or 0), 0)
+        self._lost = max(self._lost + attempt.lost_to_eviction - (notes.counted_loss or 0), 0)
         notes.counted_loss = attempt.lost_to_eviction
         self.is_on = self._lost > _LEAST_LOST * self._new
 

@@ -197,8 +197,10 @@ class Admission:
         return point
 
     def _is_fetching(self, req: Req) -> bool:
-        storage = self.storage
-        return storage is not None and req.cache_request_handle in storage.fetches.by_request
+        if self.storage is None:
+            return False
+        fetch = self.storage.fetches.by_request.get(req.cache_request_handle)
+        return fetch is not None and not fetch.is_ready
 
     def preview(self, req: Req) -> Attempt | None:
         """What a waiting request would find now. None while a store is being asked."""
@@ -206,7 +208,7 @@ class Admission:
             return None
         key, attempt = self._pools.prompt_key(req), Attempt()
         tiers = [self._matcher.on_device(key), *filter(None, [self._matcher.on_host(key)])]
-        attempt.kv_depth = max(match.kv_depth for match in tiers)
+        attempt.limit, attempt.kv_depth = key.length, max(match.kv_depth for match in tiers)
         hit = max(match.depth for match in tiers)
         self._usage.look_up(attempt, key, self._device.tree.root, hit)
         return attempt

@@ -32,6 +32,7 @@ _FINEST = 2 ** (1 / 8) * 1.001
 """The search ends when the two loads differ by less than this factor."""
 _RANGE = 64
 """A rate is looked for within this factor of the first guess."""
+_MOST_BACKLOG = 0.1
 _DEFAULT_TARGET = 100
 
 
@@ -49,9 +50,13 @@ class Run(NamedTuple):
     load: float
     timing: Timing | None
     """None if the server would have stopped."""
+    span: float = math.inf
+    """For how many seconds requests came at the rate."""
 
     def is_within(self, ttft: float) -> bool:
-        return self.timing is not None and self.timing.ttft(PERCENTILE) <= ttft
+        """A short trace ends before its backlog is late, so the waits must be short beside it."""
+        most = min(ttft, _MOST_BACKLOG * self.span)
+        return self.timing is not None and self.timing.ttft(PERCENTILE) <= most
 
 
 @dataclass
@@ -173,7 +178,8 @@ def _play(job: _Job, workload: Workload, warmup: int) -> Run:
     line, is_ours, memory, _ = job.candidate
     try:
         served = serving(line.flags, memory, load.concurrency, BACKEND if is_ours else None)
-        return Run(job.load, play_timed(load, served.settings, job.times).timing)
+        span = math.inf if job.in_sessions else (len(workload) - warmup) / job.load
+        return Run(job.load, play_timed(load, served.settings, job.times).timing, span)
     except ValueError:  # the plan's table tells what is wrong with such a line
         return Run(job.load, None)
 
@@ -229,10 +235,10 @@ class Search:
         low, high = curve.carried, curve.too_much
         if not curve.runs:
             return self._first
+        if low and (high / low < _FINEST or time.monotonic() > deadline):
+            return None
         if not low or high == math.inf:
             load = self._rounded(2 * low or high / 2)
-        elif high / low < _FINEST or time.monotonic() > deadline:
-            return None
         else:
             load = self._rounded(math.sqrt(low * high))
         return None if load in curve.runs else load

@@ -122,13 +122,77 @@ def test_misses_count_on_arrival_if_the_queue_is_long(ahead):
 
 def test_a_request_that_counted_on_arrival_does_not_count_again():
     thrashing, notes, attempt = Thrashing(1 << 20), RequestNotes(), Attempt()
-    attempt.length, attempt.seen, attempt.once_cached = 1000, 300, 300
+    attempt.length, attempt.limit, attempt.seen, attempt.once_cached = 1000, 1000, 300, 300
     for _ in range(3):
         thrashing.count(notes, attempt)
     assert not thrashing.is_on  # 300 were lost for 700 new ones
     attempt.once_cached = 400
     thrashing.count(notes, attempt)
     assert thrashing.is_on
+
+
+def line_of(server):
+    return server.engine.cache.contents.admission.gate._line
+
+
+def test_an_evicted_prefix_counts_once_for_all_who_wait_for_it():
+    with server_with() as server:
+        prefix = server.serve(text(2 * LENGTH)).prompt
+        server.engine.drain()
+        server.submit(text(7 * LENGTH), 100)
+        while not server.running:
+            server.prefill()
+        for _ in range(12):
+            server.submit([*prefix, *text(8)])
+            assert server.prefill() == []
+        assert not line_of(server).thrashing.is_on
+
+
+def test_prompt_logprobs_are_no_sign_of_thrashing():
+    with server_with() as server:
+        prefix = server.serve(text(2 * LENGTH)).prompt
+        for _ in range(3):
+            request = server.submit([*prefix, *text(8)], 1)
+            request.req._compute_max_prefix_len = lambda _: 0  # as `logprob_start_len` 0 makes it
+            server.run()
+            assert request.hit == 0
+        assert not line_of(server).thrashing.is_on
+
+
+def test_a_pause_in_the_thrashing_does_not_renew_a_wait():
+    with crowded() as (server, _):
+        cold, thrashing = server.submit(text(LENGTH)), line_of(server).thrashing
+        for _ in range(MOST_PASSES):
+            server.submit(text(1))
+            assert cold not in server.prefill()
+            thrashing.is_on = False
+            server._order([cold.req], server._batch(server.running))
+            thrashing.is_on = True
+        assert server.prefill() == [cold]
+
+
+def test_decode_steps_count_when_each_round_shows_another_microbatch():
+    with crowded() as (server, earlier):
+        server.submit(follow_up(earlier), 100)
+        cold, line = server.submit(text(LENGTH)), line_of(server)
+        server.prefill()
+        pair = [request.req for request in server.running]
+        for step in range(2 * -(-32 * LENGTH // POOLS["chunk"]) + 2):
+            has_room = line.has_room_for(cold.req, [pair[step % 2]], [])
+            assert step or not has_room
+            pair[1 - step % 2].output_ids.append(1)
+        for req in pair:
+            del req.output_ids[1:]
+        assert has_room
+
+
+def test_a_request_that_rejoins_the_line_is_held_once():
+    with crowded() as (server, _):
+        line, (first, second) = line_of(server), (server.submit(text(LENGTH)) for _ in range(2))
+        for request, hit in (first, 0), (second, 0), (second, LENGTH), (second, 0):
+            line.note_hit(request.req, hit)
+        line.held()
+        assert server.engine.cache.monitor.holds.in_line == 2
 
 
 def test_the_variable_turns_it_off():

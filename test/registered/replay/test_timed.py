@@ -10,7 +10,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.inputs import configs
 from support.inputs.traces import conversations, row, write_trace
-from unified_cache.plan.capacity import Demand, Search
+from unified_cache.plan.capacity import Demand, Run, Search
 from unified_cache.replay import step_times
 from unified_cache.replay.load import Arrivals, Sessions, conversations_of, usual_seconds
 from unified_cache.replay.settings import Settings
@@ -186,6 +186,14 @@ def test_replay_gives_throughput_and_ttft_for_both_caches(command):
 def test_a_bad_option_is_named(command, options, message):
     result = command("replay", options)
     assert result.exit_code == 2 and message in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(("rate", "is_within"), [(1.5, True), (3, False)])
+def test_a_rate_does_not_pass_only_because_the_trace_ends_in_time(tmp_path, rate, is_within):
+    """The server can compute two prompts a second."""
+    timing = play_timed(Arrivals(workload_of(tmp_path, unrelated(40)), rate), POOLS, RATES).timing
+    assert timing.ttft(100) < 10
+    assert Run(rate, timing, 40 / rate).is_within(10) == is_within
 
 
 def test_plan_finds_the_rate_at_which_first_tokens_come_late(command, tmp_path):

@@ -82,4 +82,5 @@ class Attempt(Untracked):
         """How many tokens it computes again that it could once have resumed after."""
         origin = self.origin
         depth = origin.depth if origin is not None and origin.lost_to is not None else 0
-        return max(depth - self.hit, self.once_cached - self.kv_depth, 0)
+        lost = max(depth - self.hit, self.once_cached - self.kv_depth)
+        return max(min(lost, self.limit - self.hit), 0)  # prompt logprobs forbid a hit
