@@ -107,7 +107,7 @@ def test_misses_count_on_arrival_if_the_queue_is_long(ahead):
     with server_with() as server:
         earlier = [server.serve(text(LENGTH)) for _ in range(12)]
         server.engine.drain()
-        server.submit(text(7 * LENGTH), 100)
+        server.submit(text(7 * LENGTH + 100), 100)
         while not server.running:
             server.prefill()
         for _ in range(ahead):
@@ -139,7 +139,7 @@ def test_an_evicted_prefix_counts_once_for_all_who_wait_for_it():
     with server_with() as server:
         prefix = server.serve(text(2 * LENGTH)).prompt
         server.engine.drain()
-        server.submit(text(7 * LENGTH), 100)
+        server.submit(text(7 * LENGTH + 100), 100)
         while not server.running:
             server.prefill()
         for _ in range(12):

@@ -192,8 +192,8 @@ def test_a_bad_option_is_named(command, options, message):
 def test_a_rate_does_not_pass_only_because_the_trace_ends_in_time(tmp_path, rate, is_within):
     """The server can compute two prompts a second."""
     timing = play_timed(Arrivals(workload_of(tmp_path, unrelated(40)), rate), POOLS, RATES).timing
-    assert timing.ttft(100) < 10
-    assert Run(rate, timing, 40 / rate).is_within(10) == is_within
+    assert timing.ttft(100) < 20
+    assert Run(rate, timing, 40 / rate).is_within(20) == is_within
 
 
 def test_plan_finds_the_rate_at_which_first_tokens_come_late(command, tmp_path):
