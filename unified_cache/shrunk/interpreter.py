@@ -76,6 +76,18 @@ def _remembered(convert: Callable[[SglangObject], object]) -> Callable[[SglangOb
     return look_up
 
 
+def _typed_by_result(operate: Callable[..., SglangObject]) -> Callable[..., SglangObject]:
+    """A comparison's result is given its operands' type, and Triton 3.9 refuses that in a mask."""
+
+    def operate_and_type(*args: object) -> SglangObject:
+        result = operate(*args)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    return operate_and_type
+
+
 @cache
 def install() -> None:
     # These two are for speed. Triton itself checks for overflow only when debugging.
@@ -83,6 +95,7 @@ def install() -> None:
     semantic = "triton.language.semantic.TritonSemantic"
     patching.replace(f"{semantic}.binary_op_sanitize_overflow_impl", lambda *_: None)
     patching.wrap(f"{_INTERPRETER}._patch_lang", _patched_once)
+    patching.wrap(f"{_INTERPRETER}.InterpreterBuilder.binary_op", _typed_by_result)
     patching.wrap("triton.runtime.autotuner.Autotuner.run", _first_choice)
     module = import_module(_INTERPRETER)
     vars(module)["_Index"] = _Index  # it gives its own globals to each kernel
