@@ -22,7 +22,7 @@ from unified_cache.core.tree.node import Node, previous_point
 from unified_cache.core.tree.slots import Untracked
 from unified_cache.core.tree.tier import Match, Tier
 from unified_cache.engine.pools import concatenate
-from unified_cache.engine.request import Hint, Req, Row, attempt_of, notes_of
+from unified_cache.engine.request import Req, Row, attempt_of, notes_of
 from unified_cache.engine.role import Role
 from unified_cache.host.tier import HostHit, HostTier
 from unified_cache.storage.tier import StorageTier
@@ -264,7 +264,7 @@ class Admission:
         fork, end = map(self._matcher.on_state_grid, (attempt.fork, attempt.length))
         attempt.skipped_fork = attempt.skipped_end = 0
         if fork > attempt.hit and attempt.length - fork < self._setup.traits.one_state_within:
-            hint = self._hint_of(req)
+            hint = self._hints.read(req).hint
             will_return = hint is not None and hint.lifetime and end > fork
             is_wanted = attempt.is_known_fork(fork) or not will_return
             if not (is_wanted and self._usage.policy.placement.prefers_fork(attempt, fork)):
@@ -282,17 +282,11 @@ class Admission:
                 attempt.skipped_end = end
             self._planner.track_for_followers(req, attempt, attempt.hit)
 
-    def _hint_of(self, req: Req) -> Hint | None:
-        notes = notes_of(req)
-        if req.kv_hints is not None and not notes.has_read_hint:
-            notes.hint, notes.has_read_hint = self._hints.read(req.kv_hints), True
-        return notes.hint
-
     def allocated(self, req: Req) -> None:
         """A chunk has its slots: the first sure sign that a match is really used."""
         notes = notes_of(req)
         if req.kv_hints is not None:
-            self._hint_of(req)
+            self._hints.read(req)
         # A streaming session's turn resumes from the session, whatever the tree has.
         attempt = self.admit(req) if isinstance(req.last_node, Node) else Attempt()
         if notes.misses is None:  # a request counts at its first admission only
@@ -330,5 +324,8 @@ class Admission:
             for cap in self._caps:
                 cap.admitted(pools.tenant(key.namespace))
             if req.kv_hints is not None or self._hints.retention is not None:
-                self._hints.admitted(notes_of(req).hint, attempt, key, point)
+                notes, step = notes_of(req), self._setup.checkpoint_step
+                depths = (tokens - pools.bigram for tokens in notes.breakpoints)
+                attempt.breakpoints = tuple(range(end - step + 1, end + 1) for end in depths)
+                self._hints.admitted(notes.hint, attempt, key, point)
         return attempt

@@ -174,7 +174,7 @@ class Cache(BasePrefixCache):
         self.contents = Contents(self._setup, current_role(), self._host_pools)
         self.contents.use_storage(self.attachment.store if self.attachment else None)
         self.root_node = self.contents.device.tree.root
-        self.has_gate = self.contents.gate is not None
+        self.has_gate, self.cuts = self.contents.gate is not None, self.contents.cuts
 
     def _follow_role(self) -> None:
         """/pd_role_switch empties the cache first, and changes the role afterwards."""

@@ -13,6 +13,7 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.base_prefix_cache import InsertParams, InsertResult, TreeLock
 from torch import Tensor
 
+from unified_cache.cache.breakpoints import near_end
 from unified_cache.cache.decode import RequestWindows
 from unified_cache.cache.evict import Evictor
 from unified_cache.cache.hints import Hints
@@ -44,7 +45,8 @@ class Planner:
     """Works out which checkpoints are possible, and asks the policy about a chunk's end.
 
     With states, only the position at which the scheduler has tracked one is possible. Without, a
-    request leaves one at a fork, at its prompt's end, and at the end of its chunk or output.
+    request leaves one at a fork, a breakpoint and its prompt's end, and where its chunk or output
+    ends.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Planner:
         self._placement = usage.policy.placement
         # A chunk that is shorter than this tracks no state.
         self._tracking_grid = setup.state_grid if setup.tracks_states else 0
+        self._near_end = near_end(setup)
         shape = self._device.shape
         can_choose = setup.tracks_states if shape.has_state else not shape.resumes_anywhere
         has_margins = can_choose and not usage.policy.keeps_to_stock
@@ -124,6 +127,8 @@ class Planner:
         depth, prompt = state.depth, len(req.origin_input_ids)
         if depth == attempt.margin_depth and depth > attempt.fork:
             kind = Kind.PROMPT_END
+        elif attempt.breakpoints and attempt.is_breakpoint(depth):
+            kind = Kind.PROMPT_END if prompt - depth <= self._near_end else Kind.FORK
         elif depth == req.mamba_branching_seqlen:
             kind = Kind.FORK
         elif depth > prompt:
@@ -150,8 +155,11 @@ class Planner:
             end: Kind.OUTPUT_END if finished else Kind.CHUNK_END,
             attempt.fork - attempt.fork % page: Kind.FORK,
             attempt.followed_to: Kind.FORK,
-            prompt - prompt % page: Kind.PROMPT_END,
         }
+        if self.role is not Role.DECODE:  # which has only the last window
+            for depths in attempt.breakpoints:
+                stops[depths[-1] // page * page] = Kind.FORK
+        stops[prompt - prompt % page] = Kind.PROMPT_END
         for depth in sorted(stops):
             due, kind = req.kv.cache_protected_len < depth <= end, stops[depth]
             if due and self._is_wanted(req, attempt, key, depth, kind):

@@ -12,6 +12,7 @@ from unified_cache.admission.gate import Gate
 from unified_cache.admission.line import Line
 from unified_cache.cache.accounts import Accounts
 from unified_cache.cache.admit import Admission, Matcher, Restorer
+from unified_cache.cache.breakpoints import Cuts
 from unified_cache.cache.checkpoint import Checkpoints, Inserter, Planner
 from unified_cache.cache.decode import RequestWindows
 from unified_cache.cache.evict import Evictor
@@ -117,6 +118,7 @@ class Contents:
         prioritised = [] if policy.keeps_to_stock else self._tiers
         self.priorities = Priorities(prioritised, usage, lowest_first)
         self.hints = hints = Hints(device=device, host=host, usage=usage, setup=setup)
+        self.cuts = Cuts(hints=hints, setup=setup) if pools.has_state else None
         self.radix_sessions = RadixSessions(*self._tiers)
 
         states = RequestStates(reclaimer=reclaimer, setup=setup)

@@ -1,4 +1,4 @@
-"""The `retain` and `release` actions of SGLang's `kv_hints`, from the envelope to the tree."""
+"""Our actions in SGLang's `kv_hints`: reading them, and following `retain` and `release`."""
 
 import logging
 from array import array
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from heapq import nsmallest
 from math import ceil
 
 from unified_cache.cache.setup import Setup
@@ -16,22 +17,29 @@ from unified_cache.core.history.usage import Usage
 from unified_cache.core.tree.key import Key
 from unified_cache.core.tree.node import Kind, Node, previous_point
 from unified_cache.core.tree.tier import Tier
-from unified_cache.engine.request import Hint, HintAction, HintEnvelope, Req
+from unified_cache.engine.request import Hint, HintAction, HintEnvelope, Req, RequestNotes, notes_of
 from unified_cache.host.tier import HostTier
+from unified_cache.names import CHECKPOINT, MOST_BREAKPOINTS, RELEASE, RETAIN
 from unified_cache.settings import Variables
 
 logger = logging.getLogger(__name__)
 
-RETAIN, RELEASE = "unified-cache.retain", "unified-cache.release"
 _VERSIONS = "1.0", "1"
 
 
-def read_hint(envelope: HintEnvelope, variables: Variables, outcomes: Counter[str]) -> Hint | None:
-    """A request has one hint at most. Every other action is counted in `outcomes`."""
-    hint = None
+def read_hints(
+    envelope: HintEnvelope, variables: Variables, outcomes: Counter[str]
+) -> tuple[Hint | None, tuple[int, ...]]:
+    """One retain or release at most, and the breakpoints. All else is counted in `outcomes`."""
+    hint, breakpoints = None, set[int]()
     for action in envelope.actions:
-        if action.action_type not in (RETAIN, RELEASE) or action.action_version not in _VERSIONS:
+        is_ours = action.action_type in (RETAIN, RELEASE, CHECKPOINT)
+        if not is_ours or action.action_version not in _VERSIONS:
             outcomes["unknown"] += 1  # it may be meant for another component
+        elif action.action_type == CHECKPOINT:
+            if not (positions := _positions_of(action)):
+                _ignore(outcomes, "malformed", f"{CHECKPOINT} needs positions, a list of lengths")
+            breakpoints.update(positions)
         elif hint is not None:
             _ignore(outcomes, "malformed", "a request has more than one retain or release")
         elif action.action_type == RELEASE:
@@ -44,7 +52,17 @@ def read_hint(envelope: HintEnvelope, variables: Variables, outcomes: Counter[st
             )
         else:
             hint = Hint(ceil(1000 * min(seconds, variables.retain_max_seconds)))
-    return hint
+    outcomes["checkpoint"] += bool(breakpoints)
+    if len(breakpoints) > MOST_BREAKPOINTS:
+        _ignore(outcomes, "malformed", f"only the first {MOST_BREAKPOINTS} checkpoints are taken")
+    return hint, tuple(nsmallest(MOST_BREAKPOINTS, breakpoints))
+
+
+def _positions_of(action: HintAction) -> list[int]:
+    given = action.payload.get("positions")
+    if isinstance(given, list) and all(type(each) is int and each > 0 for each in given):
+        return given
+    return []
 
 
 def _ttl_of(action: HintAction) -> float | None:
@@ -82,8 +100,15 @@ class Hints:
         # Retains whose requests have ended, each with this rank's reading of the clock then.
         self._starting: dict[Retain, int] = {}
 
-    def read(self, envelope: HintEnvelope) -> Hint | None:
-        return read_hint(envelope, self._variables, self._outcomes)
+    def read(self, req: Req) -> RequestNotes:
+        """Put the request's hints in its notes, unless that has been done."""
+        notes = notes_of(req)
+        if req.kv_hints is not None and not notes.has_read_hint:
+            notes.has_read_hint = True
+            notes.hint, positions = read_hints(req.kv_hints, self._variables, self._outcomes)
+            prompt = len(req.origin_input_ids)
+            notes.breakpoints = tuple(dict.fromkeys(min(each, prompt) for each in positions))
+        return notes
 
     def admitted(self, hint: Hint | None, attempt: Attempt, key: Key, point: Node) -> None:
         """Once there is a `retention`, call this, `checkpointed` and `ended` for every request."""
@@ -105,7 +130,8 @@ class Hints:
         """The next turn may need the prompt's end, which nothing locks while the request runs."""
         running = self._running.get(attempt.mark)
         stands_in = point.kind == Kind.FORK and attempt.skipped_end
-        if running is not None and (stands_in or point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)):
+        is_an_end = stands_in or point.kind in (Kind.PROMPT_END, Kind.OUTPUT_END)
+        if running is not None and (is_an_end or attempt.is_breakpoint(point.end)):
             self._keep(running, point)
 
     def ended(self, hint: Hint | None, attempt: Attempt | None, req: Req, is_over: bool) -> None:
@@ -144,6 +170,11 @@ class Hints:
             is_shared = point.kind == Kind.FORK and point.record and point.record.reuses > 1
             if point.end and not is_shared:
                 self._keep(running, point)
+            # Breakpoints from earlier turns go on to this turn's retain.
+            while attempt.breakpoints and point.end >= max(attempt.breakpoints[0].start, 1):
+                if attempt.is_breakpoint(point.end):
+                    self._keep(running, point)
+                point = previous_point(point)
         self._starting[retain] = self._clock.local()
         reply = array("q", req.output_ids[:LONGEST_REPLY]).tobytes()
         return self._retention.grant(retain, prompt, reply, attempt.turn > 0)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 HINT_OUTCOMES = (
-    *("retained", "released", "refused", "disabled", "unknown", "malformed"),
+    *("retained", "released", "checkpoint", "refused", "disabled", "unknown", "malformed"),
     *("cut_short", "lapsed"),  # what becomes of some that were retained
 )
 

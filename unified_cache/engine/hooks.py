@@ -79,6 +79,7 @@ _PARTS = "managers.scheduler_components"
 _TOKENIZER = "managers.tokenizer_manager.TokenizerManager"
 _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _ADDER = "managers.schedule_policy.PrefillAdder"
+_ADDER_1_0 = f"{_PARTS}.prefill_admission.PrefillAdder"
 _SHARED_0_5 = "releases.v0_5.shared_memory"
 _SHARED_ALLOCATORS = (
     "unified_hybrid_swa.UnifiedSWATokenToKVPoolAllocator",
@@ -92,6 +93,7 @@ _SALTS_IGNORED = "tenants would share hits. Install a tested release of SGLang"
 _NO_EXPLANATION = "no reply could carry its explanation. Unset UNIFIED_CACHE_EXPLAIN"
 _NO_SHARING = "Remove --enable-unified-memory, and set UNIFIED_CACHE_SHARED_MEMORY=0"
 _NO_ADMISSION = "cold requests are never held back, so the cache can thrash"
+_NO_BREAKPOINTS = "a model with states takes no checkpoint where a client asks for one"
 _STATE_AHEAD = "a retracted request resumes from a wrong state. Add --disable-overlap-schedule"
 
 TABLE: Mapping[str, Hooks] = {
@@ -153,6 +155,38 @@ TABLE: Mapping[str, Hooks] = {
         if_missing="pipeline stages would evict differently. Remove --enable-dynamic-chunking",
         is_needed=lambda: _has_cache() and get_schedule().enable_dynamic_chunking,
     ),
+    # Hints. Admission's hooks come later, so that they run first.
+    "hints in the body": Hooks(
+        process="tokenizer",
+        wrappers={
+            f"{_TOKENIZER}.generate_request": "routes.fields:read_hints",
+            f"{_TOKENIZER}._tokenize_one_request": "routes.fields:add_breakpoints",
+        },
+        if_missing="only /generate takes hints, and cache_control is ignored",
+        is_required=False,
+    ),
+    "breakpoints, 0.5": Hooks(
+        wrappers={
+            f"{_ADDER}.add_one_req": "cache.breakpoints:first_chunk",
+            f"{_ADDER}.add_chunked_req": "cache.breakpoints:later_chunk",
+        },
+        if_missing=_NO_BREAKPOINTS,
+        is_required=False,
+        is_needed=_has_cache,
+        in_replays=True,
+        until=(0, 5),
+    ),
+    "breakpoints": Hooks(
+        wrappers={
+            f"{_ADDER_1_0}.add_one_req": "cache.breakpoints:first_chunk",
+            f"{_ADDER_1_0}.add_chunked_req": "cache.breakpoints:later_chunk",
+        },
+        if_missing=_NO_BREAKPOINTS,
+        is_required=False,
+        is_needed=_has_cache,
+        in_replays=True,
+        since=(1, 0),
+    ),
     # Admission
     "admission, 0.5": Hooks(
         wrappers={
@@ -172,7 +206,7 @@ TABLE: Mapping[str, Hooks] = {
             "managers.schedule_policies.planner.SchedulePlanner.calc_priority": (
                 "admission.scheduler:order"
             ),
-            f"{_PARTS}.prefill_admission.PrefillAdder.add_one_req": "admission.scheduler:offer",
+            f"{_ADDER_1_0}.add_one_req": "admission.scheduler:offer",
         },
         if_missing=_NO_ADMISSION,
         is_required=False,
@@ -288,6 +322,16 @@ TABLE: Mapping[str, Hooks] = {
         process="tokenizer",
         wrappers={f"{_TOKENIZER}.update_request_meta_info": "metrics.explanation:receive"},
         if_missing=_NO_EXPLANATION,
+        is_needed=_explains,
+    ),
+    "explanations on the standard APIs": Hooks(
+        process="tokenizer",
+        wrappers={
+            f"{_TOKENIZER}.generate_request": "routes.replies:collect",
+            "entrypoints.http_server.ORJSONRoute.handle": "routes.replies:explain",
+        },
+        if_missing="only meta_info and the log carry explanations",
+        is_required=False,
         is_needed=_explains,
     ),
 }

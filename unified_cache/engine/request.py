@@ -150,6 +150,8 @@ class RequestNotes(Untracked):
     """The hit and how much of the prompt was known then, if they are to be explained."""
     is_logged: bool = False
     hint: Hint | None = None
+    breakpoints: tuple[int, ...] = ()
+    """After how many tokens its client wants checkpoints, in rising order."""
     has_read_hint: bool = False
     recording: tuple[float, Namespace] | None = None
     """When it was first admitted and under which namespace, if traffic is being recorded."""

@@ -79,7 +79,7 @@ class _WorkerInfo(dict[str, object]):
 
 
 def _start_worker(info: dict[str, object]) -> dict[str, object]:
-    hooks.install([hooks.TABLE["salts"]])
+    hooks.install(hooks.TABLE[job] for job in ("salts", "hints in the body"))
     return info
 
 

@@ -16,10 +16,9 @@ from unified_cache.core.history.misses import REASONS
 from unified_cache.engine.objects import SglangObject
 from unified_cache.engine.request import Req, notes_of
 from unified_cache.metrics.holds import CAUSES
+from unified_cache.names import EXPLANATION
 
 logger = logging.getLogger(__name__)
-
-FIELD = "unified_cache"
 
 
 class _Streamer(Protocol):
@@ -66,7 +65,7 @@ def send(get_class: Callable[..., type[_Streamer]], scheduler: SglangObject) -> 
 
     def build(streamer: _Streamer, reqs: list[Req]) -> dict[str, Sequence[object]]:
         others = streamer_class.build_additional_customized_info(streamer, reqs)
-        return {**others, FIELD: [explain(req) for req in reqs]}
+        return {**others, EXPLANATION: [explain(req) for req in reqs]}
 
     members = {"has_additional_customized_info": True, "build_additional_customized_info": build}
     return type(streamer_class.__name__, (streamer_class,), members)
@@ -83,7 +82,7 @@ def receive(
     **options: object,
 ) -> None:
     """The hook in a tokenizer's process."""
-    others = {key: values for key, values in customized_info.items() if key != FIELD}
+    others = {key: values for key, values in customized_info.items() if key != EXPLANATION}
     update(manager, meta_info, state, others, index, *more, **options)
-    if FIELD in customized_info and (explanation := customized_info[FIELD][index]):
-        meta_info[FIELD] = explanation
+    if EXPLANATION in customized_info and (explanation := customized_info[EXPLANATION][index]):
+        meta_info[EXPLANATION] = explanation

@@ -120,8 +120,9 @@ class Monitor:
         if self.recorder is not None and notes.recording is not None and req.finished():
             output = req.output_ids[: req.finished_len]
             retain = None if notes.hint is None else notes.hint.lifetime / 1000
+            tenant = self._pools.tenant_of(req) or None
             extras = Extras(
-                notes.queued_ms, req.priority, retain, self._pools.tenant_of(req) or None
+                notes.queued_ms, req.priority, retain, tenant, notes.breakpoints or None
             )
             self.recorder.add(*notes.recording, req.origin_input_ids, output, extras)
             notes.recording = None

@@ -45,6 +45,7 @@ class Extras(NamedTuple):
     """It is 0 for a release."""
     tenant: str | None = None
     """Only an id for it is written."""
+    breakpoints: tuple[int, ...] | None = None
 
 
 _NO_EXTRAS = Extras()

@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import torch
 from sglang.srt.runtime_context import get_schedule
 
-from unified_cache.cache.hints import RELEASE, RETAIN
 from unified_cache.core.history.misses import REASONS
 from unified_cache.engine import patching
 from unified_cache.engine.request import notes_of
+from unified_cache.names import CHECKPOINT, RELEASE, RETAIN
 from unified_cache.replay.engine import Engine, open_engine
 from unified_cache.replay.outcome import Outcome, StoppedError, check_playable
 from unified_cache.replay.scheduler import Request, Scheduler, StalledError
@@ -189,12 +189,17 @@ def fields_of(record: Record) -> dict[str, object]:
     if asked.priority is None and get_schedule().enable_priority_scheduling:
         is_low_first = get_schedule().schedule_low_priority_values_first
         fields["priority"] = sys.maxsize if is_low_first else -sys.maxsize  # last, as in a server
-    if asked.retain_seconds is not None:
-        kind, payload = RETAIN, {"ttl_seconds": asked.retain_seconds}
-        if not asked.retain_seconds:
-            kind, payload = RELEASE, {}
-        action = SimpleNamespace(action_type=kind, action_version="1", payload=payload)
-        fields["kv_hints"] = SimpleNamespace(actions=[action])
+    payloads: dict[str, object] = {}
+    if (seconds := asked.retain_seconds) is not None:
+        payloads = {RETAIN: {"ttl_seconds": seconds}} if seconds else {RELEASE: {}}
+    if asked.breakpoints:
+        payloads[CHECKPOINT] = {"positions": list(asked.breakpoints)}
+    if payloads:
+        actions = [
+            SimpleNamespace(action_type=kind, action_version="1", payload=payload)
+            for kind, payload in payloads.items()
+        ]
+        fields["kv_hints"] = SimpleNamespace(actions=actions)
     return {name: value for name, value in fields.items() if value is not None}
 
 

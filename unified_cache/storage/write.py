@@ -53,7 +53,7 @@ class Selection:
         if point.kind == Kind.CHUNK_END:
             spacing = self._catalog.snapshot_tokens * _KV_PER_CHUNK_END_BYTE + 1
             return point.end // spacing > previous_point(point).end // spacing
-        if point.kind != Kind.PROMPT_END:
+        if point.kind != Kind.PROMPT_END or attempt.is_breakpoint(point.end):
             return True
         if point.state is not None and 0 < attempt.margin_depth < point.end:
             return False  # it is one step past the margin's state

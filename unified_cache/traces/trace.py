@@ -79,6 +79,7 @@ class Asked(NamedTuple):
     retain_seconds: float | None = None
     """Of its hint. It is 0 for a release."""
     tenant: str | None = None
+    breakpoints: tuple[int, ...] = ()
 
 
 class Recorded(NamedTuple):

@@ -38,11 +38,11 @@ OPTIONAL_WITH = {"compaction of shared memory": {"enable_hierarchical_cache": Fa
 
 @pytest.fixture
 def start(monkeypatch):
-    """Starts a process as far as its weights, and returns the targets that it would wrap."""
+    """Starts a process as far as its weights, and returns each target and wrapper to install."""
     plugin.register()
     HookRegistry.apply_hooks()
     before, wrapped = runtime_context.snapshot_context(), []
-    monkeypatch.setattr(hooks, "wrap_once", lambda target, _: wrapped.append(target))
+    monkeypatch.setattr(hooks, "wrap_once", lambda *hook: wrapped.append(hook))
     monkeypatch.setattr(process, "_prepared", set())
     monkeypatch.setenv("UNIFIED_CACHE_TENANT_KEY", "key")
 
@@ -68,12 +68,14 @@ def remove(target, monkeypatch):
 
 def test_a_launch_that_needs_every_hook_gets_each(start):
     start("tokenizer", **NEEDS_EVERY_HOOK)
-    assert set(start("scheduler", **NEEDS_EVERY_HOOK)) == {target for _, target in TARGETS}
+    every = {hook for job in JOBS.values() for hook in job.wrappers.items()}
+    assert set(start("scheduler", **NEEDS_EVERY_HOOK)) == every
 
 
 @pytest.mark.parametrize(("name", "target"), TARGETS)
 def test_a_missing_target_is_noticed_at_start_up(start, monkeypatch, caplog, name, target):
-    job = JOBS[name]
+    required = (job for job in JOBS.values() if job.is_required and target in job.wrappers)
+    job = next(required, JOBS[name])
     remove(target, monkeypatch)
     if job.is_required:
         with pytest.raises(StartupError) as error:
@@ -82,7 +84,7 @@ def test_a_missing_target_is_noticed_at_start_up(start, monkeypatch, caplog, nam
     else:
         with caplog.at_level(logging.WARNING):
             wrapped = start(job.process, **NEEDS_EVERY_HOOK | OPTIONAL_WITH.get(name, {}))
-        assert not set(wrapped) & set(job.wrappers)
+        assert not set(wrapped) & job.wrappers.items()
         message = caplog.text
     assert f"lacks sglang.srt.{target} " in message
     assert job.if_missing in message

@@ -12,13 +12,15 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import FIXTURES
 from support.in_process.engine import GRANTED, NOT_GRANTED
-from support.in_process.hints import flood, release, retain
+from support.in_process.hints import action, flood, hinted, release, retain
 from support.in_process.scheduler import SMALL, TRACK_INTERVAL, follow_up, serving, text
 from unified_cache.metrics.recorder import Recorder, open_recorder
+from unified_cache.names import CHECKPOINT
 from unified_cache.replay.playback import play
 from unified_cache.replay.settings import Settings
 from unified_cache.settings import StartupError
 from unified_cache.traces.reader import read_trace
+from unified_cache.traces.trace import TraceError
 from unified_cache.traces.workload import Workload
 
 register_cpu_ci(est_time=20, suite="unit")
@@ -99,6 +101,17 @@ def test_a_replay_honours_the_recorded_priorities_and_hints(path, fields, writte
     for granted, hit in (GRANTED, requests[-1].hit), (NOT_GRANTED, 0):
         settings = Settings(environment=granted, **SMALL | pools)
         assert play(Workload(read_trace(path)), settings).hits[-1] == hit
+
+
+def test_a_replay_takes_the_recorded_checkpoints(path):
+    with recording(path, shape="swa", page=16) as server:
+        first = server.serve(text(300), **hinted(action(CHECKPOINT, positions=[100])))
+        assert server.serve([*first.prompt[:100], *text(50)]).hit == 96
+    assert [row.get("breakpoints") for row in rows(path)] == [[100], None]
+    assert list(replay(path, shape="swa", page=16).hits) == [0, 96]
+    path.write_text(path.read_text().replace("[100]", '["a"]'))
+    with pytest.raises(TraceError, match="breakpoints must be a list of lengths"):
+        read_trace(path)
 
 
 @pytest.mark.parametrize(("seconds", "is_kept"), [(1, False), (90, True)])

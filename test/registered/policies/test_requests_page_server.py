@@ -35,7 +35,7 @@ MODEL = ExactModel("SMF", window=128, vocab_size=259, mamba_chunk_size=64)
 FLAGS = f"""
     --max-total-tokens 6144 --swa-full-tokens-ratio 0.5 --max-mamba-cache-size 36
     --page-size 16 --chunked-prefill-size 512 --mamba-radix-cache-strategy extra_buffer
-    --enable-metrics {" ".join(OUR_CACHE)}
+    --enable-metrics --enable-cache-report {" ".join(OUR_CACHE)}
 """.split()
 TIERS = """
     --enable-hierarchical-cache --hicache-ratio 2 --hicache-storage-backend file
@@ -122,12 +122,17 @@ def test_the_clients_run_as_written(server, monkeypatch, capsys):
     exec(script.replace("http://127.0.0.1:30000", server.url), scope := {})
     manual, printed = len(scope["MANUAL"]), capsys.readouterr().out  # a token is a byte
     assert manual - 16 < scope["why"]["diverged_at"] <= manual + len("It is ")
-    assert list(scope["choice"]["meta_info"]["unified_cache"]["miss_tokens"]) == list(REASONS)
+    assert list(scope["last_chunk"].unified_cache["miss_tokens"]) == list(REASONS)
+    assert scope["message"].usage.cache_read_input_tokens > manual - 64
+    assert scope["meta"]["cached_tokens"] == 384
     for name in "last", "again":
         assert scope[name]["meta_info"]["cached_tokens"] > manual - 80
     assert re.search(r'tenant_hit_tokens_total.*tenant="search".* [1-9]', printed)
     hints = series(server, "hints_total", "outcome") - before
-    assert hints == {"retained": 1, "released": 1}
+    assert hints == {"retained": 4, "released": 1, "checkpoint": 4}
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    reply = call(f"{server.url}/v1/chat/completions", chat | {"return_meta_info": True}).json()
+    assert reply["choices"][0]["meta_info"]["unified_cache"] == reply["unified_cache"]
     assert SALT not in call(f"{server.url}/metrics").text + server.log()
 
 

@@ -6,7 +6,8 @@ import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.servers import shrunk
-from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
+from support.servers.mooncake import ENVIRONMENT, Mooncake
+from support.servers.network import in_private_network
 from support.servers.planted import LOST_SIDECAR, SKIPPED_STATE, STALE_WINDOW
 from support.servers.shrunk import HOST, MTP, TOLERANCE, serving
 

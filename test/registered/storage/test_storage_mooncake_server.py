@@ -13,7 +13,8 @@ from support.capabilities import COPIES_HND_PAGES_TO_THE_HOST
 from support.in_process.engine import Scheduler, open_engine
 from support.in_process.scheduler import SMALL, text
 from support.in_process.storage import serving_with_storage, storage_tier
-from support.servers.mooncake import ENVIRONMENT, Mooncake, in_private_network
+from support.servers.mooncake import ENVIRONMENT, Mooncake
+from support.servers.network import in_private_network
 from support.servers.operations import read_metrics
 from support.servers.stores import FLAGS, MODEL, OUR_CACHE, ask, take_turn, wait_for_writes, words
 from unified_cache.cpu.server import CpuServer

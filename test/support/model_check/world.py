@@ -18,7 +18,7 @@ from support.cuda import findings
 from support.in_process import shared_pools
 from support.in_process.decode_server import DecodeServer
 from support.in_process.engine import Scheduler, open_engine
-from support.in_process.hints import check_hints, release, retain, set_clock
+from support.in_process.hints import action, check_hints, hinted, set_clock
 from support.in_process.prefill_server import SWITCHABLE, Sends, switch_role
 from support.in_process.scheduler_oracle import HEAD_DIM, Oracle
 from support.in_process.storage import HARMS, harmed, puppet_store, storage_tier
@@ -28,6 +28,7 @@ from unified_cache.cache import reclaim
 from unified_cache.core.policies import POLICIES
 from unified_cache.engine.request import notes_of
 from unified_cache.metrics.holds import CAUSES, PREFIX
+from unified_cache.names import CHECKPOINT, RELEASE, RETAIN
 from unified_cache.replay.engine import Slots
 from unified_cache.replay.host import WRITE_POLICIES, host_tier
 from unified_cache.replay.scheduler import StalledError
@@ -58,7 +59,11 @@ CHOICES = {
 }
 HYBRID_SHAPES = ("swa", "mamba", "swa+mamba")
 NAMESPACES = ({}, {"extra_key": "a"}, {"cache_salt": "a"})
-HINTS = {None: {}, "brief": retain(20), "long": retain(), "release": release()}
+HINTS = {
+    "brief": action(RETAIN, ttl_seconds=20),
+    "long": action(RETAIN, ttl_seconds=600),
+    "release": action(RELEASE),
+}
 """A step takes a second."""
 _GPU_COPIES = {"hicache_io_backend": "kernel", "hicache_mem_layout": "page_first"}
 _LONGEST_PROMPT = 56
@@ -229,7 +234,12 @@ class World:
         length = 2 if self.role == "prefill" else (output - 1) * self._scale + 1 + bool(self.role)
         output = self._words(len(prompt), length, wording)
         self._texts.append((prompt + output, fields))
-        fields = {"priority": priority, **fields, **HINTS[hint]}
+        fields = {"priority": priority, **fields}
+        if hint is not None:
+            positions = [len(prompt) * thirds // 3 + 1 for thirds in range(1, 4)][:wording]
+            fields |= hinted(
+                HINTS[hint], *[action(CHECKPOINT, positions=positions)] * bool(wording)
+            )
         self.requests.append(self.server.submit(prompt, output, **fields))
         if self.engine.has_storage and priority:  # often the store is quick
             self.work_store(calls=999, rounds=2)

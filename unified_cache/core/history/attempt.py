@@ -24,6 +24,8 @@ class Attempt(Untracked):
     """The prompt's end, if a fork takes its checkpoint."""
     followed_to: int = 0
     """Where waiting requests will resume from it, so that it must take a checkpoint."""
+    breakpoints: tuple[range, ...] = ()
+    """For each checkpoint that its client wants, the depths at which one will do."""
 
     # Written by cache/checkpoint.py
     generated: int = 0
@@ -71,6 +73,9 @@ class Attempt(Untracked):
     margin_depth: int = 0
     """An earlier one at which a request must be able to resume, if any."""
     prompt_end: Record | None = None
+
+    def is_breakpoint(self, depth: int) -> bool:
+        return any(depth in depths for depths in self.breakpoints)
 
     def is_known_fork(self, fork: int) -> bool:
         """Whether two other requests have parted there, or deeper."""

@@ -71,7 +71,17 @@ def _asked(place: Place, row: fields.Row) -> Asked:
     if priority is not None and (priority := fields.integer(priority)) is None:
         raise TraceError(place, f"priority must be whole, not {fields.quote(row['priority'])}.")
     name = None if tenant is None else str(fields.block_id(place, "tenant", tenant))
-    return Asked(priority, _amount(place, row, "retain_seconds"), name)
+    return Asked(priority, _amount(place, row, "retain_seconds"), name, _breakpoints(place, row))
+
+
+def _breakpoints(place: Place, row: fields.Row) -> tuple[int, ...]:
+    given = row.get("breakpoints") or []
+    lengths = [fields.integer(each) or 0 for each in given] if isinstance(given, list) else [0]
+    if any(length < 1 for length in lengths):
+        raise TraceError(
+            place, f"breakpoints must be a list of lengths, not {fields.quote(given)}."
+        )
+    return tuple(lengths)
 
 
 def _amount(place: Place, row: fields.Row, name: str) -> float | None:
