@@ -113,12 +113,15 @@ USES: Uses = {
     """,
     "mem_cache.pool_host": "PoolEntry",
     "mem_cache.pool_host.mha": "AsymmetricMHATokenToKVPoolHost",
+    "mem_cache.pool_host.unified:UnifiedPageEnvelopeHostPool": """
+        _host_page_buffer_view _shared_backing pool_label
+    """,
     "mem_cache.pool_host:HostPoolGroup": """
         destroy entry_map free get_entry layout_lease release_transfers
     """,
     "mem_cache.pool_host.base:HostKVCache": """
         get_dummy_flat_data_page()
-        get_data_page(index)
+        get_data_page(index, flat=)
         set_from_flat_data_page(index, data_page)
     """,
     "mem_cache.radix_cache:RadixKey": "cache_salt extra_key limit token_ids",

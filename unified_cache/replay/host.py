@@ -89,9 +89,9 @@ class Link:
         """Whether the cache still waits for a copy or for the store. A server is then not idle."""
         cache = self._cache
         copies = self._attached and (cache.ongoing_write_through or cache.ongoing_load_back)
-        return bool(copies) or self._uses_store()
+        return bool(copies) or self.uses_store()
 
-    def _uses_store(self) -> bool:
+    def uses_store(self) -> bool:
         if not (self._attached and self._cache.enable_storage):
             return False
         storage = self._cache.contents.storage
@@ -107,14 +107,14 @@ class Link:
             if copy.age > self.delay:
                 copy.synchronize()
         self._cache.check_hicache_events()
-        if self._uses_store():  # a fetch takes two polls, and a server polls far more often
+        if self.uses_store():  # a fetch takes two polls, and a server polls far more often
             self._cache.check_hicache_events()
 
     def finish(self, waits_for_store: bool = True) -> None:
         """Let every copy end now, and tell the cache."""
         delay, self.delay = self.delay, 0
         self.poll()
-        while waits_for_store and self._uses_store():
+        while waits_for_store and self.uses_store():
             self.wait_for_store()
             self.poll()
         self.delay = delay

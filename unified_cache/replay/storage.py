@@ -3,8 +3,9 @@ at once and keeps only each object's size.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 from unified_cache.core.tree.slots import FULL, STATE
@@ -12,8 +13,11 @@ from unified_cache.engine import patching
 from unified_cache.metrics.storage import StorageMetrics
 from unified_cache.sizing.rule import Sizes
 from unified_cache.storage import client, pages, store
-from unified_cache.storage.format import Run
+from unified_cache.storage.client import Backend
+from unified_cache.storage.format import Run, StoredObject
 from unified_cache.storage.jobs import Job
+from unified_cache.storage.objects import Objects
+from unified_cache.storage.pages import Lease
 from unified_cache.storage.workers import Workers
 
 SERVER_ARGS = {
@@ -34,31 +38,33 @@ class _InstantWorkers(Workers):
         job.is_done = True
 
 
-class _SizesOnly:
-    """Stands in for `Objects`, and drops the least recently used object when it is full."""
+class _SizesOnly(Objects):
+    """Drops the least recently used object when it is full."""
 
-    def __init__(self, capacity: float, metrics: StorageMetrics) -> None:
+    def __init__(self, capacity: float, backend: Backend, metrics: StorageMetrics) -> None:
+        super().__init__(backend, metrics)
         self._room = capacity
-        self._metrics = metrics
         self._sizes: OrderedDict[str, int] = OrderedDict()
 
-    def exists(self, name: str) -> bool:
-        return name in self._sizes
+    def exist(self, batch: Sequence[StoredObject]) -> list[bool]:
+        return [stored.name in self._sizes for stored in batch]
 
-    def read(self, name: str, size: int) -> bytes | None:
-        if name not in self._sizes:
-            return None
-        self._sizes.move_to_end(name)
-        self._metrics.moved("read", size)
-        return b""
+    def read(self, batch: Sequence[StoredObject], lease: Lease) -> int:
+        for count, stored in enumerate(batch):
+            if stored.name not in self._sizes:
+                return count
+            self._sizes.move_to_end(stored.name)
+            self._metrics.moved("read", self._sizes[stored.name])
+        return len(batch)
 
-    def write(self, name: str, size: int, *_: object) -> None:
-        if name not in self._sizes:
-            self._sizes[name] = size
-            self._room -= size
-            self._metrics.moved("written", size)
-            while self._room < 0:
-                self._room += self._sizes.popitem(last=False)[1]
+    def write(self, batch: Sequence[StoredObject], lease: Lease, is_doubted: object) -> None:
+        for stored in batch:
+            if stored.name not in self._sizes:
+                self._sizes[stored.name] = size = lease.pages.size(stored.runs)
+                self._room -= size
+                self._metrics.moved("written", size)
+                while self._room < 0:
+                    self._room += self._sizes.popitem(last=False)[1]
 
 
 @contextmanager
@@ -73,9 +79,8 @@ def modelled(capacity: float, slot_bytes: Sizes | None) -> Iterator[None]:
         {
             f"{client.__name__}.create_client": lambda _: SimpleNamespace(),
             f"{store.__name__}.Workers": _InstantWorkers,
-            f"{store.__name__}.Objects": lambda _, metrics: _SizesOnly(capacity, metrics),
+            f"{store.__name__}.Objects": partial(_SizesOnly, capacity),
             f"{pages.__name__}.Pages.size": size,
-            f"{pages.__name__}.Lease.unpack": lambda *_: None,
         }
     ):
         yield

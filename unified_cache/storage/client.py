@@ -1,16 +1,12 @@
-"""Talks to one of SGLang's storage back ends. Every call here may block.
-
-`Backend` stores opaque bytes. `Objects` adds a checksum over each object's name and bytes. A back
-end neither replaces nor deletes one key, so a damaged object stays, and its repair is the next
-numbered copy.
-"""
+"""Stores opaque bytes in one of SGLang's storage back ends. Every call here may block."""
 
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,10 +15,9 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from torch import Tensor
-from xxhash import xxh3_128
 
-from unified_cache.metrics.storage import StorageMetrics
 from unified_cache.storage.format import NAME_PREFIX
+from unified_cache.storage.pages import Bytes
 
 TESTED = "file", "mooncake"
 _ONLY_PAGES = "it holds only whole pages of a host pool, with no room for a checksum"
@@ -35,6 +30,7 @@ UNUSABLE = {
 }
 _IN_A_FOLDER = "file", "fast_file"
 _DEFAULT_FOLDER = Path("/tmp/hicache")
+_CACHE_LINE = 64
 # Mooncake's codes for an object that is too large, is not there, or is still being written.
 _NO_SUCH_OBJECT = -600, -704, -703
 
@@ -86,6 +82,9 @@ def _make_folder(extra_config: dict[str, Any]) -> None:
 class Backend:
     """Build it on the scheduler's thread."""
 
+    most_at_once = 1
+    """Objects. This interface has a call for each, and a job can stop between two batches."""
+
     def __init__(self, address: Address, device: str) -> None:
         self.client: Client | None = None
         self._address = address
@@ -112,37 +111,49 @@ class Backend:
                     self.client = client
         return self.client
 
-    def buffer(self, size: int) -> Tensor:
-        """This thread's staging memory. The store touches no other, so however long a call takes,
-        the slots that it is for can be freed.
+    def buffers(self, sizes: Sequence[int]) -> list[Bytes]:
+        """Parts of this thread's staging memory. The store touches no other, so however long a
+        call takes, the slots that it is for can be freed.
         """
+        starts = list(accumulate((size + -size % _CACHE_LINE for size in sizes), initial=0))
         client, buffer = self.connect(), self._thread.buffer
-        if buffer is None or len(buffer) < size:
+        if buffer is None or len(buffer) < starts[-1]:
             # In powers of two, since a back end holds on to what has been registered with it.
-            buffer = torch.empty(1 << size.bit_length(), dtype=torch.uint8, device="cpu")
+            memory = torch.empty(1 << starts[-1].bit_length(), dtype=torch.uint8, device="cpu")
             if (register := getattr(client, "register_buffer", None)) is not None:
-                register(buffer)
-                self._registered.append(buffer)
-            self._thread.buffer = buffer
-        return buffer[:size]
+                register(memory)
+                self._registered.append(memory)
+            self._thread.buffer = buffer = memory.numpy()
+        return [buffer[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
-    def exists(self, key: str) -> bool:
-        return bool(self.connect().exists(key))
+    def exist(self, keys: Sequence[str]) -> list[bool]:
+        return [bool(self.connect().exists(key)) for key in keys]
 
-    def get(self, key: str, buffer: Tensor) -> bool:
-        client = self.connect()
-        if self._registered:
-            return bool(client.get(key, buffer.data_ptr(), len(buffer)))
-        found = client.get(key, buffer)
-        if isinstance(found, Tensor) and found is not buffer:
-            buffer.copy_(found.view(torch.uint8).reshape(len(buffer)))
+    def get(self, keys: Sequence[str], buffers: Sequence[Bytes]) -> list[bool]:
+        return list(map(self._get, keys, buffers))
+
+    def set(self, keys: Sequence[str], buffers: Sequence[Bytes]) -> list[bool]:
+        return list(map(self._set, keys, buffers))
+
+    def _get(self, key: str, buffer: Bytes) -> bool:
+        client, target = self.connect(), torch.from_numpy(buffer)
+        try:
+            if self._registered:
+                return bool(client.get(key, target.data_ptr(), len(buffer)))
+            found = client.get(key, target)
+            if isinstance(found, Tensor) and found is not target:
+                target.copy_(found.view(torch.uint8).reshape(len(buffer)))
+        except (OSError, RuntimeError) as error:  # how some back ends tell of a wrong size
+            if isinstance(error, ConnectionError | TimeoutError | NotImplementedError):
+                raise
+            return False
         return found is not None and found is not False
 
-    def set(self, key: str, buffer: Tensor) -> bool:
+    def _set(self, key: str, buffer: Bytes) -> bool:
         client = self.connect()
         if self._registered:
-            return client.set(key, target_location=buffer.data_ptr(), target_sizes=len(buffer))
-        return client.set(key, buffer.clone())  # it may keep the tensor
+            return client.set(key, target_location=buffer.ctypes.data, target_sizes=len(buffer))
+        return client.set(key, torch.from_numpy(buffer.copy()))  # it may keep the tensor
 
     def clear(self) -> bool:
         client = self.connect()
@@ -168,12 +179,18 @@ class Mooncake(Backend):
     just been read. So these calls go to Mooncake's own client.
     """
 
-    def exists(self, key: str) -> bool:
-        return _checked(self._store().batch_is_exist([key])[0]) == 1
+    most_at_once = 128
 
-    def get(self, key: str, buffer: Tensor) -> bool:
-        code = self._store().batch_get_into([key], [buffer.data_ptr()], [len(buffer)])[0]
-        return code not in _NO_SUCH_OBJECT and _checked(code) == len(buffer)
+    def exist(self, keys: Sequence[str]) -> list[bool]:
+        return [_checked(code) == 1 for code in self._store().batch_is_exist(keys)]
+
+    def get(self, keys: Sequence[str], buffers: Sequence[Bytes]) -> list[bool]:
+        addresses, sizes = _extents(buffers)
+        codes = zip(self._store().batch_get_into(keys, addresses, sizes), sizes, strict=True)
+        return [code not in _NO_SUCH_OBJECT and _checked(code) == size for code, size in codes]
+
+    def set(self, keys: Sequence[str], buffers: Sequence[Bytes]) -> list[bool]:
+        return [code == 0 for code in self._store().batch_put_from(keys, *_extents(buffers))]
 
     def clear(self) -> bool:
         _checked(self._store().remove_by_regex(f"^{NAME_PREFIX}.*", force=True))
@@ -184,76 +201,11 @@ class Mooncake(Backend):
         return client.store
 
 
+def _extents(buffers: Sequence[Bytes]) -> tuple[list[int], list[int]]:
+    return [buffer.ctypes.data for buffer in buffers], [len(buffer) for buffer in buffers]
+
+
 def _checked(code: int) -> int:
     if code < 0:
         raise ConnectionError(f"Mooncake has answered with the error {code}")
     return code
-
-
-_CHECKSUM_BYTES = 16
-_MOST_COPIES = 32
-
-
-class RefusedError(Exception):
-    """The store would not take an object."""
-
-
-class Objects:
-    def __init__(self, backend: Backend, metrics: StorageMetrics) -> None:
-        self.exists = backend.exists
-        self._backend = backend
-        self._metrics = metrics
-
-    def read(self, name: str, size: int) -> Tensor | None:
-        """Its bytes, until this thread's next call. None if there is no sound copy."""
-        buffer, is_damaged = self._backend.buffer(_CHECKSUM_BYTES + size), False
-        for key in _keys(name):
-            if is_damaged and not self.exists(key):
-                break
-            if self._read_copy(name, key, buffer):
-                return buffer[_CHECKSUM_BYTES:]
-            if not (is_damaged or self.exists(key)):
-                return None
-            is_damaged = True
-        self._metrics.error("damaged")
-        return None
-
-    def write(self, name: str, size: int, fill: Callable[[Tensor], None], verify: bool) -> None:
-        """Unless it is there already. With `verify`, it must also be sound."""
-        buffer = self._backend.buffer(_CHECKSUM_BYTES + size)
-        for key in _keys(name):
-            if not self.exists(key):
-                fill(buffer[_CHECKSUM_BYTES:])
-                buffer.numpy().data[:_CHECKSUM_BYTES] = _checksum(name, buffer)
-                # Another server may have been writing the same.
-                if not (self._backend.set(key, buffer) or self.exists(key)):
-                    raise RefusedError("the store refuses writes. It may be full, or gone")
-                self._metrics.moved("written", len(buffer))
-                return
-            if not verify or self._read_copy(name, key, buffer):
-                return
-        raise RefusedError(f"all {_MOST_COPIES} copies of an object are damaged")
-
-    def _read_copy(self, name: str, key: str, buffer: Tensor) -> bool:
-        checksum = buffer.numpy().data[:_CHECKSUM_BYTES]
-        checksum[:] = bytes(_CHECKSUM_BYTES)  # or a read that brings nothing could pass
-        try:
-            if not self._backend.get(key, buffer):
-                return False
-        except (OSError, RuntimeError) as error:  # how some back ends tell of a wrong size
-            if isinstance(error, ConnectionError | TimeoutError | NotImplementedError):
-                raise
-            return False
-        self._metrics.moved("read", len(buffer))
-        return checksum == _checksum(name, buffer)
-
-
-def _keys(name: str) -> Iterator[str]:
-    yield name
-    yield from (f"{name}-{copy}" for copy in range(1, _MOST_COPIES))
-
-
-def _checksum(name: str, buffer: Tensor) -> bytes:
-    digest = xxh3_128(name.encode())
-    digest.update(buffer.numpy().data[_CHECKSUM_BYTES:])
-    return digest.digest()

@@ -4,14 +4,13 @@ import threading
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from time import monotonic
 from typing import TypeVar
 
 from unified_cache.core.tree.key import Key
-from unified_cache.storage.client import Objects, RefusedError
 from unified_cache.storage.format import Layout, Prefix, StoredObject
+from unified_cache.storage.objects import Objects, RefusedError
 from unified_cache.storage.pages import CancelledError, Lease
 
 T = TypeVar("T")
@@ -153,7 +152,8 @@ class Lookup(Job):
             if depth % block and marked != depth // block:
                 marked = depth // block
                 needs.append(prefix.marker(depth))
-            missing = next((each for each in reversed(needs) if not self._exists(each)), None)
+            # Most depths have no point, which the last object shows by itself.
+            missing = self._first_missing(needs[-1:]) or self._first_missing(needs[-2::-1])
             if missing is None:
                 if not prefix.layout.resumes_anywhere:
                     self.ends_output = self._exists(prefix.output_marker(depth))
@@ -185,9 +185,16 @@ class Lookup(Job):
         return reach if count else 0, reach
 
     def _exists(self, stored: StoredObject) -> bool:
-        exists = self._target.objects.exists(stored.name)
-        self._answered()
-        return exists
+        return self._first_missing([stored]) is None
+
+    def _first_missing(self, wanted: Iterable[StoredObject]) -> StoredObject | None:
+        objects = self._target.objects
+        for batch in objects.batches(wanted):
+            found = objects.exist(batch)
+            self._answered()
+            if not all(found):
+                return batch[found.index(False)]
+        return None
 
 
 class Read(Job):
@@ -212,17 +219,16 @@ class Read(Job):
         # Any part of plain KV is of use. With a snapshot, its loss should show before the rest.
         parts = (kv, snapshot) if prefix.layout.resumes_anywhere else (snapshot, kv)
         for part in parts:
-            for stored in part:
-                data = self._target.objects.read(stored.name, lease.pages.size(stored.runs))
-                if data is None:
+            for batch in self._target.objects.batches(part, lease.pages):
+                count = self._target.objects.read(batch, lease)
+                if count and part is kv:
+                    self.reached = batch[count - 1].runs[0].end
+                if count < len(batch):
                     self._target.ledger.doubt(prefix, self.reached)
-                    self.possible = stored.spares
+                    self.possible = batch[count].spares
                     self._answered()
                     return
                 self._answered()
-                lease.unpack(stored, data)
-                if part is kv:
-                    self.reached = stored.runs[0].end
         self._target.ledger.note_sound(prefix, start, depth)
         self.reached = self.possible = depth
 
@@ -244,7 +250,7 @@ class Write(Job):
         prefix, ledger, depth = self._target.prefix(), self._target.ledger, max(self._depths)
         start, since = ledger.whole_depth(prefix, depth)
         last = next(prefix.kv(start - prefix.block, start)) if start else None
-        if last is not None and not self._target.objects.exists(last.name):
+        if last is not None and not self._target.objects.exist([last])[0]:
             ledger.forget()
             start, since = ledger.whole_depth(prefix, depth)
         self._put(prefix.kv(start, depth))
@@ -253,18 +259,18 @@ class Write(Job):
             self._put([prefix.output_marker(depth)])
         for each in self._depths:
             markers = [prefix.marker(each)] if each % prefix.block else []
-            self._put(chain(markers, prefix.snapshot(each)))
+            objects = markers + prefix.snapshot(each)
+            self._put(objects[:-1])
+            self._put(objects[-1:])
         ledger.note_sound(prefix, start, depth)
 
     def _put(self, objects: Iterable[StoredObject]) -> None:
         target, lease = self._target, self.lease
         assert lease is not None
-        for stored in objects:
-            if not (stored.is_shared and target.layout.rank):
-                verify = target.ledger.is_doubted(stored) and bool(stored.runs)
-                fill = partial(lease.pack, stored)
-                target.objects.write(stored.name, lease.pages.size(stored.runs), fill, verify)
-                self._answered()
+        ours = (stored for stored in objects if not (stored.is_shared and target.layout.rank))
+        for batch in target.objects.batches(ours, lease.pages):
+            target.objects.write(batch, lease, target.ledger.is_doubted)
+            self._answered()
 
 
 class Clear(Job):

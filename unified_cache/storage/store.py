@@ -15,11 +15,12 @@ from unified_cache.host.pools import HostPools
 from unified_cache.metrics.storage import StorageMetrics
 from unified_cache.names import BACKEND
 from unified_cache.settings import StartupError
-from unified_cache.storage.client import TESTED, Address, Backend, Mooncake, Objects
+from unified_cache.storage.client import TESTED, Address, Backend, Mooncake
 from unified_cache.storage.identity import weights
 from unified_cache.storage.identity.fingerprint import Fingerprints
 from unified_cache.storage.identity.model_files import Launch
 from unified_cache.storage.jobs import Clear, Ledger, Write
+from unified_cache.storage.objects import Objects
 from unified_cache.storage.options import Options, obstacles, refusal_of
 from unified_cache.storage.pages import check_pools
 from unified_cache.storage.workers import Workers
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 _READERS = 4
 _WRITER_PATIENCE_SECONDS = 10
 # What a flush copies aside for writes that are not done. This is on the scheduler's time.
-_MOST_SAVED_PAGES, _MOST_SAVED_BYTES = 4096, 1 << 26
+_MOST_SAVED_BYTES = 1 << 26
 _NOT_REACHED = RuntimeError, ConnectionError, TimeoutError, AssertionError
 
 
@@ -63,7 +64,7 @@ class Store:
         self.backend = kind(address, get_device().device)
         self.objects = Objects(self.backend, metrics)
         self.ledger = Ledger()
-        probe = partial(self.backend.exists, BACKEND)
+        probe = partial(self.backend.exist, [BACKEND])
         self.readers = Workers("reads", _READERS, options.patience, probe, metrics)
         self.writers = Workers("writes", 1, _WRITER_PATIENCE_SECONDS, probe, metrics)
         self._clearing: Clear | None = None
@@ -119,15 +120,11 @@ class Store:
     def take_over(self, writes: list[Write]) -> None:
         """Their slots are about to go. The newest go on from a copy, and the rest are dropped."""
         dropped, self._left_over = self._left_over, []
-        pages = size = 0
+        room = _MOST_SAVED_BYTES
         for write in reversed(writes):
             assert write.lease is not None
-            more_pages, more_bytes = write.lease.extent()
-            fits = (
-                pages + more_pages <= _MOST_SAVED_PAGES and size + more_bytes <= _MOST_SAVED_BYTES
-            )
-            if fits and not write.is_done:
-                pages, size = pages + more_pages, size + more_bytes
+            if (size := write.lease.size()) <= room and not write.is_done:
+                room -= size
                 write.lease.move_out()
                 self._left_over.append(write)
             else:

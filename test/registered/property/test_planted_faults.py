@@ -21,7 +21,7 @@ from unified_cache.core.tree.tier import Tier
 from unified_cache.core.tree.windows import Window
 from unified_cache.engine.pools import Pools
 from unified_cache.host.transfers import Transfers
-from unified_cache.storage.client import Objects
+from unified_cache.storage import objects
 from unified_cache.storage.fetch import Fetches
 
 register_cpu_ci(est_time=18, suite="unit")
@@ -148,7 +148,10 @@ def duplicates_are_held_for_ever(*_):
 
 
 @fault(
-    Cache, "_follow_role", "holds wrong window|deepest available", lambda choices: choices["sends"]
+    Cache,
+    "_follow_role",
+    "holds wrong window|wrong state|deepest available",
+    lambda choices: choices["sends"],
 )
 def a_change_of_role_goes_unnoticed(*_):
     pass
@@ -186,9 +189,9 @@ def has_store(choices):
     return choices["host"] and choices["storage"]
 
 
-@fault(Objects, "_read_copy", "wrong", has_store)
-def no_checksum_is_compared(_, objects, name, key, buffer):
-    return objects._backend.get(key, buffer)
+@fault(objects, "_is_sound", "wrong", has_store)
+def no_checksum_is_compared(*_):
+    return True
 
 
 @fault(Fetches, "_give_up_landing", "host .* lost", has_store)

@@ -127,8 +127,13 @@ def test_a_point_that_was_passed_over_is_stored_once_it_is_used(tmp_path):
 
 
 @pytest.mark.parametrize("kind", HARMS)
-@pytest.mark.parametrize(("shape", "page"), [("full", 16), ("swa", 1), ("swa+mamba", 16)])
-def test_damage_is_a_miss_that_one_computation_repairs(tmp_path, shape, page, kind):
+@pytest.mark.parametrize(
+    ("shape", "page", "batch"), [("full", 16, 5), ("swa", 1, 128), ("swa+mamba", 16, 1)]
+)
+def test_damage_is_a_miss_that_one_computation_repairs(
+    tmp_path, monkeypatch, shape, page, batch, kind
+):
+    monkeypatch.setattr(backend.Backend, "most_at_once", batch)
     rng = random.Random(0)
     with serving_with_storage(tmp_path, shape=shape, page=page) as server:
         prompt = follow_up(converse(server))
@@ -156,7 +161,9 @@ def test_with_its_deepest_point_damaged_a_request_gets_the_one_before(tmp_path):
         assert server.serve(follow_up(second)).hit == expected == 320
 
 
-def test_plain_kv_is_used_up_to_the_damage(tmp_path):
+@pytest.mark.parametrize("batch", [1, 128])
+def test_plain_kv_is_used_up_to_the_damage(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(backend.Backend, "most_at_once", batch)
     with serving_with_storage(tmp_path, shape="full") as server:
         first = server.serve(text(321))
         server.link.finish()

@@ -12,7 +12,7 @@ from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.in_process.scheduler import follow_up, text
 from support.in_process.storage import serving_with_puppet, serving_with_storage
-from unified_cache.storage import client
+from unified_cache.storage import client, store
 
 register_cpu_ci(est_time=10, suite="unit")
 
@@ -147,7 +147,8 @@ def test_a_flush_waits_for_no_write_and_the_newest_still_arrive():
         assert server.serve(follow_up(first)).hit == 320
 
 
-def test_a_flush_counts_the_writes_that_are_too_large_to_keep():
+def test_a_flush_counts_the_writes_that_are_too_large_to_keep(monkeypatch):
+    monkeypatch.setattr(store, "_MOST_SAVED_BYTES", 1 << 12)
     with serving_with_puppet(page=1) as server, patch.object(server, "_prefetch"):
         server.serve(text(5000))
         server.link.poll()

@@ -117,10 +117,11 @@ def test_other_tags_byte_orders_and_a_cleared_or_dead_store_hit_nothing():
 
         with in_process() as server:
             store = server.engine.cache.attachment.store
-            client, buffer = store.backend.client.store, store.backend.buffer(64)
-            assert store.backend.set("stock's", buffer)
-            assert [store.backend.get("stock's", buffer[:n]) for n in (64, 63)] == [True, False]
-            assert not store.backend.get("absent", buffer)
+            client, buffers = store.backend.client.store, store.backend.buffers([64, 63, 64])
+            assert store.backend.set(["stock's"], buffers[:1]) == [True]
+            for key, buffer in zip(["stock's", "absent"], buffers[1:], strict=True):
+                assert store.backend.get([key], [buffer]) == [False]
+            assert store.backend.get(["absent", "stock's"], buffers[::2]) == [False, True]
 
             assert server.serve(prompt).hit == 288  # Mooncake now leases what has been read
             server.flush()
