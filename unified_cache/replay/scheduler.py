@@ -366,7 +366,11 @@ def allocate_decode(cache: TreeCache, reqs: list[Req], steps: int) -> None:
         slots = allocation.alloc_token_slots(cache, count)
     else:
         last, new = table.req_to_token[rows, old - 1].long(), old + steps
-        slots = allocation.alloc_paged_token_slots_extend(cache, old, old, new, new, last, count)
+        if steps == 1:
+            slots = allocation.alloc_paged_token_slots_decode(cache, new, new, last)
+        else:  # this may evict a page for each request sooner than single steps would
+            extend = allocation.alloc_paged_token_slots_extend
+            slots = extend(cache, old, old, new, new, last, count)
     table.write((rows[:, None], old[:, None] + torch.arange(steps)), slots.view(-1, steps).int())
     for req in reqs:
         req.kv.kv_allocated_len = req.kv.kv_committed_len = req.kv.kv_committed_len + steps

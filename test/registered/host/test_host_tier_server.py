@@ -16,6 +16,7 @@ from unified_cache.cpu.server import CpuServer
 from unified_cache.launch.serving import serving
 from unified_cache.names import BACKEND
 from unified_cache.replay.host import WRITE_POLICIES
+from unified_cache.replay.scheduler import Scheduler
 from unified_cache.tools.client import Client
 from unified_cache.tools.conversations import play, write_text, write_turns
 from unified_cache.tools.exactness import matches_oracle
@@ -89,13 +90,18 @@ def test_over_seeds_the_default_policy_is_at_most_half_a_point_behind_stock(
 
 
 @pytest.mark.parametrize("cache", [BACKEND, None], ids=["ours", "stock"])
-def test_under_write_through_a_server_hits_as_its_replay_does(replay_settings, cache):
+def test_under_write_through_a_server_hits_as_its_replay_does(replay_settings, monkeypatch, cache):
     """So the comparison over seeds, for which real servers are too slow, holds for them too."""
     played = served("write_through", cache)
     texts = [(turn.prompt, turn.reply.output_ids) for turn in played]
-    replayed = mixes.play(texts, replay_settings("write_through", cache)).hits
+    settings = replay_settings("write_through", cache)
+    hits = [turn.reply.cached_tokens for turn in played]
     print(f"{hit_rate(played):.2%} of the prompt tokens hit")
-    assert [turn.reply.cached_tokens for turn in played] == replayed
+    # Many decode steps at once evict a page sooner, which can change a later victim.
+    assert sum(mixes.play(texts, settings).hits) == pytest.approx(sum(hits), rel=HALF_A_POINT / 2)
+    decode = Scheduler.decode
+    monkeypatch.setattr(Scheduler, "decode", lambda scheduler, _: decode(scheduler, 1))
+    assert mixes.play(texts, settings).hits == hits
 
 
 @pytest.mark.parametrize("write_policy", ["write_through_selective", "write_back"])
