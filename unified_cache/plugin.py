@@ -37,8 +37,10 @@ def _before_publish(server_args: "SglangObject", *, role: str, **_: object) -> N
     """The launching process can still add to the flags here, and the others inherit them."""
     if role == "tokenizer" and server_args.radix_cache_backend == BACKEND:
         releases.installed()
+        from unified_cache.engine import flags
         from unified_cache.sizing import sharing
 
+        flags.note_typed_flags(server_args)
         server_args.resolve_once()
         sharing.decide(server_args)
 

@@ -16,7 +16,7 @@ from unified_cache.cpu.exact import ARCHITECTURE
 from unified_cache.cpu.local_server import MEMORY_VARIABLE
 
 
-def _adapt_sglang(architecture: str, flags: Sequence[str]) -> None:
+def adapt_sglang(architecture: str, flags: Sequence[str]) -> None:
     """Replace all that needs a GPU. A new architecture's kernels are installed here."""
     from unified_cache.cpu import exact_config, platform, transport
     from unified_cache.cpu.kernels import gated_delta, memory, speculation, transformer
@@ -54,7 +54,7 @@ def register_model(architecture: str) -> bool:
     return architecture in registry.ModelRegistry.models
 
 
-def _end_with_owner() -> None:
+def end_with_owner() -> None:
     """Kill the server when standard input closes, as it does even if `CpuServer` is killed."""
     os.read(sys.stdin.fileno(), 1)
     os.killpg(os.getpid(), signal.SIGKILL)
@@ -71,7 +71,7 @@ def fork_workers() -> None:
 
 def serve(adapt: Callable[[], None], flags: Sequence[str]) -> None:
     """Run the server, once `adapt` has changed SGLang."""
-    threading.Thread(target=_end_with_owner, daemon=True).start()
+    threading.Thread(target=end_with_owner, daemon=True).start()
     gc.disable()  # imports make millions of objects and next to no garbage
     try:
         adapt()
@@ -92,4 +92,4 @@ def serve(adapt: Callable[[], None], flags: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    serve(partial(_adapt_sglang, sys.argv[1], sys.argv[2:]), sys.argv[2:])
+    serve(partial(adapt_sglang, sys.argv[1], sys.argv[2:]), sys.argv[2:])

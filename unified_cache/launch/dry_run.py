@@ -244,6 +244,20 @@ def with_config_file(line: Line) -> Line:
     return replace(line, flags=tuple(map(str, flags)))
 
 
+def without_dynamos_flags(line: Line) -> tuple[Line, list[str]]:
+    """What Dynamo's worker hands on to SGLang, and the names of the flags that it does not."""
+    if line.has("--disagg-config"):
+        raise LaunchError("Dynamo's --disagg-config is not read. Give that section's flags.")
+    ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+    known = parser._option_string_actions
+    names = (group[0].partition("=")[0] for group in line.groups())
+    others = [name for name in names if not any(flag.startswith(name) for flag in known)]
+    line = line.without(*others, exactly=True)
+    if line.value_of("--disaggregation-mode") in ("agg", "pd"):  # Dynamo's names for none
+        line = line.without("--disaggregation-mode", exactly=True)
+    return line, others
+
+
 def parse(flags: Sequence[str]) -> SglangObject:
     """The `ServerArgs` that SGLang's own parser makes of the flags. Raises LaunchError."""
     plugin.register()

@@ -1,20 +1,30 @@
 """The features that bear on the cache, and how each has been tested with it."""
 
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
+import torch
 from sglang.srt.configs.model_config import is_deepseek_dsa
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.runtime_context import get_context
 
+from unified_cache.core.policies import POLICIES
 from unified_cache.cpu.exact import ARCHITECTURE
 from unified_cache.engine.flags import flag_of, policy_name
+from unified_cache.launch.line import Line
 from unified_cache.replay.settings import shape_of
 from unified_cache.sizing.budget import has_plain_pools
 from unified_cache.sizing.rule import Sizes
 from unified_cache.storage.client import TESTED
 
 SERVER, IN_PROCESS, UNTESTED = "server", "in process", "untested"
+
+_AMD = re.compile(r"(?<![a-z])(aiter|rocm|wave\b|(hip|hsa|rocr|rccl)_)|/dev/kfd", re.IGNORECASE)
+_OTHERS = re.compile(r"\b(ascend|intel_xpu|mlu)\b")
+# Flags whose values people choose freely.
+_NAMES = re.compile(r"(model|path|name|key|dir|template)$")
 
 # Settings that are off by default. A release may lack one.
 SWITCHES = {
@@ -69,6 +79,16 @@ _Row = tuple[object, str, str]
 """Whether it is in use, and then a `Feature`."""
 
 
+def other_hardware(line: Line) -> str | None:
+    """What the line is for, if a sign in it or the installed torch says that is no NVIDIA GPU."""
+    settings = (group for group in line.groups() if not _NAMES.search(group[0].partition("=")[0]))
+    words = " ".join(chain(line.command, *settings))
+    if torch.version.hip or _AMD.search(words):
+        return "AMD GPUs"
+    is_other = line.value_of("--device") not in (None, "cuda", "cpu") or _OTHERS.search(words)
+    return "hardware other than NVIDIA's" if is_other else None
+
+
 def features_in_use(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> list[Feature]:
     settings = get_context().resolved_server_args_dict()
     rows = (
@@ -114,8 +134,10 @@ def _of_scheduling(configurator: KVCacheConfigurator, slot_bytes: Sizes) -> Iter
     is_tested = shape_of(slot_bytes) == "mamba"
     yield setting("enable_mixed_chunk"), "--enable-mixed-chunk", SERVER if is_tested else UNTESTED
     policy, schedule = policy_name(setting("radix_eviction_policy")), setting("schedule_policy")
-    yield policy != "adaptive", f"the eviction policy {policy}", IN_PROCESS
-    yield schedule != "fcfs", f"--schedule-policy {schedule}", IN_PROCESS
+    evidence = IN_PROCESS if policy in POLICIES else UNTESTED
+    yield policy != "adaptive", f"the eviction policy {policy}", evidence
+    evidence = UNTESTED if schedule == "priority" else IN_PROCESS  # SGLang only lists that one
+    yield schedule != "fcfs", f"--schedule-policy {schedule}", evidence
 
 
 def _of_tiers() -> Iterator[_Row]:

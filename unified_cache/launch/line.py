@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import NamedTuple, Self
 
 _COMMAND = "python", "-m", "sglang.launch_server"
+DYNAMO = "dynamo.sglang"
 _FLAG = re.compile(r"--?[a-z][\w-]*(=|$)", re.IGNORECASE)
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 # Matches quoted text (group 1, kept) or a comment. shlex would also cut at a # inside a word.
@@ -56,7 +57,7 @@ class Line:
         if not flags[0].startswith("-"):
             raise LaunchError(
                 f"the launch line begins with {flags[0]!r}. Give SGLang's flags, alone or after"
-                " `python -m sglang.launch_server` or `sglang serve`."
+                f" `python -m sglang.launch_server`, `sglang serve` or `python -m {DYNAMO}`."
             )
         return cls(flags, command)
 
@@ -119,7 +120,7 @@ class Line:
 
 def _end_of_command(words: Sequence[str]) -> int:
     for at, word in enumerate(words):
-        if word == "sglang.launch_server":
+        if word in ("sglang.launch_server", DYNAMO):
             return at + 1
         if word == "serve" and at and PurePath(words[at - 1]).name == "sglang":
             return at + 1

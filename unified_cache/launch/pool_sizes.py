@@ -16,6 +16,7 @@ from unified_cache.launch.line import RefusedError, assumed_gpu
 from unified_cache.releases import installed
 from unified_cache.replay.release import release
 from unified_cache.sizing.budget import needs_of
+from unified_cache.sizing.choice import Choice, chosen
 from unified_cache.sizing.rule import ServerPools, Sizes
 
 
@@ -27,7 +28,14 @@ class _Waiting(BaseException):
 
 
 def server_pools(flags: Sequence[str], cache: str | None, memory: int) -> ServerPools:
-    """The pools of a server that has `memory` bytes for them on each GPU. Raises LaunchError.
+    """The pools of a server that has `memory` bytes for them on each GPU. Raises LaunchError."""
+    return pools_and_choice(flags, cache, memory)[0]
+
+
+def pools_and_choice(
+    flags: Sequence[str], cache: str | None, memory: int
+) -> tuple[ServerPools, Choice | None]:
+    """As `server_pools`, with what our sizing chose, if it ran.
 
     Pipeline stages agree on their sizes by all-reduce, but here they share one process. So each
     stage runs until its first all-reduce whose result is unknown, and stops with its offer. When
@@ -43,7 +51,7 @@ def server_pools(flags: Sequence[str], cache: str | None, memory: int) -> Server
             with launched(flags, cache, len(waiting)) as configurator:
                 stages = configurator.pp_size
                 with _exchanges(agreed) if stages > 1 else nullcontext():
-                    return size_pools(configurator, memory)
+                    return size_pools(configurator, memory), chosen()
         except _Waiting as stage:
             waiting.append(stage)
         if len(waiting) == stages:

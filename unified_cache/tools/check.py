@@ -41,8 +41,8 @@ _ON_A_CPU = "Each feature was tested on a CPU, and not in every combination. Non
 def check(memory: int | None, as_json: bool, words: tuple[str, ...]) -> None:
     """Say whether a server would start with this cache and LAUNCH_LINE, and what its cache needs.
 
-    LAUNCH_LINE is SGLang's flags, alone or after `python -m sglang.launch_server` or `sglang
-    serve`. Only the model's config is read: it needs no weights and no GPU.
+    LAUNCH_LINE is SGLang's flags, alone or after `python -m sglang.launch_server`, `sglang serve`
+    or `python -m dynamo.sglang`. Only the model's config is read: it needs no weights and no GPU.
 
     Exits with 0 if the line works, with 1 if it is refused, and with 2 on bad input.
     """

@@ -90,6 +90,51 @@ def test_the_forms_of_a_line(state, tmp_path, line):
     assert findings(*shlex.split(line.format(model=state, file=file)), memory="8GiB") == plain
 
 
+def test_dynamos_line_is_checked_without_its_own_flags(state):
+    command = f"python3 -m dynamo.sglang --model-path {state} --namespace=a --tp 2"
+    found = findings(f"{command} --dyn-tool-call-parser qwen3 --disaggregation-mode agg")
+    assert found.pop("notes")[0].endswith("unchecked: --namespace --dyn-tool-call-parser.")
+    assert found.items() < findings("--model-path", state, "--tp", 2).items()
+    (reason,) = findings(f"{command} --radix-eviction-policy frequency")["reasons"]
+    assert "set UNIFIED_CACHE_EVICTION_POLICY=frequency" in reason
+
+
+def test_it_says_why_the_pools_are_stocks_and_warns_of_fewer_requests(window):
+    def notes(*line, memory=None):
+        return " ".join(findings("--model-path", window, *line, memory=memory)["notes"])
+
+    assert "keep stock's sizes: --max-total-tokens is given" in notes("--max-total-tokens", 9999)
+    typed = notes("--swa-full-tokens-ratio", 0.5, memory="16GiB")
+    assert "the SWA pool is left alone, since --swa-full" in typed and "Warning" not in typed
+    sized = notes("--enable-hierarchical-cache", memory="16GiB")
+    assert "stock's sizes" not in sized
+    ours, stock = re.search(r"Warning: .* (\d+) running .* for ([\d,]+)\.", sized).groups()
+    assert int(ours) < int(stock.replace(",", ""))
+
+
+def test_an_amd_line_or_a_made_up_policy_is_not_called_tested(window):
+    found = findings(f"SGLANG_USE_AITER=1 sglang serve {window}")
+    assert {each["evidence"] for each in found["features"]} == {"untested"}
+    assert "Nothing was tested for AMD GPUs" in found["notes"][-1]
+    found = findings("UNIFIED_CACHE_EVICTION_POLICY=best", "--model-path", window)
+    assert {"name": "the eviction policy best", "evidence": "untested"} in found["features"]
+
+
+@pytest.mark.parametrize(
+    ("line", "hardware"),
+    [
+        ("--attention-backend aiter", "AMD"),
+        ("--decode-attention-backend=wave", "AMD"),
+        ("HIP_VISIBLE_DEVICES=0 --tp 1", "AMD"),
+        ("docker run --device=/dev/kfd image sglang serve m", "AMD"),
+        ("--device npu", "hardware"),
+        ("--model-path rocm/waiter --served-model-name wave --device cuda", ""),
+    ],
+)
+def test_the_signs_of_other_hardware(line, hardware):
+    assert (features.other_hardware(Line.parse([line])) or "").partition(" ")[0] == hardware
+
+
 def test_variables_in_the_line_count_and_then_go(window):
     before = dict(os.environ)
     line = "UNIFIED_CACHE_SIZE_POOLS=0", "UNIFIED_CACHE_EVICTION_POLICY=lfu", "--model", window

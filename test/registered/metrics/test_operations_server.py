@@ -1,13 +1,9 @@
-"""KV events, metrics, sessions and the router, on servers of the full hybrid model."""
+"""KV events, metrics and sessions, on a server of the full hybrid model."""
 
-import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
-import httpx
-import psutil
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
@@ -16,13 +12,12 @@ from support.in_process.kv_events import assert_knows_the_cache, subscribe
 from support.servers.kl import OUR_CACHE
 from support.servers.operations import call, read_metrics, streaming_session, text
 from unified_cache.cpu.exact import ExactModel
-from unified_cache.cpu.ports import free_port
 from unified_cache.cpu.server import CpuServer
 from unified_cache.tools.client import Client
-from unified_cache.tools.conversations import PlayedTurn, Turn, play, write_turns
+from unified_cache.tools.conversations import PlayedTurn, play, write_turns
 from unified_cache.tools.exactness import matches_oracle
 
-register_cpu_ci(est_time=150, suite="nightly")
+register_cpu_ci(est_time=90, suite="nightly")
 
 MODEL = ExactModel("MSFMSF")
 PAGE, TOKENS = 16, 2048
@@ -31,7 +26,6 @@ FLAGS = f"""
     --max-total-tokens {TOKENS} --max-mamba-cache-size 40 --chunked-prefill-size 64
     --enable-metrics --enable-streaming-session --enable-session-radix-cache
 """.split()
-LOOPBACK = "127.0.0.1"
 
 
 @pytest.fixture(scope="module")
@@ -127,56 +121,6 @@ def test_a_radix_session_is_evicted_last_until_it_closes(served):
     overflow(served.client)
     hits = [exactly(served.client, p).reply.cached_tokens for p in (*sessions.values(), other)]
     assert hits == [at_end(100), 0, 0]
-
-
-@pytest.fixture
-def fleet(served, tmp_path):
-    with ExitStack() as stack:
-        workers = [served.url, stack.enter_context(CpuServer(MODEL, [*OUR_CACHE, *FLAGS])).url]
-        port, metrics_port = free_port(), free_port()
-        flags = f"""
-            --policy cache_aware --host {LOOPBACK} --port {port}
-            --prometheus-host {LOOPBACK} --prometheus-port {metrics_port}
-            --worker-startup-check-interval 1 --worker-urls {" ".join(workers)}
-        """.split()
-        log = tmp_path / "router.log"
-        router = stack.enter_context(
-            subprocess.Popen(
-                [sys.executable, "-m", "sglang_router.launch_router", *flags],
-                env={"HF_HUB_OFFLINE": "1", "HOME": str(tmp_path)},  # and so no proxy
-                stdout=stack.enter_context(log.open("w")),
-                stderr=subprocess.STDOUT,
-            )
-        )
-        stack.callback(router.kill)
-        url, deadline = f"http://{LOOPBACK}:{port}", time.monotonic() + 300
-        while healthy_workers(url) < len(workers):
-            assert router.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        yield SimpleNamespace(client=Client(url), workers=workers, pid=router.pid)
-
-
-def healthy_workers(url):
-    with suppress(httpx.HTTPError):
-        return sum(worker["is_healthy"] for worker in call(f"{url}/workers").json()["workers"])
-    return 0
-
-
-def test_the_router_sends_each_conversation_to_the_worker_that_has_it(fleet):
-    connections = psutil.Process(fleet.pid).net_connections()
-    assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {LOOPBACK}
-    before = [read_metrics(url) for url in fleet.workers]
-    # A new conversation goes to the less busy worker, so they must open at the same time.
-    openings = [Turn(None, tuple(text(100, seed)), 60) for seed in range(4)]
-    turns = list(play(fleet.client, openings, concurrency=len(openings)))
-    assert all(matches_oracle(MODEL, turn) for turn in turns)
-    for seed in range(3):
-        for number, last in enumerate(turns):
-            history = last.prompt + last.reply.output_ids
-            turns[number] = turn = exactly(fleet.client, history + text(40, seed), 3)
-            assert len(history) - 3 * PAGE < turn.reply.cached_tokens <= len(history)
-    for url, old in zip(fleet.workers, before, strict=True):
-        assert (read_metrics(url) - old)["cached_tokens_total"] > 0
 
 
 if __name__ == "__main__":

@@ -174,9 +174,8 @@ EVIDENCE = {
     "DP attention (`--attn-dp-size`)": [
         "test_dp_attention_server.py::test_replicas_are_exact_under_eviction"
     ],
-    "`sglang-router --policy cache_aware`": [
-        "test_operations_server.py::test_the_router_sends_each_conversation_to_the_worker_that_has_it"
-    ],
+    "Behind [smg]": ["test_routers_server.py::test_behind_smg"],
+    "Behind [NVIDIA Dynamo]": ["test_routers_server.py::test_behind_dynamo"],
     "`--disaggregation-mode`, `--disaggregation-decode-enable-radix-cache`": [
         "test_disaggregation_server.py::test_the_decode_server_reuses_what_it_has_received",
         "test_disaggregation_server.py::test_both_servers_load_a_prefix_from_their_hosts",

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -245,7 +246,8 @@ def watched(tmp_path_factory):
     store = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "store")}
     with (
         serving(folder, TIERS.split(), **store) as server,
-        scraping(server.url, folder) as prometheus,
+        CpuServer(MODEL, FLAGS[: -len(OUR_CACHE)]) as stock,
+        scraping(folder, server.url, stock.url) as prometheus,
     ):
 
         def scraped():
@@ -255,6 +257,10 @@ def watched(tmp_path_factory):
         for seed in 500, 501:  # requests that arrive together wait for the first of them
             burst = [text(192, seed) + text(8, 600 + number) for number in range(6)]
             call(f"{server.url}/generate", body(burst, cache_salt="another"))
+            for _ in range(2):
+                call(f"{stock.url}/generate", body(text(288, seed)))
+            sent = f"sglang:prompt_tokens_total == {2 * 288 * (seed - 499)}"
+            eventually(partial(prometheus.query, sent))
             scraped()
         with explaining(server) as client:
             for turn in range(2):  # a rate needs two samples of each series
@@ -308,6 +314,36 @@ def test_every_query_of_the_dashboard_draws_something(watched, title):
         drawn += [value for _, value in found]
     is_a_gauge_at_rest = title in ("Held by running requests", "Waiting for room")
     assert max(drawn) > 0 or is_a_gauge_at_rest or title == "Skipped checkpoints"
+
+
+def test_the_dashboard_sets_the_canary_beside_stock(watched):
+    prometheus = watched.prometheus
+
+    def drawn(title):
+        targets = PANELS[title]["targets"]
+        return {each["legendFormat"]: prometheus.query(each["expr"])[0][1] for each in targets}
+
+    hits = drawn("Hit rate")
+    assert hits["stock"] == pytest.approx(256 / (2 * 288), rel=0.05)
+    by_tier = prometheus.query(PANELS["Hit rate by tier"]["targets"][0]["expr"])
+    assert hits["unified-cache"] == pytest.approx(sum(value for _, value in by_tier))
+    rates = drawn("Requests a second, for each server")
+    assert rates["unified-cache"] > 20 * rates["stock"]
+    query = re.fullmatch(r"query_result\((.*)\)", DASHBOARD["templating"]["list"][2]["query"])[1]
+    ((labels, _),) = prometheus.query(query)
+    assert labels["instance"] not in watched.server.url
+
+
+def test_the_dashboard_shows_a_pool_that_the_cache_has_filled(watched):
+    for seed in range(12):
+        call(f"{watched.server.url}/generate", body(text(600, 900 + seed), cache_salt="another"))
+
+    def fullest(title):
+        queries = (target["expr"] for target in PANELS[title]["targets"])
+        return max(value for query in queries for _, value in watched.prometheus.query(query))
+
+    eventually(lambda: fullest("In use, cached slots included") > 0.85)
+    assert fullest("Held by running requests") < 0.4
 
 
 def test_the_dashboard_finds_its_servers_and_every_tier(watched):

@@ -23,23 +23,26 @@ def program(name):
 
 
 class Prometheus:
-    def __init__(self, url):
+    def __init__(self, url, instance):
         self._url = url
+        self.variables = {"$instance": instance, "$stock": ".*", "$__rate_interval": "1h"}
 
     def get(self, path, **parameters):
         return call(str(httpx.URL(f"{self._url}/api/v1/{path}", params=parameters))).json()["data"]
 
     def query(self, expression):
         """Each series' labels and value. Grafana's variables have their defaults."""
-        expression = expression.replace("$instance", ".*").replace("$__rate_interval", "1h")
+        for name, value in self.variables.items():
+            expression = expression.replace(name, value)
         found = self.get("query", query=expression)["result"]
         return [(series["metric"], float(series["value"][1])) for series in found]
 
 
 @contextmanager
-def scraping(server_url, folder):
+def scraping(folder, *urls):
+    """The first server has our cache."""
     address = f"127.0.0.1:{free_port()}"
-    target = {"targets": [server_url.removeprefix("http://")]}
+    target = {"targets": [url.removeprefix("http://") for url in urls]}
     config = {
         "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
         "rule_files": [str(ALERTS)],
@@ -53,8 +56,8 @@ def scraping(server_url, folder):
     ]
     with subprocess.Popen([program("prometheus"), *flags], stderr=subprocess.DEVNULL) as process:
         try:
-            prometheus = Prometheus(f"http://{address}")
-            eventually(lambda: prometheus.query("up == 1"))
+            prometheus = Prometheus(f"http://{address}", target["targets"][0])
+            eventually(lambda: len(prometheus.query("up == 1")) == len(urls))
             yield prometheus
         finally:
             process.kill()

@@ -15,11 +15,11 @@ from sglang.srt.mem_cache.kv_cache_builder import swa_gates_tree_prefix_match
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
-from sglang.srt.runtime_context import get_exec, get_server_args
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from unified_cache.core.tree.key import Key, Namespace
-from unified_cache.engine.flags import names_every_field
+from unified_cache.engine.flags import launch_command, names_every_field
 from unified_cache.engine.pools import Pools, StatePool, is_all_window
 from unified_cache.engine.role import Role, current_role
 
@@ -175,7 +175,7 @@ class StoragePools(Pools):
 
     def states_per_path(self) -> int:
         # SGLang's default level is a cap too, but only a typed one is the operator's choice.
-        command, mamba = get_server_args().launch_command or "", get_exec().mamba
+        command, mamba = launch_command(), get_exec().mamba
         typed = _LEVEL_OPTION.search(command) is not None
         if typed and names_every_field(command):
             typed = f"hybrid_cache_checkpoints_level={_DEFAULT_LEVEL}" not in command
