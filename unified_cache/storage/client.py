@@ -10,6 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile, HiCacheStorageConfig
@@ -119,7 +120,8 @@ class Backend:
         client, buffer = self.connect(), self._thread.buffer
         if buffer is None or len(buffer) < starts[-1]:
             # In powers of two, since a back end holds on to what has been registered with it.
-            memory = torch.empty(1 << starts[-1].bit_length(), dtype=torch.uint8, device="cpu")
+            # From numpy, which asks for huge pages.
+            memory = torch.from_numpy(np.empty(1 << starts[-1].bit_length(), np.uint8))
             if (register := getattr(client, "register_buffer", None)) is not None:
                 register(memory)
                 self._registered.append(memory)

@@ -48,12 +48,17 @@ class Objects:
         return self._backend.exist([stored.name for stored in batch])
 
     def read(self, batch: Sequence[StoredObject], lease: Lease) -> int:
-        """Unpack them in turn, up to one that has no sound copy. Return how many."""
+        """Unpack them in turn, up to one that has no sound copy, whose slots may then hold
+        anything. Return how many.
+        """
         buffers = self._buffers(batch, lease)
         arrived = self._get([stored.name for stored in batch], buffers)
         for count, (stored, buffer) in enumerate(zip(batch, buffers, strict=True)):
-            is_sound = arrived[count] and _is_sound(stored.name, buffer)
-            if not (is_sound or self._read_repair(stored.name, buffer)):
+            if arrived[count]:
+                lease.unpack(stored, buffer[_CHECKSUM_BYTES:])  # which warms it for the checksum
+                if _is_sound(stored.name, buffer):
+                    continue
+            if not self._read_repair(stored.name, buffer):
                 return count
             lease.unpack(stored, buffer[_CHECKSUM_BYTES:])
         return len(batch)
