@@ -45,6 +45,8 @@ HAS_JOINT_LRU_POLICY = since("1.0.1")
 SHARES_A_SESSIONS_HISTORY = since("1.0.1")
 HAS_BIDIRECTIONAL_PREFIXES = since("1.0.1")
 HAS_GRPC_SERVER = gone_in("1.0.1")
+RUNS_UNDER_DYNAMO = gone_in("1.0.1")
+"""Dynamo 1.6.1's worker imports a class that has since moved, whatever the cache."""
 LOADS_PLUGINS_IN_TOKENIZER_WORKERS = since("1.0.1")
 ACCEPTS_A_SCHEDULE_POLICY_THAT_IT_LACKS = gone_in("1.0.1")
 """`--schedule-policy priority` passes the parser, and stops the scheduler."""

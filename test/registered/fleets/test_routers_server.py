@@ -2,9 +2,11 @@
 
 import sys
 
+import anthropic
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
+from support.capabilities import RUNS_UNDER_DYNAMO, needs
 from support.in_process.hints import action, envelope
 from support.servers import fleets
 from support.servers.chats import FLAGS, PAGE, Chat, agents, save_model, words
@@ -46,17 +48,28 @@ def chat_and_its_worker(fleet):
     return chat, worker
 
 
-def fields_that_arrive(fleet):
-    """Those by which the second request hits a shared prefix, on a fleet of one worker."""
-    arrive = set()
-    for field in "none", "cache_control", "kv_hints":
-        shared, fields = words(20 * PAGE + 1), {}
-        if field == "kv_hints":
-            fields["kv_hints"] = envelope(action(CHECKPOINT, positions=[len(shared)]))
-        chats = (Chat(fleet, shared, is_marked=field == "cache_control") for _ in range(2))
-        _, second = (chat.say(words(200), **fields) for chat in chats)
-        arrive |= {field} if second.hit else set()
-    return arrive | ({"unified_cache"} & second.reply.keys())
+def second_hit(fleet, field=None):
+    """On a prefix that two chats share and `field` marks. The fleet has one worker."""
+    shared, fields = words(20 * PAGE + 1), {}
+    if field == "kv_hints":
+        fields[field] = envelope(action(CHECKPOINT, positions=[len(shared)]))
+    chats = (Chat(fleet, shared, is_marked=field == "cache_control") for _ in range(2))
+    return [chat.say(words(200), **fields).hit for chat in chats][1]
+
+
+def second_hit_of_messages(fleet):
+    marked = {"type": "text", "text": words(20 * PAGE + 1), "cache_control": {"type": "ephemeral"}}
+    with anthropic.Anthropic(base_url=fleet.url, api_key="none") as client:
+        for _ in range(2):
+            messages = [{"role": "user", "content": words(200)}]
+            reply = client.messages.create(
+                model=fleets.NAME, max_tokens=8, system=[marked], messages=messages
+            )
+    return reply.usage.cache_read_input_tokens
+
+
+def explains(fleet):
+    return "unified_cache" in Chat(fleet).say(words(50)).reply
 
 
 @in_private_network
@@ -69,13 +82,16 @@ def test_behind_smg(tmp_path):
         worker.stop()
         fleet.wait_for(1)
         assert moved.say(words(50)).hit == 0
-        assert fields_that_arrive(fleet) == {"cache_control", "kv_hints", "unified_cache"}
+        assert second_hit(fleet) == second_hit(fleet, "cache_control") == 0
+        assert second_hit(fleet, "kv_hints") == second_hit_of_messages(fleet) == 20 * PAGE
+        assert explains(fleet)
         with worker:
             fleet.wait_for(2)
             assert all(moved.say(words(50)).resumes for _ in range(3))
             assert not served(worker)
 
 
+@needs(RUNS_UNDER_DYNAMO)
 @in_private_network
 def test_behind_dynamo(tmp_path):
     with fleets.Dynamo(tmp_path, save_model(tmp_path / "model"), FLAGS, env=EXPLAINS) as fleet:
@@ -90,7 +106,9 @@ def test_behind_dynamo(tmp_path):
         assert turn.resumes and expected_hit(turn) == pytest.approx(turn.hit, abs=2 * PAGE)
         worker.stop()
         fleet.wait_for(1)
-        assert fields_that_arrive(fleet) == set()
+        assert second_hit(fleet, "cache_control") == 0 and not explains(fleet)
+        with pytest.raises(AssertionError, match=r"Unsupported.*kv_hints"):
+            second_hit(fleet, "kv_hints")
         with worker:
             fleet.wait_for(2)
             turn = chat.say(words(50), **ASKS_DYNAMO)
@@ -98,6 +116,7 @@ def test_behind_dynamo(tmp_path):
             assert chat.say(words(50)).resumes
 
 
+@needs(RUNS_UNDER_DYNAMO)
 @in_private_network
 def test_under_dynamo_our_defaults_apply_and_so_does_what_was_typed(tmp_path):
     model = save_model(tmp_path / "model", ExactModel("SFSF", vocab_size=256))

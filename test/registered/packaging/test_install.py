@@ -1,19 +1,15 @@
-"""Installed outside the checkout, the demo runs.
-
-Each new environment sees this one's packages, so it stands for a machine that already has SGLang.
-"""
+"""Installed outside the checkout, the demo runs."""
 
 import json
 import shutil
-import site
 import sys
-import venv
-from importlib.metadata import distribution, distributions
+from importlib.metadata import distribution
 
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
 
 from support.commands import ROOT, output_of, script
+from support.installs import create_environment
 
 register_cpu_ci(est_time=120, suite="nightly")
 
@@ -46,20 +42,6 @@ def wheel(repository):
 
 def git_url(repository):
     return f"git+{repository.as_uri()}"
-
-
-def create_environment(folder):
-    """Link in everything that is installed here, except this project and pip."""
-    venv.create(folder, with_pip=True)
-    packages = next(folder.glob("lib/python*/site-packages"))
-    borrowed = folder.with_name("borrowed")  # pip never uninstalls outside its environment
-    borrowed.mkdir()
-    for package in distributions(path=site.getsitepackages()):
-        if package.name not in ("sglang-unified-cache", "pip"):
-            for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-                if not (borrowed / name).is_symlink():
-                    (borrowed / name).symlink_to(package.locate_file(name))
-    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])

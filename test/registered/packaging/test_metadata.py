@@ -3,7 +3,8 @@
 import ast
 import sys
 import tomllib
-from importlib.metadata import packages_distributions, version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, packages_distributions, requires, version
 
 import pytest
 from packaging.requirements import Requirement
@@ -41,6 +42,17 @@ def test_the_dependencies_are_what_the_source_imports():
 def test_installing_would_move_nothing_in_the_tested_environment():
     for name, requirement in REQUIRED.items():
         assert requirement.specifier.contains(version(name), prereleases=True), requirement
+
+
+def test_sglang_brings_every_dependency_as_the_dockerfile_assumes():
+    brought, due = set(), {("sglang", "")}
+    while due := due - brought:
+        brought.add(entry := due.pop())
+        with suppress(PackageNotFoundError):
+            for needed in map(Requirement, requires(entry[0]) or ()):
+                if needed.marker is None or needed.marker.evaluate({"extra": entry[1]}):
+                    due |= {(canonicalize_name(needed.name), each) for each in ("", *needed.extras)}
+    assert set(REQUIRED) <= {name for name, _ in brought}
 
 
 @pytest.mark.parametrize(
