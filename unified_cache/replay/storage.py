@@ -43,6 +43,7 @@ class _SizesOnly(Objects):
 
     def __init__(self, capacity: float, backend: Backend, metrics: StorageMetrics) -> None:
         super().__init__(backend, metrics)
+        self._moved = metrics.moved
         self._room = capacity
         self._sizes: OrderedDict[str, int] = OrderedDict()
 
@@ -54,7 +55,7 @@ class _SizesOnly(Objects):
             if stored.name not in self._sizes:
                 return count
             self._sizes.move_to_end(stored.name)
-            self._metrics.moved("read", self._sizes[stored.name])
+            self._moved("read", self._sizes[stored.name])
         return len(batch)
 
     def write(self, batch: Sequence[StoredObject], lease: Lease, is_doubted: object) -> None:
@@ -62,7 +63,7 @@ class _SizesOnly(Objects):
             if stored.name not in self._sizes:
                 self._sizes[stored.name] = size = lease.pages.size(stored.runs)
                 self._room -= size
-                self._metrics.moved("written", size)
+                self._moved("written", size)
                 while self._room < 0:
                     self._room += self._sizes.popitem(last=False)[1]
 

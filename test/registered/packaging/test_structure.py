@@ -20,6 +20,7 @@ SERVER = [
     "settings",
     "core",
     "engine",
+    "routes",
     "sizing",
     "metrics",
     "host",
@@ -48,10 +49,11 @@ MOST_FILES = 20
 FOREIGN_PRIVATE_NAMES = {
     "a named tuple's public methods": "_asdict _fields _make _replace",
     "a public function of os": "_exit",
+    "argparse's list of flags, which has no public form": "_option_string_actions",
     "SGLang's leak check": "_check_all_pools _check_req_pool _check_tree_cache",
     "SGLang's host transfers": """
         _l2_load_transfers _l2_transfers _move_op_indices _move_write_operation
-        _generate_storage_config _evictor
+        _generate_storage_config _evictor _host_page_buffer_view _shared_backing
     """,
     "SGLang's pools and settings": """
         _radix_eviction_policy_explicitly_set _static_tree_shape
