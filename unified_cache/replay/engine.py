@@ -22,7 +22,7 @@ from sglang.srt.runtime_context import (
 from unified_cache import plugin
 from unified_cache.core.policies import make_policy
 from unified_cache.cpu.kernels.memory import (
-    extend_kernel,
+    allocation_kernels,
     extend_pages,
     host_kernels,
     host_stand_ins,
@@ -218,7 +218,7 @@ def _without_a_gpu() -> Iterator[None]:
     """Replace the parts of SGLang that need a GPU."""
     replacements = {
         "sglang.srt.mem_cache.allocator.paged.alloc_extend_naive": extend_pages,
-        release().shared_extend_kernel: extend_kernel,
+        **allocation_kernels(release().shared_allocator_module),
         **host_stand_ins(),
     }
     gpu_only = host_kernels()

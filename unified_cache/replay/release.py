@@ -87,8 +87,8 @@ class Release(ABC):
     has_checkpoint_levels: bool
     row_width_option: str
     """The name of `ReqToTokenPool`'s parameter for the width of a row."""
-    shared_extend_kernel: str
-    """The dotted name of the shared pools' one Triton kernel that has no CPU form."""
+    shared_allocator_module: str
+    """It calls the shared pools' Triton kernels that have no CPU form."""
     stand_ins: Mapping[str, object] = MappingProxyType({})
     """Replacements, by dotted name, for what would need a model."""
 

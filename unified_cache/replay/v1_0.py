@@ -18,7 +18,7 @@ class Release10(Release):
 
     has_checkpoint_levels = True
     row_width_option = "row_width"
-    shared_extend_kernel = "sglang.srt.mem_cache.kv.alloc.chain.alloc_extend_kernel"
+    shared_allocator_module = "sglang.srt.mem_cache.kv.alloc.chain"
 
     # Sizing a real launch line
 

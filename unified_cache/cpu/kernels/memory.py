@@ -68,6 +68,14 @@ def decode_kernel(ends: Tensor, last: Tensor, free: Tensor, out: Tensor, *sizes:
     extend_pages(ends - 1, ends, last, free, out, sizes[-1], "cpu")
 
 
+def allocation_kernels(module: str) -> dict[str, object]:
+    """By their dotted names in the module that calls them."""
+    return {
+        f"{module}.alloc_extend_kernel": extend_kernel,
+        f"{module}.alloc_decode_kernel": decode_kernel,
+    }
+
+
 # Shared memory
 
 
@@ -100,9 +108,8 @@ def install_shared_memory() -> None:
         "sglang.srt.mem_cache.kv_cache_configurator.reject_out_of_tree_path",
         _allowing_shared_memory,
     )
-    allocator = release().shared_allocator_module
-    patching.replace(f"{allocator}.alloc_extend_kernel", extend_kernel)
-    patching.replace(f"{allocator}.alloc_decode_kernel", decode_kernel)
+    for name, kernel in allocation_kernels(release().shared_allocator_module).items():
+        patching.replace(name, kernel)
     # Before it moves a page, the allocator makes this stream wait for the last forward pass.
     patching.replace("torch.cuda.current_stream", torch.cpu.current_stream)
 
