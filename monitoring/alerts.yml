@@ -71,7 +71,7 @@ groups:
           )
           / on (instance) group_left ()
           sum by (instance) (
-            rate(sglang:unified_cache_hints_total{outcome!~"unknown|checkpoint|cut_short|lapsed"}[10m])
+            rate(sglang:unified_cache_hints_total{outcome!~"unknown|cut_short|lapsed"}[10m])
           )
           > 0.25
         for: 30m

@@ -1,13 +1,16 @@
 """Ends a prefill's chunk at a breakpoint, so that a model with states can take a checkpoint there.
 
 A chunk gives one state. Say a prompt of 9,000 tokens has breakpoints at 3,000 and 8,990, states can
-be every 64 tokens, and a chunk holds 16,384. The first chunk is cut at 2,944, which ends its batch.
-The rest is one chunk, whose state is tracked at 8,960 in place of the prompt's end.
+be every 64 tokens, and a chunk holds 16,384. The first chunk is cut at 2,944. The rest is one
+chunk, whose state is tracked at 8,960 in place of the prompt's end. SGLang follows one unfinished
+prefill at a time, so a batch has one cut, and only requests that fit whole may follow it.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from enum import Enum
+from sys import maxsize, modules
+from typing import TypeVar, cast
 
 from unified_cache.cache.hints import Hints
 from unified_cache.cache.setup import Setup
@@ -43,21 +46,27 @@ class Cuts:
             return
         adder.rem_chunk_tokens = cut = min(stop - start, budget - budget % step)
         yield
-        # SGLang follows one unfinished prefill at a time, so no other may start after this one.
-        if req not in adder.can_run_list[-1:] or req.extend_end >= req.seqlen:
-            adder.rem_chunk_tokens += budget - cut
+        adder.rem_chunk_tokens += budget - cut
+
+    def is_due(self, req: Req, start: int) -> bool:
+        """Whether the request has a breakpoint ahead that its end's state will not do for."""
+        stops = self._stops(req, start)
+        return bool(stops) and req.seqlen - stops[0] >= self._step and self._can_cut(req)
 
     def _can_cut(self, req: Req) -> bool:
         """SGLang would refuse the other cuts in every round."""
         is_causal = getattr(req, "bidir_prefix_len", -1) < 0
         return is_causal and not (self._step % self.alignment or self._replays_window)
 
+    def _stops(self, req: Req, start: int) -> list[int]:
+        step = self._step
+        lengths = (tokens - self._bigram - start for tokens in self._hints.read(req).breakpoints)
+        return [start + length - length % step for length in lengths if length >= step]
+
     def _stop(self, req: Req, start: int, can_cut: bool) -> int:
         """Where the chunk should end at the latest. 0 if it is enough to track a state in it."""
         step = self._step
-        lengths = (tokens - self._bigram - start for tokens in self._hints.read(req).breakpoints)
-        stops = [start + length - length % step for length in lengths if length >= step]
-        if not stops:
+        if not (stops := self._stops(req, start)):
             return 0
         stop, near = stops[0], req.seqlen - self._near_end
         is_at_end = stop == stops[-1] >= near
@@ -72,30 +81,55 @@ class Cuts:
 
 
 def _cuts_of(adder: Adder, req: Req) -> Cuts | None:
-    """None for another cache, a model without states, and a streaming session's turn."""
+    """None without hints, for another cache, without states, and for a streaming session's turn."""
+    if req.kv_hints is None or not isinstance(req.last_node, Node):
+        return None
     cuts: Cuts | None = getattr(adder.tree_cache, "cuts", None)
-    return cuts if isinstance(req.last_node, Node) else None
+    return cuts
 
 
 def first_chunk(
-    add: Callable[..., T],
+    add: Callable[..., Enum],
     adder: Adder,
     req: Req,
     has_chunked_req: bool,
     truncation_align_size: int | None,
-) -> T:
+) -> Enum:
     """Around `add_one_req`."""
-    if req.kv_hints is None or (cuts := _cuts_of(adder, req)) is None:
+    if (cuts := _cuts_of(adder, req)) is None:
         return add(adder, req, has_chunked_req, truncation_align_size)
-    cuts.alignment = truncation_align_size or 1
+    results, start = modules[add.__module__].AddReqResult, req.prefix_len + req.host_hit_length
     may_chunk = not has_chunked_req and adder.new_chunked_req is None
-    with cuts.next_chunk(adder, req, req.prefix_len + req.host_hit_length, may_chunk):
-        return add(adder, req, has_chunked_req, truncation_align_size)
+    if may_chunk:
+        cuts.alignment = truncation_align_size or 1
+    # A limit keeps room for short requests, which would wait for all chunks of a long one.
+    elif adder.chunked_req_limit is None and cuts.is_due(req, start):
+        return cast(Enum, results.OTHER)
+    with cuts.next_chunk(adder, req, start, may_chunk):
+        verdict = add(adder, req, has_chunked_req, truncation_align_size)
+    is_added = req in adder.can_run_list[-1:]
+    return adder.budget_state() if is_added and verdict is results.OTHER else verdict
+
+
+def first_chunk_0_5(
+    add: Callable[..., Enum],
+    adder: Adder,
+    req: Req,
+    has_chunked_req: bool,
+    truncation_align_size: int | None,
+) -> Enum:
+    """SGLang 0.5 would start a second unfinished prefill in what a cut leaves of the budget, and
+    then stop. It refuses a chunk that the alignment rounds down to nothing.
+    """
+    has_cuts = getattr(adder.tree_cache, "cuts", None) is not None
+    if has_cuts and (has_chunked_req or adder.new_chunked_req is not None):
+        truncation_align_size = maxsize
+    return first_chunk(add, adder, req, has_chunked_req, truncation_align_size)
 
 
 def later_chunk(add: Callable[..., T], adder: Adder, req: Req, *more: object) -> T:
     """Around `add_chunked_req`."""
-    if req.kv_hints is None or (cuts := _cuts_of(adder, req)) is None:
+    if (cuts := _cuts_of(adder, req)) is None:
         return add(adder, req, *more)
     with cuts.next_chunk(adder, req, req.prefix_len, True):
         return add(adder, req, *more)

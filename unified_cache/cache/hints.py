@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from heapq import nsmallest
 from math import ceil
 
 from unified_cache.cache.setup import Setup
@@ -53,9 +52,11 @@ def read_hints(
         else:
             hint = Hint(ceil(1000 * min(seconds, variables.retain_max_seconds)))
     outcomes["checkpoint"] += bool(breakpoints)
-    if len(breakpoints) > MOST_BREAKPOINTS:
-        _ignore(outcomes, "malformed", f"only the first {MOST_BREAKPOINTS} checkpoints are taken")
-    return hint, tuple(nsmallest(MOST_BREAKPOINTS, breakpoints))
+    taken = sorted(breakpoints)
+    if len(taken) > MOST_BREAKPOINTS:
+        _ignore(outcomes, "malformed", f"a request may ask for {MOST_BREAKPOINTS} checkpoints")
+        del taken[1 : 1 - MOST_BREAKPOINTS]  # the first is the most shared, and the last are new
+    return hint, tuple(taken)
 
 
 def _positions_of(action: HintAction) -> list[int]:

@@ -167,7 +167,7 @@ TABLE: Mapping[str, Hooks] = {
     ),
     "breakpoints, 0.5": Hooks(
         wrappers={
-            f"{_ADDER}.add_one_req": "cache.breakpoints:first_chunk",
+            f"{_ADDER}.add_one_req": "cache.breakpoints:first_chunk_0_5",
             f"{_ADDER}.add_chunked_req": "cache.breakpoints:later_chunk",
         },
         if_missing=_NO_BREAKPOINTS,

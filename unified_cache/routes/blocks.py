@@ -2,13 +2,14 @@
 
 It looks for each block's text in the decoded prompt, in order, so it needs to know no chat template
 and renders nothing twice. A block without text of its own there, such as an image or a tool, ends
-where the next text begins. In doubt it errs early: a checkpoint that is early loses a few tokens,
+where the next text begins. In doubt it errs early: a checkpoint that is early loses some tokens,
 and one that is late is never hit.
 """
 
+import json
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from unified_cache.names import MOST_BREAKPOINTS
@@ -65,9 +66,10 @@ def _gather(part: object, blocks: list[Block], levels: int) -> None:
         if part.get("type") not in ("reasoning", "tool_use"):
             for field in _TEXTS:
                 _gather(part.get(field), blocks, levels - 1)
-        if control := _control(part):
-            if len(blocks) == before or part.get("tool_calls"):
-                blocks.append(Block("", is_partial=True))
+        control = _control(part)
+        if part.get("tool_calls") or (len(blocks) == before and (control or "type" in part)):
+            blocks.append(Block("", is_partial=True))
+        if control:
             blocks[-1] = blocks[-1]._replace(control=control)
 
 
@@ -107,15 +109,21 @@ def find_breakpoints(
 ) -> list[int]:
     """As numbers of tokens. One more than is allowed tells the scheduler that some are left out."""
     prompt = _Prompt(tokens, tokenizer)
-    ends = islice(_marked_ends(blocks, prompt.text), MOST_BREAKPOINTS + 1)
+    ends = sorted(set(_marked_ends(blocks, prompt.text)) - {0})
+    del ends[1:-MOST_BREAKPOINTS]
     return sorted({prompt.tokens_before(end) for end in ends} - {0})
 
 
 def _marked_ends(blocks: Sequence[Block], prompt: str) -> Iterator[int]:
+    """`is_open` says that a marked block has begun, whose end is yet to be found."""
     cursor, missing, is_open = 0, 0, False
     for block in blocks:
         text = _plain(block.text)
         at = prompt.find(text, cursor) if text else -1
+        if at < 0 and text:  # some templates write a tool's result as JSON
+            quoted = _plain(json.dumps(block.text, ensure_ascii=False)[1:-1])
+            if quoted != text and (at := prompt.find(quoted, cursor)) >= 0:
+                text = quoted
         if at >= 0:
             if is_open:
                 yield at
@@ -124,6 +132,9 @@ def _marked_ends(blocks: Sequence[Block], prompt: str) -> Iterator[int]:
             if (missing := missing + 1) > _MOST_MISSING:
                 return
             at = prompt.find(text)  # a template may put the system prompt before the tools
+        elif is_open and block.is_partial and not block.control:
+            yield cursor  # the next text is past this block too
+            is_open = False
         if block.control and (at < 0 or block.is_partial):
             is_open = True
         elif block.control:

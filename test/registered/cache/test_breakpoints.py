@@ -83,6 +83,27 @@ def test_requests_with_breakpoints_take_turns_to_be_cut():
         assert [server.cached(prompt[:130]) for prompt in prompts] == [128] * 3
 
 
+def test_a_request_behind_one_that_forks_keeps_its_breakpoint():
+    """SGLang 1.0 cuts the first at its fork, and then can track no state in the second."""
+    with serving(policy=None, shape="mamba", chunk=2048, tokens=8192) as server:
+        opening = text(300)
+        server.serve(opening + text(300))
+        server.submit(opening + text(400))
+        server.submit(prompt := text(900), **hinted(at(500)))
+        server.run()
+        assert is_near(server, server.cached(prompt[:500]), 500)
+
+
+def test_requests_that_fit_whole_fill_the_batch_after_a_cut():
+    with serving(policy=None, shape="mamba", chunk=1024, model=CountsBatches) as server:
+        server.submit(prompt := text(400), **hinted(at(200)))
+        for length in 300, 300, 400:  # the last would need a second unfinished prefill
+            server.submit(text(length))
+        server.run()
+        assert server.model.batches == [3, 2]
+        assert is_near(server, server.cached(prompt[:200]), 200)
+
+
 def test_a_cut_that_sglang_would_refuse_for_ever_is_not_asked_for():
     """Deterministic inference ends a chunk only at a multiple of its own size."""
     with serving(policy=None, shape="mamba", chunk=1024) as server:
@@ -103,11 +124,11 @@ def test_bad_positions_are_counted_and_ignored(positions):
         assert outcomes(server) == {"malformed": 1} and server.cached(prompt[:100]) == 0
 
 
-def test_only_the_first_four_count_and_one_past_the_prompt_is_its_end(caplog):
+def test_the_first_and_the_last_three_count_and_one_past_the_prompt_is_its_end(caplog):
     with serving(policy=None, shape="swa", chunk=1024) as server:
         server.serve(prompt := text(900), **hinted(at(500, 100, 200), at(300, 400, 100)))
-        assert server.cached(prompt[:550]) == 400
-        assert "only the first 4" in caplog.text
+        assert [server.cached(prompt[:end]) for end in (250, 350, 550)] == [100, 300, 500]
+        assert "may ask for 4" in caplog.text
         server.serve(prompt := text(100), **hinted(at(1 << 62)))
         assert server.cached(prompt) == 100
 

@@ -75,7 +75,11 @@ CASES = {
         hints(retained=1, refused=1, unknown=50),
         {"outcome": "refused"},
         "50% of hints are refused",
-        [hints(retained=9, refused=1, unknown=50), hints(retained=0, refused=0)],
+        [
+            hints(retained=9, refused=1, unknown=50),
+            hints(retained=0, refused=0),
+            hints(checkpoint=9, malformed=1),
+        ],
     ),
     "UnifiedCacheStorageFailing": (
         errors("timeout", 0, 2),

@@ -73,8 +73,24 @@ CASES = {
         "<u><image>|what?<a>look(42)<t>42!|<u>so?<a>",
     ),
     "text that the template drops or rewrites": (
-        {"messages": [{"content": "<think>hm</think>ok"}, user(text('"a"', **MARK), text("then"))]},
-        '<a>ok<u>\\"a\\"#|then<a>',
+        {"messages": [{"content": "<think>hm</think>ok"}, user(text("a<b", **MARK), text("then"))]},
+        "<a>ok<u>a&lt;b#|then<a>",
+    ),
+    "a result that the template writes as JSON": (
+        {"messages": [{"role": "tool", "content": 'say "é"\nnow', **MARK}]},
+        '<t>"say \\"é\\"\\nnow|"<a>',
+    ),
+    "an image that is not marked, after one that is": (
+        {
+            "messages": [
+                user(text("see"), {"type": "image", **MARK}, {"type": "image"}, text("so?"))
+            ]
+        },
+        "<u>see|<image><image>so?<a>",
+    ),
+    "a message that ends in an image": (
+        {"messages": [user(text("see"), {"type": "image"}, **MARK), user(text("so?"))]},
+        "<u>see<image><u>|so?<a>",
     ),
     "no mark": ({"messages": [user(text("cache_control"))], "tools": 5}, "<u>cache_control<a>"),
 }
@@ -92,7 +108,8 @@ def test_a_checkpoint_is_before_the_blocks_last_token(tokenizer, case):
 def test_a_body_of_many_marks_or_texts_that_are_missing_costs_few_searches(tokenizer):
     tokens = tokenizer.encode(MANUAL).ids
     marks = {"messages": [user(text("source", **MARK))] * 150}
-    assert len(find_breakpoints(blocks_of(marks), tokens, tokenizer)) == 5
+    first, *last = find_breakpoints(blocks_of(marks), tokens, tokenizer)
+    assert len(last) == 4 and first < len(tokens) / 100 and last[0] > len(tokens) * 0.95
     missing = {"messages": [*[user("nowhere")] * 300, user(text("source", **MARK))]}
     assert find_breakpoints(blocks_of(missing), tokens, tokenizer) == []
 

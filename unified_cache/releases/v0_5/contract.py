@@ -29,6 +29,7 @@ _OWN: Uses = {
     "managers.schedule_policy": "AddReqResult CLIP_MAX_NEW_TOKENS PrefillAdder",
     "managers.schedule_policy:PrefillAdder": """
         can_run_list new_chunked_req preempt_list rem_chunk_tokens running_batch tree_cache
+        budget_state() chunked_req_limit
         _mamba_slot_cost _request_slot_reserve_for_req(req)
     """,
     "managers.schedule_policy:SchedulePolicy": """

@@ -14,6 +14,7 @@ _OWN: Uses = {
     "managers.scheduler_components.prefill_admission": "AddReqResult",
     "managers.scheduler_components.prefill_admission:PrefillAdder": """
         can_run_list new_chunked_req preempt_list rem_chunk_tokens running_batch tree_cache
+        budget_state() chunked_req_limit
     """,
     "managers.req:Req": """
         host_hit_length
