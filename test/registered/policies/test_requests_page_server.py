@@ -325,8 +325,11 @@ def test_the_dashboard_sets_the_canary_beside_stock(watched):
 
     hits = drawn("Hit rate")
     assert hits["stock"] == pytest.approx(256 / (2 * 288), rel=0.05)
-    by_tier = prometheus.query(PANELS["Hit rate by tier"]["targets"][0]["expr"])
-    assert hits["unified-cache"] == pytest.approx(sum(value for _, value in by_tier))
+    ours, by_tier = (
+        PANELS[name]["targets"][0]["expr"] for name in ("Hit rate", "Hit rate by tier")
+    )
+    ((_, ratio),) = prometheus.query(f"({ours}) / sum({by_tier})")  # at one instant
+    assert hits["unified-cache"] > 0 and ratio == pytest.approx(1)
     rates = drawn("Requests a second, for each server")
     assert rates["unified-cache"] > 20 * rates["stock"]
     query = re.fullmatch(r"query_result\((.*)\)", DASHBOARD["templating"]["list"][2]["query"])[1]

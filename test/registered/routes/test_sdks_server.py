@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import anthropic
+import httpx
 import openai
 import pytest
 from sglang.test.ci.ci_register import register_cpu_ci
@@ -104,6 +105,7 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def server(running):
+    random.seed(0)  # SGLang counts no prompt in a stream of /v1/messages that has no text
     running.client.flush()
     yield running
     print(running.log()[-4000:])  # pytest shows it for a failure
@@ -173,6 +175,25 @@ def test_a_retained_conversation_survives_a_flood_that_evicts_another(ask, serve
         server.client.generate(text(300, seed), 1)
     other, *retained = (ask(system, f"{question}<assistant>and?") for system, question in turns)
     assert other == 0 and min(retained) > 300 - STEP
+
+
+def test_a_batch_of_marked_forking_and_plain_prompts_is_exact_and_keeps_each_mark(server):
+    opening = text(130, 0)
+    server.client.generate(opening + text(100, 1), 1)
+    prompts = [text(260, 2), text(90, 3), opening + text(150, 4), text(260, 5), text(600, 6)]
+    hints = envelope(action(CHECKPOINT, positions=[140]))
+    body = {
+        "input_ids": prompts,
+        "kv_hints": [hints, None, None, hints, None],
+        "sampling_params": {"temperature": 0, "max_new_tokens": 1},
+    }
+    replies = httpx.post(f"{server.client.url}/generate", json=body, trust_env=False, timeout=600)
+    for prompt, reply in zip(prompts, replies.raise_for_status().json(), strict=True):
+        assert reply["output_ids"] == [MODEL.logits(prompt)[-1].argmax()]
+    for marked in prompts[0], prompts[3]:
+        second = server.client.generate(prompt := marked[:140] + text(20, 7), 1)
+        assert second.cached_tokens == 2 * STEP
+        assert second.output_ids == [MODEL.logits(prompt)[-1].argmax()]
 
 
 def test_the_last_chunk_of_a_plain_stream_is_explained_and_still_has_its_choice(server):
