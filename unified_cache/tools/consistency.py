@@ -5,9 +5,10 @@ the turn hit nothing, that compares prefill with decode, and shows the kernels' 
 it hit, it compares hit with cold, and whatever exceeds that rounding is the cache's doing.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from unified_cache.tools.client import Client, ClientError, Generation
 from unified_cache.tools.conversations import PlayedTurn, Turn, play
 
 __all__ = ["Comparison", "Report", "compare", "kl_divergence", "score_cold"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,27 @@ def compare(client: Client, turns: Sequence[Turn], *, concurrency: int = 4) -> R
         cold = score_cold(client, turn)
         return Comparison(turn, kl_divergence(turn.reply.logprobs, cold.logprobs))
 
-    pool = ThreadPoolExecutor(concurrency)
+    return Report(_in_threads(against_cold, played, concurrency))
+
+
+def compare_as_misses(
+    client: Client, requests: Sequence[Comparison], *, concurrency: int = 4
+) -> list[Comparison]:
+    """Play each one's prompt again, under a cache salt of its own."""
+
+    def alone(request: Comparison) -> Comparison:
+        turn = Turn(None, tuple(request.turn.prompt), len(request.turn.reply.output_ids))
+        return compare(client, [turn], concurrency=1).requests[0]
+
+    return _in_threads(alone, requests, concurrency)
+
+
+def _in_threads(
+    work: Callable[[T], Comparison], items: Iterable[T], count: int
+) -> list[Comparison]:
+    pool = ThreadPoolExecutor(count)
     try:
-        return Report(list(pool.map(against_cold, played)))
+        return list(pool.map(work, items))
     finally:
         # A caller that was interrupted must not wait for the requests in flight.
         pool.shutdown(wait=False, cancel_futures=True)

@@ -17,7 +17,7 @@ from typing import Any, Self, TypedDict
 import click
 
 from unified_cache.tools.client import Client, ClientError
-from unified_cache.tools.consistency import Comparison, compare
+from unified_cache.tools.consistency import Comparison, compare, compare_as_misses
 from unified_cache.tools.conversations import Turn, reusable_tokens, write_text
 from unified_cache.tools.terminal import Interrupted, interruptible, waiting
 
@@ -193,10 +193,13 @@ def _measure(
     with waiting(f"Playing {len(turns)} requests, and then scoring each one cold"):
         report = compare(client.sampling(), turns, concurrency=concurrency)
 
-    # Hits are longer than most misses, so a flaw of the kernels that grows with length shows in all
-    # of them, but only in the worst of the misses.
-    misses = _check(report.misses, threshold)
-    hits = _check(report.hits, max(threshold, _TIMES_A_MISS * (misses["worst_kl"] or 0)))
+    misses, hits = _check(report.misses, threshold), _check(report.hits, threshold)
+    if hits["verdict"] == "fail" and hits["mean_kl"] is not None:
+        # Hits are longer than most misses, and a flaw of the kernels may show only at their length.
+        with waiting(f"Playing the {len(report.hits)} hits again, as misses"):
+            again = compare_as_misses(client.sampling(), report.hits, concurrency=concurrency)
+        worst = _check([*report.misses, *again], threshold)["worst_kl"] or 0
+        hits = _check(report.hits, max(threshold, _TIMES_A_MISS * worst))
     verdicts = {misses["verdict"], hits["verdict"]}
     played = [request.turn for request in report.requests]
     cache = info.get("radix_cache_backend") or "stock"
