@@ -58,6 +58,11 @@ class Gate:
             if self._bursts is not None:
                 self._bursts.queue = queue
 
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether `order` looks at each arrival, which protects what it will hit."""
+        return self._may_hold and self._line.thrashing.is_on
+
     def judge(self, req: Req, adder: Adder) -> Verdict:
         """The request has just been matched."""
         # To hold a request that has just preempted others would waste their work.

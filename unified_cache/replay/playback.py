@@ -98,6 +98,33 @@ class Pacing:
         return self._records[self._next].conversation if self._next < len(self._records) else None
 
 
+class _PacingWithQueue(Pacing):
+    """A recording is played in the order of admission, so the replay's queue lacks those who had
+    waited on the server meanwhile. This shows them to the cache, as that queue would.
+    """
+
+    def __init__(self, scheduler: Scheduler, workload: Workload, clock: Clock) -> None:
+        super().__init__(scheduler, workload.records, clock)
+        self._engine, self._workload = scheduler.engine, workload
+        self._shown: set[int] = set()
+
+    def started(self, request: Request) -> None:
+        super().started(request)
+        records, settings = self._workload.records, self._engine.settings
+        latest, cache = records[request.number].recorded, self._engine.cache
+        self._shown.discard(request.number)
+        if not (latest and getattr(cache, "has_gate", False) and cache.contents.gate.looks_ahead):
+            return
+        end = min(request.number + settings.max_running + settings.queued, len(records))
+        for number in range(request.number + 1, end):
+            times = records[number].recorded
+            if times and times.start - times.queued < latest.start and number not in self._shown:
+                self._shown.add(number)
+                prompt, output = self._workload.text(number)
+                queued = Request(number, prompt, output, **fields_of(records[number]))
+                cache.contents.admission.look_ahead(queued.req)
+
+
 def play(
     workload: Workload,
     settings: Settings,
@@ -117,7 +144,7 @@ def play(
     check_playable(workload, settings, warmup)
     with playing(workload, settings, timed) as (engine, clock, tally):
         scheduler = Scheduler(engine, wrap=tally.wrap)
-        pacing = Pacing(scheduler, workload.records, clock)
+        pacing = _PacingWithQueue(scheduler, workload, clock)
         texts = tally.stopwatch.after(warmup, workload) if tally.stopwatch else workload
         try:
             for request, _ in admit_all(scheduler, texts, pacing):

@@ -103,6 +103,22 @@ def test_a_replay_honours_the_recorded_priorities_and_hints(path, fields, writte
         assert play(Workload(read_trace(path)), settings).hits[-1] == hit
 
 
+def test_while_it_thrashes_a_replay_protects_those_who_were_in_the_servers_queue(path):
+    rng, settings = random.Random(1), {"shape": "full", "page": 16, "max_running": 4}
+    with recording(path, **settings) as server:
+        prompts = [text(320) for _ in range(12)]
+        for _ in range(150):
+            server.serve(rng.choice(prompts), 1)
+
+    def hit_rate(queued_ms):
+        times = [{"timestamp": 100 * n, "end_timestamp": 100 * n + 50} for n in range(150)]
+        changed = [a | b | {"queued_ms": queued_ms} for a, b in zip(rows(path), times, strict=True)]
+        path.write_text("".join(json.dumps(row) + "\n" for row in changed))
+        return replay(path, tokens=1536, **settings).hit_rate
+
+    assert hit_rate(0) == hit_rate(90) < hit_rate(350) - 0.05
+
+
 def test_a_replay_takes_the_recorded_checkpoints(path):
     with recording(path, shape="swa", page=16) as server:
         first = server.serve(text(300), **hinted(action(CHECKPOINT, positions=[100])))
