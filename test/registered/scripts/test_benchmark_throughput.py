@@ -28,7 +28,9 @@ def test_it_plays_only_what_its_file_lacks_and_fails_on_a_loss(tmp_path):
     first = subprocess.run(command, capture_output=True, text=True)
     rows = list(csv.reader(results.read_text().splitlines()))
     assert first.returncode == 0, first.stderr
-    assert len(rows) == 2 * 6 and all(float(row[3]) > 0 for row in rows)
+    assert len(rows) == 2 * 6
+    for row in rows:  # stock refuses to share memory unless the model is a hybrid
+        assert (float(row[3]) > 0) == ("--enable-unified-memory" not in row[2]), row
     assert first.stdout.count("| tiny |") == 2
     assert plot.read_bytes().startswith(b"\x89PNG")
 
