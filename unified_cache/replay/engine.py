@@ -218,7 +218,7 @@ def _without_a_gpu() -> Iterator[None]:
     """Replace the parts of SGLang that need a GPU."""
     replacements = {
         "sglang.srt.mem_cache.allocator.paged.alloc_extend_naive": extend_pages,
-        **allocation_kernels(release().shared_allocator_module),
+        **allocation_kernels(),
         **host_stand_ins(),
     }
     gpu_only = host_kernels()

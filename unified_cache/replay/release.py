@@ -87,8 +87,6 @@ class Release(ABC):
     has_checkpoint_levels: bool
     row_width_option: str
     """The name of `ReqToTokenPool`'s parameter for the width of a row."""
-    shared_allocator_module: str
-    """It calls the shared pools' Triton kernels that have no CPU form."""
     stand_ins: Mapping[str, object] = MappingProxyType({})
     """Replacements, by dotted name, for what would need a model."""
 

@@ -21,7 +21,6 @@ class Release05(Release):
 
     has_checkpoint_levels = False
     row_width_option = "max_context_len"
-    shared_allocator_module = "sglang.srt.mem_cache.allocator.unified_sub_pool"
     stand_ins = MappingProxyType({f"{_SAMPLING}.from_schedule_batch": lambda *_: None})
 
     # Sizing a real launch line

@@ -18,7 +18,6 @@ class Release10(Release):
 
     has_checkpoint_levels = True
     row_width_option = "row_width"
-    shared_allocator_module = "sglang.srt.mem_cache.kv.alloc.chain"
 
     # Sizing a real launch line
 

@@ -68,8 +68,9 @@ def decode_kernel(ends: Tensor, last: Tensor, free: Tensor, out: Tensor, *sizes:
     extend_pages(ends - 1, ends, last, free, out, sizes[-1], "cpu")
 
 
-def allocation_kernels(module: str) -> dict[str, object]:
-    """By their dotted names in the module that calls them."""
+def allocation_kernels() -> dict[str, object]:
+    """The shared pools' own, by their dotted names."""
+    module = release().shared_allocator_module
     return {
         f"{module}.alloc_extend_kernel": extend_kernel,
         f"{module}.alloc_decode_kernel": decode_kernel,
@@ -108,7 +109,7 @@ def install_shared_memory() -> None:
         "sglang.srt.mem_cache.kv_cache_configurator.reject_out_of_tree_path",
         _allowing_shared_memory,
     )
-    for name, kernel in allocation_kernels(release().shared_allocator_module).items():
+    for name, kernel in allocation_kernels().items():
         patching.replace(name, kernel)
     # Before it moves a page, the allocator makes this stream wait for the last forward pass.
     patching.replace("torch.cuda.current_stream", torch.cpu.current_stream)
