@@ -9,7 +9,7 @@ prefill at a time, so a batch has one cut, and only requests that fit whole may 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
-from sys import maxsize, modules
+from sys import modules
 from typing import TypeVar, cast
 
 from unified_cache.cache.hints import Hints
@@ -99,32 +99,15 @@ def first_chunk(
     if (cuts := _cuts_of(adder, req)) is None:
         return add(adder, req, has_chunked_req, truncation_align_size)
     results, start = modules[add.__module__].AddReqResult, req.prefix_len + req.host_hit_length
+    cuts.alignment = truncation_align_size or 1
     may_chunk = not has_chunked_req and adder.new_chunked_req is None
-    if may_chunk:
-        cuts.alignment = truncation_align_size or 1
     # A limit keeps room for short requests, which would wait for all chunks of a long one.
-    elif adder.chunked_req_limit is None and cuts.is_due(req, start):
+    if not may_chunk and adder.chunked_req_limit is None and cuts.is_due(req, start):
         return cast(Enum, results.OTHER)
     with cuts.next_chunk(adder, req, start, may_chunk):
         verdict = add(adder, req, has_chunked_req, truncation_align_size)
     is_added = req in adder.can_run_list[-1:]
     return adder.budget_state() if is_added and verdict is results.OTHER else verdict
-
-
-def first_chunk_0_5(
-    add: Callable[..., Enum],
-    adder: Adder,
-    req: Req,
-    has_chunked_req: bool,
-    truncation_align_size: int | None,
-) -> Enum:
-    """SGLang 0.5 would start a second unfinished prefill in what a cut leaves of the budget, and
-    then stop. It refuses a chunk that the alignment rounds down to nothing.
-    """
-    has_cuts = getattr(adder.tree_cache, "cuts", None) is not None
-    if has_cuts and (has_chunked_req or adder.new_chunked_req is not None):
-        truncation_align_size = maxsize
-    return first_chunk(add, adder, req, has_chunked_req, truncation_align_size)
 
 
 def later_chunk(add: Callable[..., T], adder: Adder, req: Req, *more: object) -> T:

@@ -165,9 +165,18 @@ TABLE: Mapping[str, Hooks] = {
         if_missing="only /generate takes hints, and cache_control is ignored",
         is_required=False,
     ),
+    "one chunked prefill": Hooks(
+        wrappers={
+            f"{_ADDER}._select_prefill_admission": f"{_SHARED_0_5}:admit_one_chunked_prefill",
+        },
+        if_missing="a second chunked prefill could stop the server. Use a tested SGLang release",
+        is_needed=_has_cache,
+        in_replays=True,
+        until=(0, 5),
+    ),
     "breakpoints, 0.5": Hooks(
         wrappers={
-            f"{_ADDER}.add_one_req": "cache.breakpoints:first_chunk_0_5",
+            f"{_ADDER}.add_one_req": "cache.breakpoints:first_chunk",
             f"{_ADDER}.add_chunked_req": "cache.breakpoints:later_chunk",
         },
         if_missing=_NO_BREAKPOINTS,
@@ -255,7 +264,6 @@ TABLE: Mapping[str, Hooks] = {
     # Shared memory
     "admission to shared memory": Hooks(
         wrappers={
-            f"{_ADDER}._select_prefill_admission": f"{_SHARED_0_5}:admit_one_chunked_prefill",
             f"{_ADDER}._request_slot_reserve_for_req": f"{_SHARED_0_5}:budget_for_tracking",
             "mem_cache.prefill_budget.PrefillBudget._available_and_evictable": (
                 f"{_SHARED_0_5}:count_states_as_room"

@@ -23,13 +23,13 @@ from unified_cache.engine.role import Role, current_role
 def admit_one_chunked_prefill(
     select: Callable[..., SglangObject], adder: Adder, *args: object, **options: object
 ) -> SglangObject:
-    """A prompt's last chunk is cut short if there is no room for its output. Room and chunk budget
-    are then left for the next request, and if that is cut too, an assertion stops the server.
-    1.0.1 makes the newcomer wait, and so does this. Nothing has been allocated for it yet.
+    """A prompt's last chunk is cut short if there is no room for its output, and on any pools a
+    chunk may be cut at a breakpoint. Chunk budget is then left for the next request, and if that is
+    cut too, an assertion stops the server. 1.0.1 makes the newcomer wait, and so does this. Nothing
+    has been allocated for it yet.
     """
-    admission, cache = select(adder, *args, **options), adder.tree_cache
-    is_ours = isinstance(cache, Cache) and cache.pools.shares_memory()
-    if isinstance(admission, AddReqResult) or not is_ours:
+    admission = select(adder, *args, **options)
+    if isinstance(admission, AddReqResult) or not isinstance(adder.tree_cache, Cache):
         return admission
     is_taken = options.get("has_chunked_req") or adder.new_chunked_req is not None
     return AddReqResult.OTHER if is_taken and admission.is_chunked else admission
